@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.25)
+project(jaxops LANGUAGES CXX)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+find_package(nanobind CONFIG REQUIRED)
+
+# Sets `variable` to the folder of a Python package in the build environment, or to nothing.
+function(find_python_package variable package)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import ${package} as p; print(list(p.__path__)[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${variable} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(jaxlib_folder jaxlib)
+find_python_package(toolkit_folder nvidia.cu13)
+if(EXISTS "${toolkit_folder}/bin/nvcc" AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER "${toolkit_folder}/bin/nvcc")
+  string(APPEND CMAKE_CUDA_FLAGS " -L${toolkit_folder}/lib")
+endif()
+
+# sm_80 code also runs on sm_86 and sm_89. Newer cards compile the PTX of compute_90.
+set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+enable_language(CUDA)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+nanobind_add_module(_cuda BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_cuda PRIVATE cuda)
+target_include_directories(_cuda SYSTEM PRIVATE
+  "${jaxlib_folder}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_compile_options(_cuda PRIVATE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
+set(architectures "")
+foreach(entry IN LISTS CMAKE_CUDA_ARCHITECTURES)
+  string(REGEX MATCH "^[0-9]+" number "${entry}")
+  if(NOT entry MATCHES "-virtual$")
+    list(APPEND architectures "sm_${number}")
+  endif()
+  if(NOT entry MATCHES "-real$")
+    list(APPEND architectures "PTX for sm_${number} and later")
+  endif()
+endforeach()
+list(JOIN architectures ", " architectures)
+set_source_files_properties(cuda/module.cc PROPERTIES
+  COMPILE_DEFINITIONS "JAXOPS_ARCHITECTURES=\"${architectures}\"")
+
+install(TARGETS _cuda LIBRARY DESTINATION jaxops)

@@ -1,0 +1,36 @@
+"""CUDA kernels for encoder transformers, as JAX primitives."""
+
+from jax.export import DisabledSafetyCheck as _DisabledSafetyCheck
+
+from jaxops._describe import describe
+from jaxops._version import __version__
+from jaxops.core.op import OPS as _OPS
+from jaxops.ops.attention_update import attention_update
+from jaxops.ops.bert_emb_layer_norm import bert_emb_layer_norm
+from jaxops.ops.disentangled_attention import disentangled_attention
+from jaxops.ops.embed_layer_norm import embed_layer_norm
+from jaxops.ops.skip_layer_norm import skip_layer_norm
+from jaxops.ops.skip_layer_norm_interleaved import (
+    deinterleave,
+    interleave,
+    skip_layer_norm_interleaved,
+)
+
+#: What `jax.export.export` needs as `disabled_checks` to let the kernels' custom calls through.
+EXPORT_CHECKS = tuple(
+    _DisabledSafetyCheck.custom_call(target) for op in _OPS.values() for target in op.targets
+)
+
+__all__ = [
+    "EXPORT_CHECKS",
+    "__version__",
+    "attention_update",
+    "bert_emb_layer_norm",
+    "deinterleave",
+    "describe",
+    "disentangled_attention",
+    "embed_layer_norm",
+    "interleave",
+    "skip_layer_norm",
+    "skip_layer_norm_interleaved",
+]

@@ -1,0 +1,44 @@
+"""Makes a primitive's operands agree on sharding and on `shard_map`'s varying axes."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.extend.core import Primitive
+
+from jaxops.core.call import Call
+from jaxops.core.frame import Frame, sharding_for
+
+
+def bind_aligned(
+    primitive: Primitive, call: Call, operands: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """Binds after gathering the dims that kernels need whole, and splitting batch dims alike."""
+    frame = Frame(call, [jax.typeof(x) for x in operands])
+    varying = frozenset().union(*(t.manual_axis_type.varying for t in frame.types.values()))
+    aligned = []
+    for x, labels in zip(operands, frame.operand_labels, strict=True):
+        # The transpose of this cast is the sum that a replicated weight's gradient needs.
+        if missing := varying - jax.typeof(x).manual_axis_type.varying:
+            x = jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+        if frame.mesh.explicit_axes:
+            sharding = sharding_for(frame.mesh, frame.batch_axes, labels)
+            if jax.typeof(x).sharding != sharding:
+                x = jax.reshard(x, sharding)
+        aligned.append(x)
+    return primitive.bind(*aligned, call=call)
+
+
+def without_explicit_axes(
+    function: Callable[..., list[jax.Array]], frame: Frame
+) -> Callable[..., list[jax.Array]]:
+    """Leaves the shardings inside `function` to the compiler, and fixes those of its results."""
+    if not frame.mesh.explicit_axes:
+        return function
+
+    def wrapped(*operands: jax.Array) -> list[jax.Array]:
+        shardings = [result.sharding for result in frame.result_types]
+        with jax.sharding.use_abstract_mesh(frame.mesh):
+            axes = frame.mesh.explicit_axes
+            return jax.sharding.auto_axes(function, axes=axes, out_sharding=shardings)(*operands)
+
+    return wrapped

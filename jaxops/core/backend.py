@@ -1,0 +1,56 @@
+"""The compiled extension: its handlers, and whether they can serve a call."""
+
+import functools
+import importlib
+import importlib.util
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxops._version import __version__
+from jaxops.core.frame import Frame
+
+_MODULE = "jaxops._cuda"
+# Only an extension that is absent means "built without CUDA". One that fails to load is an error.
+extension: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
+
+
+def register(handler: str) -> str:
+    """Makes a handler known to XLA, and returns its FFI target name.
+
+    Exports and compilation caches hold that name, so it carries the release.
+    """
+    target = f"jaxops_{handler}_v{__version__.replace('.', '_')}"
+    if extension:
+        jax.ffi.register_ffi_target(target, extension.handlers()[handler], platform="CUDA")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    return target
+
+
+def build_obstacle() -> Exception | None:
+    """Why no kernel of this installation can run, if none can."""
+    if extension:
+        return None
+    return RuntimeError(
+        f"the jaxops in {Path(__file__).parents[1]} has no compiled kernels. Install a wheel built "
+        "with CUDA; if that folder is a checkout that shadows one, run from somewhere else."
+    )
+
+
+def obstacle(frame: Frame) -> Exception | None:
+    """Why no kernel serves this call, if none does."""
+    if any(t.dtype == "float64" for t in (*frame.types.values(), *frame.result_types)):
+        return TypeError("the kernels do not compute in float64. Cast to float32 or narrower.")
+    return frame.scope.first_broken(frame.call.spec.kernel_limits) or build_obstacle()
+
+
+@functools.cache
+def warn_once(op: str, reason: str) -> None:
+    warnings.warn(
+        f"{op} takes the portable path on this GPU, because {reason} "
+        'Pass implementation="xla" to choose that path without this warning.',
+        RuntimeWarning,
+        stacklevel=1,
+    )

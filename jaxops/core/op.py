@@ -1,0 +1,134 @@
+"""The factory: a spec and a definition in plain JAX make an op."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops.core import arguments, autodiff, backend
+from jaxops.core.alignment import bind_aligned
+from jaxops.core.batching import batch
+from jaxops.core.call import Call, Implementation, Slot, flatten
+from jaxops.core.frame import Frame
+from jaxops.core.kernel import Constants, automatic_devices, kernel_function
+from jaxops.core.portable import Definition, Portable, Rule, evaluate
+from jaxops.core.scope import Argument, Scope
+from jaxops.core.spec import Kernel, Spec
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result", covariant=True)
+
+OPS: dict[str, "Op"] = {}
+
+
+class PublicOp(Protocol[_Parameters, _Result]):
+    spec: Spec
+    primitive: Primitive
+
+    def __call__(self, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result: ...
+
+
+class Op:
+    """The primitives of `specs/{name}.yaml`. Call it with every input and attribute by name."""
+
+    def __init__(self, name: str, definition: Definition, *, constants: Constants | None = None):
+        self.spec = Spec.load(name)
+        self.targets: list[str] = []
+        self._constants = constants
+        portable = Portable(definition)
+
+        self.primitive = _primitive(f"jaxops_{name}", portable.forward)
+        self._attach_kernel(self.primitive, portable.forward, f"{name}_forward", self.spec.forward)
+        tangent = _primitive(f"jaxops_{name}_tangent", portable.tangent)
+        ad.primitive_jvps[self.primitive] = partial(autodiff.forward_jvp, self.primitive, tangent)
+        if self.spec.backward:
+            backward = _primitive(f"jaxops_{name}_backward", portable.backward)
+            self._attach_kernel(backward, portable.backward, f"{name}_backward", self.spec.backward)
+            ad.primitive_transposes[tangent] = partial(autodiff.tangent_transpose, backward)
+
+        # Jitted, so that an eager call is one dispatch and a model's layers are traced once.
+        def traced(call: Call, *operands: jax.Array) -> dict[str, jax.Array]:
+            return self._bind(call, operands)
+
+        traced.__name__ = traced.__qualname__ = name
+        self._jitted = jax.jit(traced, static_argnums=0)
+        OPS[name] = self
+
+    def __call__(self, *, implementation: Implementation, **given: Any) -> dict[str, jax.Array]:
+        if implementation not in (None, "cuda", "xla"):
+            raise ValueError(
+                f'{self.spec.name}: implementation must be None, "cuda" or "xla", '
+                f"but got {implementation!r}."
+            )
+        attributes = tuple(arguments.read_attributes(self.spec, given).items())
+        inputs = flatten(arguments.read_inputs(self.spec, given))
+        call = Call(self.spec, tuple(inputs), (), attributes, implementation)
+        return self._jitted(call, *inputs.values())
+
+    def public(self, function: Callable[_Parameters, _Result]) -> PublicOp[_Parameters, _Result]:
+        """Decorates the function that users call."""
+        vars(function).update(spec=self.spec, primitive=self.primitive)
+        return cast(PublicOp[_Parameters, _Result], function)
+
+    def _bind(self, call: Call, given: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
+        inputs = {
+            slot: arguments.narrow(call.tensor(slot), x)
+            for slot, x in zip(call.operands, given, strict=True)
+        }
+        types = (Argument(s.tensor, s.part, x.shape, x.dtype.name) for s, x in inputs.items())
+        scope = Scope(self.spec, types, dict(call.attributes))
+        names = [name for name, output in self.spec.outputs.items() if output.when(scope)]
+        call = dataclasses.replace(call, results=tuple(map(Slot, names)))
+        if call.implementation == "cuda":
+            frame = Frame(call, [jax.typeof(x) for x in inputs.values()])
+            if error := backend.obstacle(frame):
+                raise type(error)(f'{self.spec.name}: implementation="cuda" fails because {error}')
+        results = bind_aligned(self.primitive, call, list(inputs.values()))
+        return dict(zip(names, results, strict=True))
+
+    def _attach_kernel(
+        self, primitive: Primitive, rule: Rule, handler: str, kernel: Kernel
+    ) -> None:
+        target = backend.register(handler)
+        self.targets.append(target)
+        lower_portable = mlir.lower_fun(partial(evaluate, rule))
+
+        def lower_elsewhere(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+            if call.implementation == "cuda":
+                raise RuntimeError(
+                    f'{self.spec.name}: implementation="cuda" needs an NVIDIA GPU, but this is '
+                    f"being compiled for {', '.join(ctx.platforms or ctx.module_context.platforms)}."
+                    " Pass implementation=None to take the portable path there."
+                )
+            return lower_portable(ctx, *values, call=call)
+
+        def lower_for_cuda(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+            frame = Frame(call, cast(Any, ctx.avals_in))
+            # With an empty operand there is nothing to launch: results are empty or constant.
+            if call.implementation == "xla" or any(0 in t.shape for t in frame.types.values()):
+                return lower_portable(ctx, *values, call=call)
+            if error := backend.obstacle(frame):
+                backend.warn_once(self.spec.name, str(error))
+                return lower_portable(ctx, *values, call=call)
+            run = kernel_function(target, kernel, self._constants, frame, automatic_devices(ctx))
+            return mlir.lower_fun(run)(ctx, *values)
+
+        mlir.register_lowering(primitive, lower_elsewhere)
+        mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
+
+
+def _primitive(name: str, rule: Rule) -> Primitive:
+    """A primitive with every rule in place, on the portable path."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(lambda *types, call: Frame(call, types).result_types)
+    portable = partial(evaluate, rule)
+    batching.primitive_batchers[primitive] = partial(batch, primitive)
+    ad.primitive_jvps[primitive] = partial(autodiff.portable_jvp, primitive, portable)
+    mlir.register_lowering(primitive, mlir.lower_fun(portable))
+    return primitive
