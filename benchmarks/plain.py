@@ -1,0 +1,45 @@
+"""Each op as one would write it in plain JAX, sharing no code with jaxops."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def slot_matrix(queries: int, keys: int, span: int) -> jax.Array:
+    """DeBERTa v3's slot for each query and key."""
+    distance = np.arange(1 - keys, queries)
+    linear, size = span // 2, np.abs(distance)
+    growth = np.log(np.maximum(size, linear) / linear) / np.log((2 * span - 1) / linear)
+    logarithmic = np.sign(distance) * (linear + np.ceil(growth * (linear - 1)))
+    slots = np.clip(np.where(size <= linear, distance, logarithmic) + span, 0, 2 * span - 1)
+    return jnp.asarray(slots, jnp.int32)[jnp.arange(queries)[:, None] - jnp.arange(keys) + keys - 1]
+
+
+def scores(c2c: jax.Array, c2p: jax.Array, p2c: jax.Array, factor: float) -> jax.Array:
+    queries, keys = c2c.shape[-2:]
+    slot = slot_matrix(queries, keys, c2p.shape[-1] // 2)
+    by_query = c2p[..., jnp.arange(queries)[:, None], slot]
+    return (c2c + by_query + p2c[..., jnp.arange(keys), slot]) * factor
+
+
+def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float = 1e-12) -> jax.Array:
+    wide = z.astype(jnp.float32)
+    centred = wide - wide.mean(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    return (centred * scale * gamma + beta).astype(z.dtype)
+
+
+def interleaved_layer_norm(
+    x: jax.Array, skip: jax.Array, gamma: jax.Array, beta: jax.Array, scales: dict[str, float]
+) -> list[jax.Array]:
+    z = scales["dq_scale_in"] * x.astype(jnp.float32) + scales["dq_scale_skip"] * skip
+    centred = z - z.mean((0, 2), keepdims=True)
+    normal = centred * jax.lax.rsqrt(jnp.square(centred).mean((0, 2), keepdims=True) + 2**-23)
+    results = [scales["q_scale"] * (normal * gamma.reshape(-1, 1, 32) + beta.reshape(-1, 1, 32))]
+    if "q_skip_scale" in scales:
+        results.append(scales["q_skip_scale"] * z)
+    return [jnp.clip(jnp.rint(result), -128, 127).astype(jnp.int8) for result in results]
+
+
+def merge(lse: jax.Array, go: jax.Array) -> jax.Array:
+    return (jax.nn.softmax(lse, axis=0)[..., None] * go).sum(0).astype(go.dtype)

@@ -1,0 +1,29 @@
+"""Prints the benchmarks as Markdown tables, in microseconds. docs/benchmarks.md has the method."""
+
+import argparse
+import importlib
+import re
+
+import jax
+
+SUITES = ("memory_bound",)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suite", choices=SUITES, action="append", help="by default all of them")
+    parser.add_argument(
+        "--only", default="", help="a regular expression for a row's name and shape"
+    )
+    options = parser.parse_args()
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    for suite in options.suite or SUITES:
+        rows = importlib.import_module(suite).table(lambda name: re.search(options.only, name))
+        header = next(rows)
+        print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+        for row in rows:
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

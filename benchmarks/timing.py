@@ -1,0 +1,61 @@
+"""How everything here is timed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic.gpu import profiler
+
+ON_GPU = jax.default_backend() == "gpu"
+_REPEATS = 9
+
+
+def kernel_times(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, float]]:
+    """Each kernel that a call launches, with its median time in microseconds, by CUPTI."""
+    cupti = profiler.Cupti(finalize=False)
+    runs = cupti.measure(function, aggregate=False, iterations=_REPEATS)(*arguments)[1]
+    return [
+        (launches[0][0], 1e3 * statistics.median(milliseconds for _, milliseconds in launches))
+        for launches in zip(*runs, strict=True)
+    ]
+
+
+def wall_time(function: Callable[..., Any], *arguments: Any, repeats: int = _REPEATS) -> float:
+    """The median microseconds from a warmed-up call to its result."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*arguments))
+        times.append(1e6 * (time.perf_counter() - start))
+    return statistics.median(times[1:])
+
+
+def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
+    """The sum of a jitted call's kernel times on a GPU, and its wall time elsewhere."""
+    if ON_GPU:
+        return sum(duration for _, duration in kernel_times(function, *arguments))
+    return wall_time(jax.jit(function), *arguments)
+
+
+def copy_rate() -> float:
+    """Bytes read and written per microsecond, by a kernel that copies 1 GiB."""
+    x = random((2**28,), jnp.float32)
+    return 2 * x.nbytes / microseconds(jnp.negative, x)
+
+
+_rng = np.random.default_rng(0)
+_NOISE = _rng.standard_normal(2**22 + 15, np.float32)
+
+
+def random(shape: tuple[int, ...], dtype: Any, scale: float = 1.0) -> jax.Array:
+    """Normal values. They repeat with an odd period, which is far quicker than drawing them all."""
+    values = (np.roll(_NOISE, _rng.integers(_NOISE.size)) * scale).astype(dtype)
+    return jax.device_put(np.resize(values, shape))
+
+
+def integers(shape: tuple[int, ...], end: int) -> jax.Array:
+    return jax.device_put(_rng.integers(end, size=shape, dtype=np.int32))

@@ -1,0 +1,167 @@
+// LayerNorm, forward and backward, over rows that a `Source` puts together.
+//
+// `source.row(index, group)` gives a row with these members:
+//
+//   is_present()        false for a row that has no values; its output is `filler()`
+//   fetch<N>(column)    starts to load N elements; `.floats()` of the result is their value, z
+//   keep(column, z)     lets the row write z out
+//   send(column, dz)    takes the gradient of z, and returns all that flows into z
+#pragma once
+
+#include <algorithm>
+
+#include "common/layer_norm.h"
+#include "common/row_team.cuh"
+
+namespace jaxops {
+namespace layer_norm {
+
+// The row less its mean. Taking the first element off first makes a constant row exactly zero, and
+// keeps a large mean out of the sum.
+template <class Team, class Values>
+__device__ __forceinline__ auto centre(const Team& team, const Values& z, float first) {
+  float sum = 0;
+  team.each([&](Column at) { sum += total(z(at) - first); });
+  const float mean = team_sum<0>(Floats<1>{sum})[0] / team.width;
+  return team.hold([=](Column at) { return z(at) - first - mean; });
+}
+
+template <class Team, class Source>
+__global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source source,
+                                                             LayerNorm norm, Array out) {
+  constexpr int N = Team::kVector;
+  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (index >= norm.rows.size()) return;
+  const int64_t group = norm.rows.group_of(index);
+  out = out + index * norm.width;
+
+  const Array gammas = norm.gamma.of(group), betas = norm.beta.of(group);
+  const auto gamma = team.early([&](Column at) { return fetch<N>(gammas, at.index); });
+  const auto beta = team.early([&](Column at) { return fetch<N>(betas, at.index); });
+  const auto row = source.row(index, group);
+  if (!row.is_present()) {
+    team.each(
+        [&](Column at) { store(out, at.index, generate<N>([&](int) { return row.filler(); })); });
+    return;
+  }
+  const auto terms = team.hold([&](Column at) { return row.template fetch<N>(at.index); });
+  const auto first = row.template fetch<1>(0);
+  const auto z = team.hold([&](Column at) { return terms(at).floats(); });
+  team.each([&](Column at) { row.keep(at.index, z(at)); });
+
+  const auto centred = centre(team, z, first.floats()[0]);
+  float squares = 0;
+  team.each([&](Column at) { squares += total(centred(at) * centred(at)); });
+  const float scale = rsqrtf(team_sum<1>(Floats<1>{squares})[0] / team.width + norm.eps);
+  team.each([&](Column at) {
+    store(out, at.index, centred(at) * scale * gamma(at).floats() + beta(at).floats());
+  });
+}
+
+// Each of a group's `blocks` takes every so many rows, and keeps its own sums over them. The
+// statistics are computed again, which costs no memory traffic.
+template <class Team, class Source>
+__global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source source,
+                                                              LayerNorm norm, LayerNormGradients to,
+                                                              int blocks) {
+  constexpr int N = Team::kVector;
+  const int64_t group = blockIdx.x / blocks, end = (group + 1) * norm.rows.group_size;
+  float* partial = to.partial_sums + int64_t{blockIdx.x} * 3 * norm.width;
+  typename Team::Sums d_gamma(team, partial), d_beta(team, partial + norm.width),
+      d_bias(team, partial + 2 * norm.width);
+  const Array gammas = norm.gamma.of(group);
+  const auto gamma = team.hold([&](Column at) { return fetch<N>(gammas, at.index).floats(); });
+
+  for (int64_t index = group * norm.rows.group_size + blockIdx.x % blocks; index < end;
+       index += blocks) {
+    const auto row = source.row(index, group);
+    if (!row.is_present()) continue;
+    const auto terms = team.hold([&](Column at) { return row.template fetch<N>(at.index); });
+    const auto raw_d_out =
+        team.hold([&](Column at) { return fetch<N>(to.d_out, index * norm.width + at.index); });
+    const auto first = row.template fetch<1>(0);
+    const auto z = team.hold([&](Column at) { return terms(at).floats(); });
+    const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
+
+    const auto centred = centre(team, z, first.floats()[0]);
+    Floats<4> sums{};
+    team.each([&](Column at) {
+      const auto d_normal = d_out(at) * gamma(at);
+      sums[0] += total(centred(at) * centred(at));
+      sums[1] += total(d_normal);
+      sums[2] += total(d_normal * centred(at));
+    });
+    const auto means = team_sum<1>(sums) * (1.f / team.width);
+    const float scale = rsqrtf(means[0] + norm.eps);
+    team.each([&](Column at) {
+      const auto normal = centred(at) * scale;
+      const auto dz = (d_out(at) * gamma(at) + normal * (-means[2] * scale) - means[1]) * scale;
+      d_gamma.add(at, d_out(at) * normal);
+      d_beta.add(at, d_out(at));
+      d_bias.add(at, row.send(at.index, dz));
+    });
+  }
+  d_gamma.finish();
+  d_beta.finish();
+  d_bias.finish();
+}
+
+// Adds up the partial sums that `blocks` blocks a group have left, in a fixed order.
+void finish_gradients(const LayerNorm& norm, const LayerNormGradients& to, int blocks,
+                      cudaStream_t stream);
+
+// The threads, in whole warps, that cover a row with `columns` each.
+inline int threads_for(int64_t width, int columns) {
+  return ceil_div(width, columns * kWarpSize) * kWarpSize;
+}
+
+inline int streaming_threads(int64_t width) {
+  return threads_for(std::min<int64_t>(width, 4 * StreamedRow::kMaxThreads), 4);
+}
+
+template <class Source>
+void launch_forward(const Source& source, const LayerNorm& norm, Array out, cudaStream_t stream) {
+  const auto run = [&](auto team, int threads) {
+    const int teams = threads == kWarpSize ? 4 : 1;
+    const Grid grid{ceil_div(norm.rows.size(), teams), dim3(threads, teams)};
+    launch(forward<decltype(team), Source>, grid, stream, team, source, norm, out);
+  };
+  if (norm.width % 8 || norm.width > 8192 || !source.is_aligned() ||
+      !all_aligned(norm.gamma, norm.beta, out)) {
+    return run(StreamedRow{norm.width}, streaming_threads(norm.width));
+  }
+  // Few rows cannot fill the GPU, so each is spread thin. Many get as few warps as can hold one.
+  const int width = norm.width;
+  const bool is_few = norm.rows.size() < 2048 && width <= 8 * HeldRow<1>::kMaxThreads;
+  const int threads = threads_for(width, is_few ? 8 : 32);
+  switch (ceil_div(width, 8 * threads)) {
+    case 1:
+      return run(HeldRow<1>{width}, threads);
+    case 2:
+      return run(HeldRow<2>{width}, threads);
+    case 3:
+      return run(HeldRow<3>{width}, threads);
+    default:
+      return run(HeldRow<4>{width}, threads);
+  }
+}
+
+template <class Source>
+void launch_backward(const Source& source, const LayerNorm& norm, const LayerNormGradients& to,
+                     cudaStream_t stream) {
+  const auto run = [&](auto team, int threads) {
+    const auto kernel = backward<decltype(team), Source>;
+    const int blocks = std::min<int64_t>(
+        to.partial_rows, std::max<int64_t>(1, resident_blocks(kernel, threads) / norm.rows.groups));
+    launch(kernel, {norm.rows.groups * blocks, threads}, stream, team, source, norm, to, blocks);
+    finish_gradients(norm, to, blocks, stream);
+  };
+  if (norm.width % 8 || norm.width > 8 * HeldRow<1>::kMaxThreads || !source.is_aligned() ||
+      !all_aligned(norm.gamma, to.d_out, to.partial_sums)) {
+    return run(StreamedRow{norm.width}, streaming_threads(norm.width));
+  }
+  run(HeldRow<1>{int(norm.width)}, threads_for(norm.width, 8));
+}
+
+}  // namespace layer_norm
+}  // namespace jaxops

@@ -1,0 +1,33 @@
+#include "embed_layer_norm/handler.h"
+
+#include "ffi/registry.h"
+
+namespace jaxops::embed_layer_norm {
+namespace {
+
+Embeddings read_embeddings(const Call& call, const LayerNorm& norm) {
+  const Dtype dtype = call["word_table"].dtype();
+  return {.word = read_lookup(call, norm, dtype, "word_table", "token_ids"),
+          .type = read_lookup(call, norm, dtype, "type_table", "type_ids"),
+          .position = read_lookup(call, norm, dtype, "position_table", "position_ids"),
+          .mask = call.optional("mask", norm.rows.size(), Dtype::kInt32).as<int32_t>(),
+          .length = call["token_ids"].dim(-1),
+          .position_stride = 1};
+}
+
+void handle_forward(const Call& call) {
+  const LayerNorm norm = read_token_norm(call, call["token_ids"]);
+  const Array out = call["out"].floats(norm.rows.size() * norm.width);
+  forward(read_embeddings(call, norm), norm, out, call.stream());
+}
+
+void handle_backward(const Call& call) {
+  const LayerNorm norm = read_token_norm(call, call["token_ids"]);
+  backward(read_embeddings(call, norm), norm, read_gradients(call, norm, "d_out"), call.stream());
+}
+
+const Registered<handle_forward> kForward("embed_layer_norm_forward");
+const Registered<handle_backward> kBackward("embed_layer_norm_backward");
+
+}  // namespace
+}  // namespace jaxops::embed_layer_norm

@@ -1,0 +1,27 @@
+// What the handlers of both embedding ops share.
+#pragma once
+
+#include <string>
+
+#include "embed_layer_norm/kernels.h"
+#include "ffi/layer_norm.h"
+
+namespace jaxops::embed_layer_norm {
+
+// `ids` has the batch dims and one more, the sequence.
+inline LayerNorm read_token_norm(const Call& call, const Buffer& ids) {
+  const Batch sequences = call.batch(ids);
+  return read_layer_norm(call, {sequences.groups, sequences.group_size * ids.dim(-1)});
+}
+
+inline Lookup read_lookup(const Call& call, const LayerNorm& norm, Dtype dtype,
+                          const std::string& table, std::string_view ids = "") {
+  if (!call.has(table)) return {};
+  const int64_t rows = call[table].dim(-2), size = rows * norm.width;
+  return {.table = call.weight(table, norm.rows, size, dtype),
+          .rows = rows,
+          .ids = call.optional(ids, norm.rows.size(), Dtype::kInt32).as<int32_t>(),
+          .d_table = call.gradient("d_" + table, norm.rows, size, /*zeroed=*/true)};
+}
+
+}  // namespace jaxops::embed_layer_norm

@@ -1,0 +1,107 @@
+#include "common/layer_norm.cuh"
+#include "embed_layer_norm/kernels.h"
+
+namespace jaxops::embed_layer_norm {
+namespace {
+
+template <class T, int N>
+struct Terms {
+  Raw<T, N> word, type, position;
+
+  __device__ Floats<N> floats() const { return word.floats() + type.floats() + position.floats(); }
+};
+
+// The row of one table that a token names.
+template <class T>
+struct Entry {
+  const T* values;  // null if there is no such table
+  float* gradient;
+  bool is_valid;
+
+  __device__ Entry(const Lookup& lookup, int id, int64_t group, int64_t width)
+      : values(lookup.table.row<T>(group, id * width)),
+        gradient(lookup.d_table.row<float>(group, id * width)),
+        is_valid(!lookup.table || (id >= 0 && id < lookup.rows)) {}
+
+  template <int N>
+  __device__ Raw<T, N> fetch(int64_t column) const {
+    return fetch_if<N>(values != nullptr, values + column);
+  }
+
+  template <int N>
+  __device__ void add_gradient(int64_t column, const Floats<N>& dz) const {
+    if (gradient) atomic_add(gradient + column, dz);
+  }
+};
+
+template <class T>
+struct Row {
+  Entry<T> word, type, position;
+  bool is_masked;
+
+  __device__ bool is_present() const {
+    return !is_masked & word.is_valid & type.is_valid & position.is_valid;
+  }
+  __device__ float filler() const { return is_masked ? 0 : NAN; }
+
+  template <int N>
+  __device__ Terms<T, N> fetch(int64_t column) const {
+    return {word.template fetch<N>(column), type.template fetch<N>(column),
+            position.template fetch<N>(column)};
+  }
+
+  template <int N>
+  __device__ void keep(int64_t, const Floats<N>&) const {}
+
+  template <int N>
+  __device__ Floats<N> send(int64_t column, const Floats<N>& dz) const {
+    word.add_gradient(column, dz);
+    type.add_gradient(column, dz);
+    position.add_gradient(column, dz);
+    return dz;
+  }
+};
+
+template <class T>
+struct Source {
+  Embeddings from;
+  int64_t width;
+
+  bool is_aligned() const {
+    return all_aligned(from.word.table, from.type.table, from.position.table, from.word.d_table,
+                       from.type.d_table, from.position.d_table);
+  }
+
+  __device__ Row<T> row(int64_t token, int64_t group) const {
+    const auto given = [&](const int32_t* ids, int otherwise) {
+      return ids ? ids[token] : otherwise;
+    };
+    const int word = given(from.word.ids, 0), type = given(from.type.ids, 0);
+    const bool is_masked = given(from.mask, 1) == 0;
+    int position = given(from.position.ids, 0);
+    if (from.position.table && !from.position.ids) {
+      position = (from.position_stride == 1 ? token : token / from.position_stride) % from.length;
+    }
+    return {{from.word, word, group, width},
+            {from.type, type, group, width},
+            {from.position, position, group, width},
+            is_masked};
+  }
+};
+
+}  // namespace
+
+void forward(const Embeddings& embeddings, const LayerNorm& norm, Array out, cudaStream_t stream) {
+  with_float_type(embeddings.word.table.first.dtype, [&]<class T>() {
+    layer_norm::launch_forward(Source<T>{embeddings, norm.width}, norm, out, stream);
+  });
+}
+
+void backward(const Embeddings& embeddings, const LayerNorm& norm,
+              const LayerNormGradients& gradients, cudaStream_t stream) {
+  with_float_type(embeddings.word.table.first.dtype, [&]<class T>() {
+    layer_norm::launch_backward(Source<T>{embeddings, norm.width}, norm, gradients, stream);
+  });
+}
+
+}  // namespace jaxops::embed_layer_norm

@@ -1,0 +1,30 @@
+// Reads the buffers that the LayerNorm ops have in common.
+#pragma once
+
+#include "common/layer_norm.h"
+#include "ffi/call.h"
+
+namespace jaxops {
+
+inline LayerNorm read_layer_norm(const Call& call, Batch rows) {
+  const int64_t width = call["gamma"].dim(-1);
+  return {.rows = rows,
+          .width = width,
+          .gamma = call.weight("gamma", rows, width),
+          .beta = call.weight("beta", rows, width),
+          .eps = call.attribute<float>("eps")};
+}
+
+inline LayerNormGradients read_gradients(const Call& call, const LayerNorm& norm,
+                                         std::string_view d_out) {
+  const Buffer& scratch = call["partial_sums"];
+  const int64_t partial_size = norm.rows.groups * scratch.dim(-3) * 3 * norm.width;
+  return {.d_out = call[d_out].floats(norm.rows.size() * norm.width),
+          .d_gamma = call.gradient("d_gamma", norm.rows, norm.width),
+          .d_beta = call.gradient("d_beta", norm.rows, norm.width),
+          .d_bias = call.gradient("d_bias", norm.rows, norm.width),
+          .partial_sums = scratch.array(partial_size, Dtype::kFloat32).as<float>(),
+          .partial_rows = scratch.dim(-3)};
+}
+
+}  // namespace jaxops

@@ -1,0 +1,33 @@
+#include "ffi/registry.h"
+
+namespace jaxops {
+
+namespace ffi = xla::ffi;
+
+std::map<std::string, XLA_FFI_Handler*>& handlers() {
+  static std::map<std::string, XLA_FFI_Handler*> handlers;
+  return handlers;
+}
+
+std::unique_ptr<ffi::Ffi> bind(const char* name, Handler handler) {
+  const auto guarded = [name, handler](cudaStream_t stream, ffi::RemainingArgs operands,
+                                       ffi::RemainingRets results, ffi::Dictionary attributes) {
+    try {
+      handler(Call(stream, operands, results, attributes));
+      return ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string(name) + ": " + error.what());
+    }
+  };
+  // No handler allocates or waits, so CUDA graphs can capture them all.
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::PlatformStream<cudaStream_t>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs()
+      .To(guarded, {ffi::Traits::kCmdBufferCompatible});
+}
+
+}  // namespace jaxops

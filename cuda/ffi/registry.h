@@ -1,0 +1,27 @@
+// Collects the handlers, so that adding an op edits no list.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "ffi/call.h"
+
+namespace jaxops {
+
+using Handler = void (*)(const Call&);
+
+std::map<std::string, XLA_FFI_Handler*>& handlers();
+
+// Runs `handler` on one call from XLA, and returns whatever it throws as an ffi::Error.
+std::unique_ptr<xla::ffi::Ffi> bind(const char* name, Handler handler);
+
+// Define one `Registered<handler>` at namespace scope for each of `OP_forward` and `OP_backward`.
+template <Handler kHandler>
+struct Registered {
+  explicit Registered(const char* name) {
+    static const xla::ffi::Ffi* bound = bind(name, kHandler).release();
+    handlers()[name] = [](XLA_FFI_CallFrame* frame) { return bound->Call(frame); };
+  }
+};
+
+}  // namespace jaxops

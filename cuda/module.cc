@@ -1,0 +1,17 @@
+// Hands the handlers to Python.
+#include <nanobind/nanobind.h>
+
+#include "ffi/registry.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_cuda, module) {
+  module.attr("architectures") = JAXOPS_ARCHITECTURES;
+  module.def("handlers", [] {
+    nb::dict capsules;
+    for (const auto& [name, handler] : jaxops::handlers()) {
+      capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    }
+    return capsules;
+  });
+}

@@ -1,0 +1,34 @@
+#include "ffi/layer_norm.h"
+#include "ffi/registry.h"
+#include "skip_layer_norm/kernels.h"
+
+namespace jaxops::skip_layer_norm {
+namespace {
+
+Residual read_residual(const Call& call, const LayerNorm& norm) {
+  const int64_t size = norm.rows.size() * norm.width;
+  const Array x = call["x"].floats(size);
+  return {.x = x,
+          .skip = call["skip"].array(size, x.dtype),
+          .bias = call.has("bias") ? call.weight("bias", norm.rows, norm.width) : Weight{},
+          .sum = call.optional("sum", size, x.dtype),
+          .d_sum = call.optional("d_sum", size, x.dtype),
+          .d_x = call.optional("d_x", size, x.dtype)};
+}
+
+void handle_forward(const Call& call) {
+  const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
+  const Array out = call["out"].floats(norm.rows.size() * norm.width);
+  forward(read_residual(call, norm), norm, out, call.stream());
+}
+
+void handle_backward(const Call& call) {
+  const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
+  backward(read_residual(call, norm), norm, read_gradients(call, norm, "d_out"), call.stream());
+}
+
+const Registered<handle_forward> kForward("skip_layer_norm_forward");
+const Registered<handle_backward> kBackward("skip_layer_norm_backward");
+
+}  // namespace
+}  // namespace jaxops::skip_layer_norm

@@ -1,0 +1,74 @@
+#include "common/layer_norm.cuh"
+#include "skip_layer_norm/kernels.h"
+
+namespace jaxops::skip_layer_norm {
+namespace {
+
+template <class T, int N>
+struct Terms {
+  Raw<T, N> x, skip;
+  AnyRaw<N> bias;
+
+  __device__ Floats<N> floats() const { return x.floats() + skip.floats() + bias.floats(); }
+};
+
+template <class T>
+struct Row {
+  const Residual& arrays;
+  Array bias;
+  int64_t start;
+
+  __device__ bool is_present() const { return true; }
+  __device__ float filler() const { return 0; }
+
+  template <int N>
+  __device__ Terms<T, N> fetch(int64_t column) const {
+    return {jaxops::fetch<N>(at(arrays.x, column)), jaxops::fetch<N>(at(arrays.skip, column)),
+            jaxops::fetch<N>(bias, column)};
+  }
+
+  template <int N>
+  __device__ void keep(int64_t column, const Floats<N>& z) const {
+    if (arrays.sum) store(at(arrays.sum, column), z);
+  }
+
+  template <int N>
+  __device__ Floats<N> send(int64_t column, Floats<N> dz) const {
+    if (arrays.d_sum) dz = dz + jaxops::fetch<N>(at(arrays.d_sum, column)).floats();
+    if (arrays.d_x) store(at(arrays.d_x, column), dz);
+    return dz;
+  }
+
+  __device__ T* at(Array array, int64_t column) const { return array.as<T>() + start + column; }
+};
+
+template <class T>
+struct Source {
+  Residual arrays;
+  int64_t width;
+
+  bool is_aligned() const {
+    return all_aligned(arrays.x, arrays.skip, arrays.bias, arrays.sum, arrays.d_sum, arrays.d_x);
+  }
+
+  __device__ Row<T> row(int64_t index, int64_t group) const {
+    return {arrays, arrays.bias.of(group), index * width};
+  }
+};
+
+}  // namespace
+
+void forward(const Residual& residual, const LayerNorm& norm, Array out, cudaStream_t stream) {
+  with_float_type(residual.x.dtype, [&]<class T>() {
+    layer_norm::launch_forward(Source<T>{residual, norm.width}, norm, out, stream);
+  });
+}
+
+void backward(const Residual& residual, const LayerNorm& norm, const LayerNormGradients& gradients,
+              cudaStream_t stream) {
+  with_float_type(residual.x.dtype, [&]<class T>() {
+    layer_norm::launch_backward(Source<T>{residual, norm.width}, norm, gradients, stream);
+  });
+}
+
+}  // namespace jaxops::skip_layer_norm

@@ -1,0 +1,225 @@
+// With one byte an element, instructions are scarcer than bandwidth. So the statistics are taken
+// four elements an instruction, as integer moments of x and skip, which are exact, and bytes become
+// floats without the slow conversion unit.
+#include "common/vector.cuh"
+#include "skip_layer_norm_interleaved/kernels.h"
+
+namespace jaxops::skip_layer_norm_interleaved {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kPiece = 16;  // the channels that a thread loads at once: half a plane
+using Piece = Vector<int, kPiece / 4>;
+
+template <bool kAligned>
+__device__ __forceinline__ Piece load_piece(const int8_t* from) {
+  Piece piece;
+  if constexpr (kAligned) {
+    piece = *reinterpret_cast<const Piece*>(from);
+  } else {
+    memcpy(&piece, from, sizeof piece);
+  }
+  return piece;
+}
+
+template <bool kAligned>
+__device__ __forceinline__ void store_piece(int8_t* to, const Piece& piece) {
+  if constexpr (kAligned) {
+    *reinterpret_cast<Piece*>(to) = piece;
+  } else {
+    memcpy(to, &piece, sizeof piece);
+  }
+}
+
+// Eight channels of a weight.
+template <bool kAligned>
+__device__ __forceinline__ auto fetch_weights(Array weights, int channel) {
+  if constexpr (kAligned) {
+    return fetch<8>(weights, channel);
+  } else {
+    return Raw<float, 8>{generate<8>([&](int i) { return read(weights, channel + i); })};
+  }
+}
+
+// A byte placed in the mantissa of 2^23 is the float kByteOrigin + byte.
+constexpr float kByteOrigin = (1 << 23) + 128;
+
+__device__ __forceinline__ float offset_byte(const Piece& piece, int index) {
+  return __uint_as_float(
+      __byte_perm(piece[index / 4] ^ 0x80808080, 0x4b000000, 0x7440 + index % 4));
+}
+
+// Rounds to even, and saturates.
+__device__ __forceinline__ Piece quantize(const Floats<kPiece>& values) {
+  Piece piece{};
+#pragma unroll
+  for (int i = kPiece - 2; i >= 0; i -= 2) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(piece[i / 4])
+        : "r"(__float2int_rn(values[i + 1])), "r"(__float2int_rn(values[i])));
+  }
+  return piece;
+}
+
+enum Moment { kX, kSkip, kXX, kSkipSkip, kXSkip, kMoments };
+
+// What turns a token's bytes into normalised values:
+// x_scale * (offset_byte(x) - x_origin) + skip_scale * (offset_byte(skip) - skip_origin) + rest.
+// The origins hold the means' whole parts, so that a constant row comes out exactly zero.
+struct Normaliser {
+  float x_scale, x_origin, skip_scale, skip_origin, rest;
+
+  __device__ static Normaliser from(const int (&sums)[kMoments], int width, float a, float b,
+                                    float eps) {
+    const auto scaled_covariance = [&](Moment product, Moment first, Moment second) {
+      return double(int64_t{width} * sums[product] - int64_t{sums[first]} * sums[second]);
+    };
+    // In float64, because the three terms cancel where x and skip do.
+    const double spread = double(a) * a * scaled_covariance(kXX, kX, kX) +
+                          double(b) * b * scaled_covariance(kSkipSkip, kSkip, kSkip) +
+                          2. * a * b * scaled_covariance(kXSkip, kX, kSkip);
+    const float share = 1.f / width;
+    const float scale = rsqrtf(fmaxf(spread * share * share, 0) + eps);
+    const int x_whole = __float2int_rn(sums[kX] * share);
+    const int skip_whole = __float2int_rn(sums[kSkip] * share);
+    const float rest = a * (sums[kX] - x_whole * width) + b * (sums[kSkip] - skip_whole * width);
+    return {a * scale, kByteOrigin + x_whole, b * scale, kByteOrigin + skip_whole,
+            -rest * share * scale};
+  }
+};
+
+// A block takes kTokens tokens through all planes, in sweeps of kHeld pieces a thread. With one
+// sweep, the pieces stay in registers between the two passes.
+template <int kTokens, int kHeld, bool kOneSweep, bool kAligned>
+__global__ __launch_bounds__(kThreads,
+                             kOneSweep ? (kHeld < 4 ? 4 : 3) : 2) void normalise(Arguments args) {
+  constexpr int kPlanesAtOnce = kThreads / (2 * kTokens), kSweep = kHeld * kPlanesAtOnce;
+  __shared__ int of_warp[kWarps][kMoments][kTokens];
+  __shared__ Normaliser normalisers[kTokens];
+  __shared__ Floats<8> gammas[kSweep * kPlane / 8], betas[kSweep * kPlane / 8];  // times q_scale
+
+  const unsigned tiles = ceil_div(args.tokens, kTokens);
+  const int64_t entry = blockIdx.x / tiles, group = args.batch.group_of(entry);
+  const int half = threadIdx.x % 2, lane_token = threadIdx.x / 2 % kTokens;
+  const int own_plane = threadIdx.x / (2 * kTokens);
+  const int64_t token = int64_t{blockIdx.x % tiles} * kTokens + lane_token;
+  const int planes = token < args.tokens ? args.planes : 0,
+            sweeps_end = kOneSweep ? 1 : args.planes;
+  const int64_t plane_stride = args.tokens * kPlane;
+  const int64_t start = entry * args.planes * plane_stride + token * kPlane + half * kPiece;
+
+  const auto scalar = [&](Weight weight) { return *weight.row<float>(group); };
+  const float a = scalar(args.dq_scale_in), b = scalar(args.dq_scale_skip);
+  const float q = scalar(args.q_scale), q_skip = args.preln ? scalar(args.q_skip_scale) : 0;
+
+  Piece x[kHeld], skip[kHeld];
+  const auto load = [&](int first) {
+#pragma unroll
+    for (int n = 0; n < kHeld; ++n) {
+      const int plane = first + own_plane + n * kPlanesAtOnce;
+      x[n] = skip[n] = {};
+      if (plane < planes) x[n] = load_piece<kAligned>(args.x + start + plane * plane_stride);
+      if (plane < planes) skip[n] = load_piece<kAligned>(args.skip + start + plane * plane_stride);
+    }
+  };
+  const auto stage_weights = [&](int first) {
+    static_assert(kSweep * kPlane / 8 <= kThreads, "a thread stages one vector of each weight");
+    const int channel = first * kPlane + threadIdx.x * 8;
+    if (channel >= min(first + kSweep, args.planes) * kPlane) return;
+    const auto gamma = fetch_weights<kAligned>(args.gamma.of(group), channel);
+    const auto beta = fetch_weights<kAligned>(args.beta.of(group), channel);
+    gammas[threadIdx.x] = gamma.floats() * q;
+    betas[threadIdx.x] = beta.floats() * q;
+  };
+
+  int sums[kMoments] = {};
+  for (int first = 0; first < sweeps_end; first += kSweep) {
+    load(first);
+    if constexpr (kOneSweep) stage_weights(first);
+#pragma unroll
+    for (int i = 0; i < kHeld * kPiece / 4; ++i) {
+      const int xs = x[i / 4][i % 4], skips = skip[i / 4][i % 4];
+      sums[kX] = __dp4a(xs, 0x01010101, sums[kX]);
+      sums[kSkip] = __dp4a(skips, 0x01010101, sums[kSkip]);
+      sums[kXX] = __dp4a(xs, xs, sums[kXX]);
+      sums[kSkipSkip] = __dp4a(skips, skips, sums[kSkipSkip]);
+      sums[kXSkip] = __dp4a(xs, skips, sums[kXSkip]);
+    }
+  }
+#pragma unroll
+  for (int moment = 0; moment < kMoments; ++moment) {
+    int sum = warp_sum(sums[moment], 2);
+    for (int step = 2 * kTokens; step < kWarpSize; step *= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, step);
+    }
+    if (threadIdx.x % kWarpSize == 2 * lane_token) {
+      of_warp[threadIdx.x / kWarpSize][moment][lane_token] = sum;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x < kTokens) {
+    int totals[kMoments] = {};
+#pragma unroll
+    for (int i = 0; i < kWarps * kMoments; ++i) {
+      totals[i % kMoments] += of_warp[i / kMoments][i % kMoments][threadIdx.x];
+    }
+    normalisers[threadIdx.x] = Normaliser::from(totals, args.planes * kPlane, a, b, args.eps);
+  }
+  __syncthreads();
+
+  const Normaliser norm = normalisers[lane_token];
+  for (int first = 0; first < sweeps_end; first += kSweep) {
+    if constexpr (!kOneSweep) {
+      load(first);
+      __syncthreads();
+      stage_weights(first);
+      __syncthreads();
+    }
+    // Writes `value(n, i)` for channel i of each piece n that this thread holds.
+    const auto write = [&](int8_t* to, auto value) {
+#pragma unroll
+      for (int n = 0; n < kHeld; ++n) {
+        const int plane = first + own_plane + n * kPlanesAtOnce;
+        if (plane >= planes) break;
+        const auto values = generate<kPiece>([&](int i) { return value(n, i); });
+        store_piece<kAligned>(to + start + plane * plane_stride, quantize(values));
+      }
+    };
+    write(args.output, [&](int n, int i) {
+      const int vector = ((own_plane + n * kPlanesAtOnce) * 2 + half) * 2 + i / 8;
+      const float from_skip = norm.skip_scale * (offset_byte(skip[n], i) - norm.skip_origin);
+      const float normal =
+          norm.x_scale * (offset_byte(x[n], i) - norm.x_origin) + (from_skip + norm.rest);
+      return normal * gammas[vector][i % 8] + betas[vector][i % 8];
+    });
+    if (!args.preln) continue;
+    write(args.preln, [&](int n, int i) {
+      return q_skip * (a * (offset_byte(x[n], i) - kByteOrigin) +
+                       b * (offset_byte(skip[n], i) - kByteOrigin));
+    });
+  }
+}
+
+template <int kTokens, int kHeld, bool kOneSweep = true, bool kAligned = true>
+void run(const Arguments& args, cudaStream_t stream) {
+  const Grid grid{args.batch.size() * ceil_div(args.tokens, kTokens), kThreads};
+  launch(normalise<kTokens, kHeld, kOneSweep, kAligned>, grid, stream, args);
+}
+
+}  // namespace
+
+void forward(const Arguments& args, cudaStream_t stream) {
+  require(args.planes <= kMaxPlanes, "x has ", args.planes, " planes, above ", kMaxPlanes);
+  if (!all_aligned(args.x, args.skip, args.output, args.preln, args.gamma, args.beta)) {
+    return run<4, 1, false, false>(args, stream);
+  }
+  if (args.planes > 64) return run<8, 4, false>(args, stream);
+  if (args.planes > 32) return run<8, 4>(args, stream);
+  // Few tokens are spread over more blocks. Many are read in longer runs.
+  if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4) return run<4, 1>(args, stream);
+  if (args.planes > 24) return run<16, 4>(args, stream);
+  run<16, 3>(args, stream);
+}
+
+}  // namespace jaxops::skip_layer_norm_interleaved
