@@ -1,6 +1,5 @@
 """Turns what a user passed into arrays and hashable attributes, or says what is wrong with it."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -117,7 +116,7 @@ def _read_int(subject: str, bounds: Range, value: Any) -> int:
 def _read_float(subject: str, bounds: Range, value: Any) -> float:
     value = _unboxed(value)
     # Kernels get a float32, so that is what has to be in range.
-    fits = isinstance(value, numbers.Real) and abs(value) <= float(np.finfo(np.float32).max)
+    fits = isinstance(value, int | float) and abs(value) <= float(np.finfo(np.float32).max)
     if not fits or float(value) not in bounds or float(np.float32(value)) not in bounds:
         raise ValueError(f"{subject} must be a finite float32, {bounds}, but got {value!r}.")
     return float(value)

@@ -4,8 +4,8 @@ An op's arrays are *data*, which have the spec's batch dims, or *weights*, which
 share. Each `vmap` adds one leading dim, of one of two kinds:
 
 - a *row* dim if the weights are the same along it. Only data has row dims.
-- a *group* dim if a weight, or a weight's gradient, varies along it. Data has every group dim, and a
-  weight has all of them or none.
+- a *group* dim if a weight, or a weight's gradient, varies along it. Data has every group dim, and
+  a weight has all of them or none.
 
 So data is `[*groups, *rows, *spec's shape]`, and a weight is `[*groups, *spec's shape]` or as the
 spec has it. Either way one launch serves, and an unmapped weight is never broadcast.

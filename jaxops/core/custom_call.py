@@ -3,9 +3,11 @@
 XLA's batch partitioner slices the leading dims of *every* buffer alike. So each buffer is shown to
 it with all batch dims in front, and one that lacks a batch dim is given as many copies along it as
 there can be shards, which is one on a single device. Layouts undo the rearrangement: in memory the
-array keeps its own order, with the copies outermost. A handler reads and writes the first copy.
+array keeps its own order, with the copies outermost. A handler reads and writes the first copy,
+and zeroes a result's others.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 from jaxops.core.frame import Labels
@@ -36,6 +39,10 @@ class Batch:
 
     sizes: tuple[Any, ...]
     shards: tuple[int, ...]
+
+    @property
+    def is_split(self) -> bool:
+        return math.prod(self.shards) > 1
 
     def missing(self, buffer: Buffer) -> list[int]:
         return [dim for dim in range(len(self.sizes)) if dim not in buffer.labels]
@@ -65,6 +72,9 @@ def partitioned_call(
     attributes: Mapping[str, Any],
 ) -> list[jax.Array]:
     """Calls a handler. A result that lacks a batch dim is summed over that dim's shards."""
+    # The partitioner takes an operand with only batch dims for replicated, and where operands
+    # disagree it follows the first. Handlers find buffers by name, in any order.
+    operands = sorted(operands, key=lambda operand: None not in operand[0].labels)
     shown = [
         jnp.broadcast_to(x, batch.stored_shape(buffer)).transpose(batch.shown_axes(buffer))
         for buffer, x in operands
@@ -106,10 +116,10 @@ def _lower(
 ) -> Any:
     # With no batch dims the partitioner replicates, which is right even if a program exported for
     # one device is later called on many.
-    is_split = math.prod(batch.shards) > 1
-    split_dims = len(batch.sizes) if is_split else 0
+    split_dims = len(batch.sizes) if batch.is_split else 0
     extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(split_dims)})}
-    if is_split:
+    if batch.is_split:
+        values = tuple(_cut_evenly(value, batch.shards) for value in values)
         extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(
             _sharding_rule(batch, operands, results)
         )
@@ -127,6 +137,23 @@ def _lower(
         batch_dims=len(batch.sizes),
         **dict(attributes),
     )
+
+
+def _cut_evenly(value: mlir.ir.Value, shards: Sequence[int]) -> mlir.ir.Value:
+    """Lets the compiler cut each leading dim only between its `shards` equal blocks.
+
+    The partitioner follows the operands' shardings, and XLA may spread 6 rows over 4 devices by
+    padding them. A shard would then get padding for its weights, or add it to their gradients.
+    """
+    shown = mlir.ir.RankedTensorType(value.type)
+    sizes, cuts = [], []
+    for size, count in itertools.zip_longest(shown.shape, shards, fillvalue=1):
+        sizes += [count, size // count]
+        cuts += ["{?}" if count > 1 else "{}", "{}"]
+    blocks = stablehlo.reshape(mlir.ir.RankedTensorType.get(sizes, shown.element_type), value)
+    # An empty mesh stands for whichever the compiler finds, which `jax.NamedSharding` cannot say.
+    sharding = mlir.ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{', '.join(cuts)}]>")
+    return stablehlo.reshape(shown, sdy.sharding_constraint(blocks, sharding))
 
 
 def _sharding_rule(batch: Batch, operands: Sequence[Buffer], results: Sequence[Buffer]) -> str:

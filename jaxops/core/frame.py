@@ -74,7 +74,7 @@ class Frame:
 def explicit_sharding(
     types: Sequence[ShapedArray], labels: Sequence[Labels]
 ) -> tuple[jax.sharding.AbstractMesh, dict[int, tuple[str, ...]]]:
-    """The operands' mesh, and its Explicit axes by batch dim. The first to claim an axis gets it."""
+    """The operands' mesh, and its Explicit axes by batch dim. An axis goes to its first claim."""
     meshes = [t.sharding.mesh for t in types]
     batch_axes: dict[int, tuple[str, ...]] = {}
     for operand, operand_labels in zip(types, labels, strict=True):

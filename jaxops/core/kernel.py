@@ -26,7 +26,7 @@ def kernel_function(
     call, scope = frame.call, frame.scope
     batch = Batch(tuple(frame.batch_shape), _most_shards(frame, devices))
     inputs = [
-        Buffer(slot.name, t.shape, t.dtype, labels)
+        Buffer(repr(slot), t.shape, t.dtype, labels)
         for (slot, t), labels in zip(frame.types.items(), frame.operand_labels, strict=True)
     ]
 
@@ -79,7 +79,7 @@ def _result_buffer(frame: Frame, slot: Slot) -> Buffer:
     result = frame.result_type(slot)
     # Sums over the batch stay in float32 until every shard's has been added.
     dtype = "float32" if frame.call.is_weight(slot) else result.dtype
-    return Buffer(slot.name, result.shape, dtype, frame.labels(frame.call.tensor(slot), slot.part))
+    return Buffer(repr(slot), result.shape, dtype, frame.labels(frame.call.tensor(slot), slot.part))
 
 
 def _most_shards(frame: Frame, devices: int) -> tuple[int, ...]:

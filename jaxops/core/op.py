@@ -99,10 +99,11 @@ class Op:
 
         def lower_elsewhere(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
             if call.implementation == "cuda":
+                platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
                 raise RuntimeError(
                     f'{self.spec.name}: implementation="cuda" needs an NVIDIA GPU, but this is '
-                    f"being compiled for {', '.join(ctx.platforms or ctx.module_context.platforms)}."
-                    " Pass implementation=None to take the portable path there."
+                    f"being compiled for {platforms}. Pass implementation=None to take the "
+                    "portable path there."
                 )
             return lower_portable(ctx, *values, call=call)
 

@@ -1,4 +1,4 @@
-"""An op's contract as data, read from `specs/OP.yaml`. docs/adding-an-op.md describes the format."""
+"""An op's contract as data, read from `specs/OP.yaml`. docs/adding-an-op.md has the format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ ANY_DIMS = "..."
 # Only the portable path computes in float64.
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
+_ALWAYS = Expression("True")
 _SPEC_FOLDER = Path(__file__).parents[1] / "specs"
 
 
@@ -55,8 +56,8 @@ class Attribute:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        parsed = {"range": Range(**fields.get("range", {})), "required": "default" not in fields}
-        return cls(**fields | parsed)
+        fields = fields | {"range": Range(**fields.get("range", {}))}
+        return cls(**fields, required="default" not in fields)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Tensor:
     # Set on a scalar that may come as a Python number, which must then lie in this range.
     range: Range | None = None
     # The condition under which an output or a buffer exists.
-    when: Expression = Expression("True")
+    when: Expression = _ALWAYS
     # Advice that is added to an error about this input.
     fix: str = ""
 
@@ -100,7 +101,8 @@ class Constraint:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"that": Expression(fields["that"])})
+        fields = fields | {"that": Expression(fields["that"])}
+        return cls(**fields)
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Spec:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        parsed = {
+        parsed: dict[str, Any] = {
             "batch": tuple(fields["batch"]),
             "inputs": _parse_each(Tensor, fields["inputs"]),
             "outputs": _parse_each(Tensor, fields["outputs"]),
