@@ -1,4 +1,4 @@
-"""Compares a transformed op with the same transformation of its oracle, written as a loop.
+"""Compares an op's results and derivatives with its oracle's.
 
 Derivatives are compared with central differences of the oracle, in float64.
 """
@@ -34,22 +34,6 @@ def floats(tree):
 def signs_like(tree, seed):
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda x: np.asarray(rng.choice([-1, 1], x.shape), x.dtype), tree)
-
-
-def stack(trees, axis=0):
-    return jax.tree.map(lambda *xs: np.stack(xs, min(axis, np.ndim(xs[0]))), *trees)
-
-
-def looped(function, in_axes):
-    """What `jax.vmap(function, (in_axes,))` means."""
-
-    def loop(inputs):
-        name = next(name for name, axis in in_axes.items() if axis is not None)
-        size = jax.tree.leaves(inputs[name])[0].shape[in_axes[name]]
-        entries = [{n: _take(x, i, in_axes[n]) for n, x in inputs.items()} for i in range(size)]
-        return stack(list(map(function, entries)))
-
-    return loop
 
 
 def difference(function, direction):
@@ -105,9 +89,27 @@ def assert_gradient(gradient, oracle, inputs, tolerance):
             assert error <= 4 * tolerance * (1 + np.linalg.norm(_flat(value))), name
 
 
+def with_gradient(case, function):
+    """The outputs, and the gradient if the op has one, so that one compilation gives both."""
+
+    def both(inputs):
+        def loss(moved):
+            outputs = function(inputs | moved)
+            return loss_of(dict)(outputs), outputs
+
+        if not case.spec.backward:
+            return function(inputs), None
+        return jax.grad(loss, has_aux=True)(floats(inputs))[::-1]
+
+    return both
+
+
+def assert_with_gradient(case, results, oracle, inputs):
+    outputs, gradient = results
+    assert_close(outputs, oracle(inputs), case.tolerance)
+    if case.spec.backward:
+        assert_gradient(gradient, oracle, inputs, case.tolerance)
+
+
 def _flat(tree):
     return np.concatenate([np.asarray(x).astype(np.float64).ravel() for x in jax.tree.leaves(tree)])
-
-
-def _take(value, index, axis):
-    return value if axis is None else jax.tree.map(lambda x: np.take(x, index, axis), value)

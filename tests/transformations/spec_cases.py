@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
+import toy_op
 
 import jaxops
+from jaxops.core import backend
 from jaxops.core.op import OPS
 from jaxops.core.spec import ANY_DIMS, Spec
 
@@ -24,15 +26,17 @@ class Case:
     Inputs are a dict by name, with a list for an input in parts. Outputs are a dict by name too.
     """
 
+    label: str
     spec: Spec
     fields: Mapping[str, Any]
+    public: Callable[..., Any]
+    reference: Callable[..., Any]
 
     def op(self, implementation=None):
-        public = getattr(jaxops, self.spec.name)
-        return lambda inputs: self._call(public, inputs, implementation=implementation)
+        return lambda inputs: self._call(self.public, inputs, implementation=implementation)
 
     def oracle(self, inputs):
-        return self._call(getattr(oracles, self.spec.name), inputs)
+        return self._call(self.reference, inputs)
 
     def inputs(self, seed=0):
         rng = np.random.default_rng(seed)
@@ -51,11 +55,11 @@ class Case:
     def data(self):
         return [name for name in self.names if name not in self.weights]
 
-    @functools.cached_property
-    def outputs(self):
-        return list(self.oracle(self.inputs()))
-
     @property
+    def outputs(self):
+        return list(self._expected)
+
+    @functools.cached_property
     def tolerance(self):
         """The spec's, for the narrowest float type that the case reads or writes."""
         types = jax.tree.leaves((self.inputs(), jax.eval_shape(self.op(), self.inputs())))
@@ -71,7 +75,9 @@ class Case:
         """The name of each axis of an input, of one of its parts, or of an output."""
         tensor = self.spec.inputs.get(name) or self.spec.outputs[name]
         stacked = [tensor.repeated] if tensor.repeated and self.fields.get("stacked") else []
-        return self._expand([*stacked, *map(str, tensor.shape)])
+        texts = [*stacked, *map(str, tensor.shape)]
+        # A dim that comes again, as in [E, 1, 1], gets a prime each time.
+        return self._expand(text + "'" * texts[:i].count(text) for i, text in enumerate(texts))
 
     def resized(self, *sizes):
         """The case with other sizes for its first batch dims."""
@@ -79,15 +85,27 @@ class Case:
         dims[ANY_DIMS] = list(dims.get(ANY_DIMS, ()))
         for dim, size in zip(self.batch_dims, sizes, strict=False):
             (dims[ANY_DIMS] if isinstance(dim, int) else dims)[dim] = size
-        return Case(self.spec, {**self.fields, "dims": dims})
+        return dataclasses.replace(self, fields={**self.fields, "dims": dims})
+
+    def retyped(self, types):
+        return dataclasses.replace(self, fields={**self.fields, "types": types})
 
     def partition(self, names, axes):
         """A `PartitionSpec` for each tensor, given the mesh axes for some dims by name."""
         return {name: jax.P(*map(axes.get, self.dims(name))) for name in names}
 
+    def sizes(self, name):
+        """The size of each axis of an input, of one of its parts, or of an output, by its name."""
+        arrays = self.types() if name in self.spec.inputs else self._expected
+        return dict(zip(self.dims(name), jax.tree.leaves(arrays[name])[0].shape, strict=True))
+
     def types(self):
         """The inputs' shapes and dtypes, which also works with symbolic sizes."""
         return {name: self._each_part(name, self._type) for name in self.names}
+
+    @functools.cached_property
+    def _expected(self):
+        return self.oracle(self.inputs())
 
     @property
     def _arguments(self):
@@ -111,11 +129,12 @@ class Case:
 
     def _type(self, name):
         tensor, scope = self.spec.inputs[name], self._scope
-        sizes = {str(dim): dim(scope) for dim in tensor.shape if str(dim) != ANY_DIMS}
-        sizes = {**scope, **sizes, **dict(enumerate(scope.get(ANY_DIMS, ())))}
+        shape = [scope[tensor.repeated]] if tensor.repeated and self.fields.get("stacked") else []
+        for dim in tensor.shape:
+            shape += scope[ANY_DIMS] if str(dim) == ANY_DIMS else [dim(scope)]
         dtype = str(tensor.dtypes[0])
         dtype = self.fields.get("types", {}).get(dtype, dtype)
-        return jax.ShapeDtypeStruct(tuple(sizes[dim] for dim in self.dims(name)), jnp.dtype(dtype))
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
     def _each_part(self, name, make):
         count = self.spec.inputs[name].repeated
@@ -145,16 +164,27 @@ def is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+needs_kernels = pytest.mark.skipif(not backend.extension, reason="jaxops was built without CUDA")
+
+
 def for_each(cases):
-    ids = [f"{case.spec.name}-{case.spec.cases.index(case.fields)}" for case in cases]
-    return pytest.mark.parametrize("case", cases, ids=ids)
+    def parameter(case):
+        return pytest.param(case, id=case.label, marks=[needs_kernels] if case is TOY else [])
+
+    return pytest.mark.parametrize("case", list(map(parameter, cases)))
 
 
-ALL_CASES = [Case(op.spec, fields) for op in OPS.values() for fields in op.spec.cases]
-FIRST_CASES = [Case(op.spec, op.spec.cases[0]) for op in OPS.values()]
+ALL_CASES = [
+    Case(f"{name}-{index}", op.spec, fields, getattr(jaxops, name), getattr(oracles, name))
+    for name, op in OPS.items()
+    for index, fields in enumerate(op.spec.cases)
+]
+FIRST_CASES = [case for case in ALL_CASES if case.fields is case.spec.cases[0]]
+TOY = Case("toy", toy_op.SPEC, toy_op.SPEC.cases[0], toy_op.toy, toy_op.oracle)
 
 every_case = for_each(ALL_CASES)
 every_op = for_each(FIRST_CASES)
+every_op_and_the_toy = for_each([*FIRST_CASES, TOY])
 every_op_with_weights = for_each([case for case in FIRST_CASES if case.weights])
 every_differentiable_case = for_each([case for case in ALL_CASES if case.spec.backward])
 every_differentiable_op = for_each([case for case in FIRST_CASES if case.spec.backward])

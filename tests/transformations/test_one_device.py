@@ -1,22 +1,22 @@
 """Every op under every transformation that needs one device, on both implementations."""
 
-import itertools
-
 import jax
 import numpy as np
 import pytest
+from mapping import looped, mapped, scanned, under_vmap
 from oracle_checks import (
     assert_close,
     assert_gradient,
+    assert_with_gradient,
     difference,
     floats,
     gradient_of,
-    looped,
     signs_like,
-    stack,
+    with_gradient,
 )
 from spec_cases import (
     FIRST_CASES,
+    TOY,
     every_case,
     every_differentiable_case,
     every_differentiable_op,
@@ -24,32 +24,6 @@ from spec_cases import (
     every_op_with_weights,
     for_each,
 )
-
-
-def mapped(case, *levels, axis=0):
-    """Inputs and `in_axes` for nested maps, given the names that each maps from the inside out."""
-    seeds = itertools.count()
-
-    def draw(levels):
-        if not levels:
-            return case.inputs(next(seeds))
-        entries = [draw(levels[:-1]) for _ in range(len(levels) + 1)]
-        return entries[0] | {name: stack([e[name] for e in entries], axis) for name in levels[-1]}
-
-    inputs = draw(levels)
-    last = {name: jax.tree.leaves(x)[0].ndim - 1 for name, x in inputs.items()}
-    return inputs, [
-        {n: min(axis, last[n]) if n in names else None for n in inputs} for names in levels
-    ]
-
-
-def under_vmap(case, implementation, *levels, axis=0):
-    """The mapped op, the looped oracle, and inputs for them."""
-    inputs, all_in_axes = mapped(case, *levels, axis=axis)
-    op, oracle = case.op(implementation), case.oracle
-    for in_axes in all_in_axes:
-        op, oracle = jax.vmap(op, (in_axes,)), looped(oracle, in_axes)
-    return op, oracle, inputs
 
 
 @every_case
@@ -176,12 +150,14 @@ def test_vmap_of_grad(case, implementation):
         assert_gradient(gradient, case.oracle, inputs | entry, case.tolerance)
 
 
-def scanned(op, names):
-    def scan(inputs):
-        layers = {name: inputs[name] for name in names}
-        return jax.lax.scan(lambda _, layer: (None, op(inputs | layer)), None, layers)[1]
-
-    return scan
+@for_each([TOY])
+@pytest.mark.parametrize("inner", ["x", "mask", "table"])
+@pytest.mark.parametrize("outer", ["x", "table", "offset"])
+def test_handlers_find_groups_and_rows_where_core_promises(case, inner, outer):
+    op, oracle, inputs = under_vmap(case, "cuda", [inner], [outer])
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = jax.jit(with_gradient(case, op))(inputs)
+    assert_with_gradient(case, results, oracle, inputs)
 
 
 @every_op
@@ -213,8 +189,16 @@ def test_strict_promotion(case):
     assert jax.tree.map(np.shape, lowered.out_info) == expected
 
 
-@for_each([case for case in FIRST_CASES if not case.spec.backward])
-def test_an_integer_op_has_no_gradient(case):
+INT8_CASES = [case for case in FIRST_CASES if not case.spec.backward] + [
+    case.retyped({name: "int8"})
+    for case in FIRST_CASES
+    for name, dtypes in case.spec.types.items()
+    if "int8" in dtypes
+]
+
+
+@for_each(INT8_CASES)
+def test_an_int8_op_has_no_gradient(case):
     inputs = case.inputs()
 
     def total(moved):
