@@ -1,0 +1,13 @@
+"""DeBERTa in Flax NNX, built on the ops."""
+
+try:
+    import flax as _flax  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxops.models needs Flax. Install it with: pip install 'jaxops[models]'", name=error.name
+    ) from error
+
+from jaxops.models._config import DebertaConfig
+from jaxops.models._layer import DebertaLayer
+
+__all__ = ["DebertaConfig", "DebertaLayer"]

@@ -1,0 +1,31 @@
+"""Activation functions, under the names that configs give them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+_erf_gelu = partial(jax.nn.gelu, approximate=False)
+_tanh_gelu = partial(jax.nn.gelu, approximate=True)
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": _erf_gelu,
+    "gelu_python": _erf_gelu,
+    "gelu_fast": _tanh_gelu,
+    "gelu_new": _tanh_gelu,
+    "gelu_pytorch_tanh": _tanh_gelu,
+    "linear": jax.nn.identity,
+    "mish": jax.nn.mish,
+    "relu": jax.nn.relu,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
+
+
+def activate(name: str, x: jax.Array) -> jax.Array:
+    """Applies an activation in at least float32, and rounds once."""
+    wide = jnp.float32 if x.dtype.itemsize < 4 else x.dtype
+    return ACTIVATIONS[name](x.astype(wide)).astype(x.dtype)

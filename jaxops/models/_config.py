@@ -1,0 +1,165 @@
+"""The architecture of a DeBERTa checkpoint, as its config.json states it."""
+
+import dataclasses
+import json
+from typing import Any
+
+from jaxops.models._activations import ACTIVATIONS
+from jaxops.models._fields import flag, fraction, integer, one_of, read, some_of
+
+# Far above any real model, so that a damaged config fails here and not in an allocation.
+_MAX_WIDTH = 2**16
+_MAX_COUNT = 2**10
+_MAX_VOCABULARY = 2**24
+_MAX_POSITION = 2**20
+
+# Ignoring one of these would give wrong answers.
+_UNSUPPORTED = ("talking_head", "quantization_config")
+
+_V1_DEFAULTS = {
+    "vocab_size": 50265,
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "intermediate_size": 3072,
+}
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class DebertaConfig:
+    """The fields of a config.json, checked, frozen and hashable: `DebertaConfig(**json.load(f))`.
+
+    Names and defaults are those of transformers. `model_type` is "deberta" for v1, and "deberta-v2"
+    for v2 and v3. As in transformers, `attention_head_size`, `position_buckets`, `share_att_key`
+    and `norm_rel_ebd` have no effect on v1. Labels and fields that are not listed here are kept,
+    and come back from `to_dict`. `dataclasses.replace` makes a changed copy.
+    """
+
+    model_type: str = one_of("deberta-v2", ("deberta", "deberta-v2"))
+
+    vocab_size: int = integer(128100, 1, _MAX_VOCABULARY)
+    type_vocab_size: int = integer(0, 0, _MAX_VOCABULARY)
+    embedding_size: int | None = integer(None, 1, _MAX_WIDTH)
+    position_biased_input: bool = flag(True)
+    max_position_embeddings: int = integer(512, 1, _MAX_POSITION)
+
+    hidden_size: int = integer(1536, 1, _MAX_WIDTH)
+    num_hidden_layers: int = integer(24, 1, _MAX_COUNT)
+    num_attention_heads: int = integer(24, 1, _MAX_COUNT)
+    attention_head_size: int | None = integer(None, 1, _MAX_COUNT)
+    intermediate_size: int = integer(6144, 1, 4 * _MAX_WIDTH)
+    hidden_act: str = one_of("gelu", ACTIVATIONS)
+    layer_norm_eps: float = fraction(1e-7)
+
+    relative_attention: bool = flag(False)
+    pos_att_type: tuple[str, ...] = some_of(("c2p", "p2c"))
+    max_relative_positions: int = integer(-1, -1, _MAX_POSITION)
+    position_buckets: int = integer(-1, -1, _MAX_POSITION)
+    share_att_key: bool = flag(False)
+    norm_rel_ebd: str = one_of("none", ("none", "layer_norm"))
+
+    hidden_dropout_prob: float = fraction(0.1)
+    attention_probs_dropout_prob: float = fraction(0.1)
+    initializer_range: float = fraction(0.02)
+
+    # As JSON text, which is hashable whatever it holds.
+    _other_fields: str = dataclasses.field(default="{}", repr=False)
+
+    def __init__(self, /, *, _other_fields: str = "{}", **given: Any) -> None:
+        if given.get("model_type") == "deberta":
+            given = _V1_DEFAULTS | given
+        for field in _CHECKED_FIELDS:
+            value = given.pop(field.name, field.default)
+            object.__setattr__(self, field.name, read(f"DebertaConfig: {field.name}", field, value))
+        others = json.loads(_other_fields) | {
+            name: _as_json(name, value) for name, value in given.items()
+        }
+        object.__setattr__(self, "_other_fields", json.dumps(others, sort_keys=True))
+        _check_other_fields(others)
+        self._check_heads()
+        self._check_buckets()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a config.json, which transformers reads too."""
+        values = {field.name: getattr(self, field.name) for field in _CHECKED_FIELDS}
+        # To transformers, only an absent size means "derive it".
+        stated = {name: value for name, value in values.items() if value is not None}
+        return stated | {"pos_att_type": list(self.pos_att_type)} | json.loads(self._other_fields)
+
+    @property
+    def id2label(self) -> dict[int, str]:
+        """The names of a classifier's outputs. Empty if the config has none."""
+        labels = json.loads(self._other_fields).get("id2label") or {}
+        return dict(sorted((int(index), label) for index, label in labels.items()))
+
+    @property
+    def is_v1(self) -> bool:
+        return self.model_type == "deberta"
+
+    @property
+    def head_dim(self) -> int:
+        if self.is_v1 or self.attention_head_size is None:
+            return self.hidden_size // self.num_attention_heads
+        return self.attention_head_size
+
+    @property
+    def position_terms(self) -> tuple[str, ...]:
+        """Which of "c2p" and "p2c" are added to the attention scores."""
+        return self.pos_att_type if self.relative_attention else ()
+
+    @property
+    def max_position(self) -> int:
+        """The distance that relative positions reach."""
+        stated = self.max_relative_positions
+        return stated if stated >= 1 else self.max_position_embeddings
+
+    @property
+    def log_buckets(self) -> bool:
+        return not self.is_v1 and self.position_buckets > 0
+
+    @property
+    def span(self) -> int:
+        """Half the number of rows in the table of relative positions."""
+        return self.position_buckets if self.log_buckets else self.max_position
+
+    def _check_heads(self) -> None:
+        heads = self.num_attention_heads
+        if self.hidden_size % heads:
+            raise ValueError(
+                f"DebertaConfig: hidden_size must be a multiple of num_attention_heads, "
+                f"but got {self.hidden_size} and {heads}."
+            )
+        if heads * self.head_dim > _MAX_WIDTH:
+            raise ValueError(
+                f"DebertaConfig: num_attention_heads * attention_head_size must be at most "
+                f"{_MAX_WIDTH}, but got {heads} * {self.head_dim}."
+            )
+
+    def _check_buckets(self) -> None:
+        least = self.span // 2 + 2
+        if self.position_terms and self.log_buckets and self.span > 1 and self.max_position < least:
+            raise ValueError(
+                f"DebertaConfig: position_buckets={self.span} needs max_relative_positions (by "
+                f"default max_position_embeddings) of at least {least}, "
+                f"but got {self.max_position}."
+            )
+
+
+_CHECKED_FIELDS = [field for field in dataclasses.fields(DebertaConfig) if field.metadata]
+
+
+def _as_json(name: str, value: Any) -> Any:
+    """The value as it would come back from a file, so that `{0: "a"}` equals `{"0": "a"}`."""
+    try:
+        return json.loads(json.dumps(value))
+    except TypeError as error:
+        raise ValueError(f"DebertaConfig: {name} must be a JSON value. {error}.") from error
+
+
+def _check_other_fields(others: dict[str, Any]) -> None:
+    for name in _UNSUPPORTED:
+        if others.get(name):
+            raise ValueError(f"DebertaConfig: {name} is not supported, but got {others[name]!r}.")
+    labels = others.get("id2label") or {}
+    if not isinstance(labels, dict) or not all(index.isdecimal() for index in labels):
+        raise ValueError(f"DebertaConfig: id2label must map indices to names, but got {labels!r}.")
