@@ -1,0 +1,88 @@
+"""What DebertaConfig accepts, refuses and gives back."""
+
+import dataclasses
+import json
+import runpy
+import sys
+
+import pytest
+
+import jaxops.models
+from jaxops.models import DebertaConfig
+
+
+def test_equal_spellings_give_equal_configs():
+    one = DebertaConfig(pos_att_type="P2C | c2p", id2label={2: "b", 10: "a"}, share_att_key=1)
+    other = DebertaConfig(
+        pos_att_type=["c2p", "p2c"], id2label={"10": "a", "2": "b"}, share_att_key=True
+    )
+    assert one == other
+    assert hash(one) == hash(other)
+    assert one != dataclasses.replace(one, id2label={0: "c"})
+
+
+def test_config_is_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        DebertaConfig().hidden_size = 48
+
+
+def test_labels_and_unknown_fields_are_kept():
+    kept = {
+        "id2label": {"0": "no", "1": "yes"},
+        "label2id": {"no": 0, "yes": 1},
+        "notes": {"seeds": [1, 2], "author": None},
+        "talking_head": False,
+    }
+    config = dataclasses.replace(DebertaConfig(**kept), hidden_size=48)
+    written = json.loads(json.dumps(config.to_dict()))
+    assert written.items() >= (kept | {"hidden_size": 48}).items()
+    assert DebertaConfig(**written) == config
+    assert config.id2label == {0: "no", 1: "yes"}
+
+
+@pytest.mark.parametrize("model_type", ["deberta", "deberta-v2"])
+def test_defaults_are_those_of_transformers(model_type):
+    theirs = pytest.importorskip("transformers").AutoConfig.for_model(model_type).to_dict()
+    defaults = DebertaConfig(model_type=model_type).to_dict()
+    assert DebertaConfig(**theirs) == DebertaConfig(**theirs | defaults)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"model_type": "bert"}, "model_type must be one of deberta, deberta-v2, but got 'bert'"),
+        ({"talking_head": True}, "talking_head is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ({"pos_att_type": "c2p|p2p"}, "pos_att_type must be any of c2p, p2c.*p2p"),
+        ({"pos_att_type": ["c2p", "c2p"]}, "pos_att_type .* at most once"),
+        ({"pos_att_type": 3}, "pos_att_type must be"),
+        ({"hidden_act": "prelu"}, "hidden_act must be one of gelu, .* but got 'prelu'"),
+        ({"hidden_size": "768"}, "hidden_size must be an integer"),
+        ({"hidden_size": None}, "hidden_size must be an integer"),
+        ({"hidden_size": 100}, "multiple of num_attention_heads, but got 100 and 24"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be an integer from 1"),
+        ({"num_attention_heads": True}, "num_attention_heads must be an integer"),
+        ({"num_attention_heads": 512, "attention_head_size": 512}, r"but got 512 \* 512"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers .* but got 1000000000"),
+        ({"vocab_size": 10**12}, "vocab_size must be"),
+        ({"position_buckets": 2**20 + 1}, "position_buckets must be"),
+        ({"hidden_dropout_prob": 1.0}, "hidden_dropout_prob .* below 1"),
+        ({"layer_norm_eps": float("nan")}, "layer_norm_eps must be"),
+        ({"relative_attention": "false"}, "relative_attention must be true or false"),
+        ({"id2label": ["no", "yes"]}, "id2label must map indices to names"),
+        ({"callback": print}, "callback must be a JSON value"),
+        (
+            {"relative_attention": True, "pos_att_type": "c2p", "position_buckets": 1022},
+            "max_relative_positions .* at least 513, but got 512",
+        ),
+    ],
+)
+def test_bad_fields_are_refused_by_name(fields, message):
+    with pytest.raises(ValueError, match=message):
+        DebertaConfig(**fields)
+
+
+def test_import_without_flax_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax", None)
+    with pytest.raises(ImportError, match=r"pip install 'jaxops\[models\]'"):
+        runpy.run_path(jaxops.models.__file__)
