@@ -39,11 +39,18 @@ def build_obstacle() -> Exception | None:
     )
 
 
-def obstacle(frame: Frame) -> Exception | None:
-    """Why no kernel serves this call, if none does."""
+def obstacle(frame: Frame, devices: int = 1) -> Exception | None:
+    """Why no kernel serves this call, if none does, when XLA may split it over `devices`."""
+    # GSPMD ignores the sharding rule, and would hand a kernel padded shards.
+    if devices > 1 and not jax.config.values.get("jax_use_shardy_partitioner", True):
+        return RuntimeError("only Shardy can shard the kernels. Set jax_use_shardy_partitioner.")
     if any(t.dtype == "float64" for t in (*frame.types.values(), *frame.result_types)):
         return TypeError("the kernels do not compute in float64. Cast to float32 or narrower.")
     return frame.scope.first_broken(frame.call.spec.kernel_limits) or build_obstacle()
+
+
+def refusal(op: str, error: Exception) -> Exception:
+    return type(error)(f'{op}: implementation="cuda" fails because {error}')
 
 
 @functools.cache

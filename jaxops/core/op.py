@@ -86,7 +86,7 @@ class Op:
         if call.implementation == "cuda":
             frame = Frame(call, [jax.typeof(x) for x in inputs.values()])
             if error := backend.obstacle(frame):
-                raise type(error)(f'{self.spec.name}: implementation="cuda" fails because {error}')
+                raise backend.refusal(self.spec.name, error)
         results = bind_aligned(self.primitive, call, list(inputs.values()))
         return dict(zip(names, results, strict=True))
 
@@ -112,10 +112,13 @@ class Op:
             # With an empty operand there is nothing to launch: results are empty or constant.
             if call.implementation == "xla" or any(0 in t.shape for t in frame.types.values()):
                 return lower_portable(ctx, *values, call=call)
-            if error := backend.obstacle(frame):
+            devices = automatic_devices(ctx)
+            if error := backend.obstacle(frame, devices):
+                if call.implementation == "cuda":
+                    raise backend.refusal(self.spec.name, error)
                 backend.warn_once(self.spec.name, str(error))
                 return lower_portable(ctx, *values, call=call)
-            run = kernel_function(target, kernel, self._constants, frame, automatic_devices(ctx))
+            run = kernel_function(target, kernel, self._constants, frame, devices)
             return mlir.lower_fun(run)(ctx, *values)
 
         mlir.register_lowering(primitive, lower_elsewhere)

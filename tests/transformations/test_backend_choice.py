@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from mapping import under_vmap
 from oracle_checks import floats, gradient_of, with_gradient
+from placement import AUTO, Layout, place
 from spec_cases import (
     FIRST_CASES,
     every_case,
@@ -99,7 +100,7 @@ def assert_obstacle(case, inputs, error, reason):
     assert warning.category is RuntimeWarning
     assert re.match(f'{case.spec.name} .*{reason}.*implementation="xla"', str(warning.message))
     with pytest.raises(error, match=f'{case.spec.name}: implementation="cuda" .*{reason}'):
-        jax.eval_shape(case.op("cuda"), inputs)
+        handlers(case.op("cuda"), inputs)
 
 
 @for_each([case for case in FIRST_CASES if case.spec.backward])
@@ -125,3 +126,16 @@ def test_a_kernel_limit_is_an_obstacle(case, monkeypatch):
 def test_a_missing_extension_is_an_obstacle(case, monkeypatch):
     monkeypatch.setattr(backend, "extension", None)
     assert_obstacle(case, case.inputs(), RuntimeError, "has no compiled kernels")
+
+
+@needs_kernels
+@for_each(FIRST_CASES[:1])
+@pytest.mark.usefixtures("fresh_caches")
+def test_sharding_without_shardy_is_an_obstacle(case):
+    mesh = Layout((AUTO,), is_set=False).mesh()
+    inputs = place(case.inputs(), mesh, case.partition(case.names, {}))
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        assert_obstacle(case, inputs, RuntimeError, "only Shardy")
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
