@@ -15,20 +15,31 @@ from jaxops.ops._numerics import widen
 _Parts = jax.Array | list[jax.Array]
 
 
+def _stacks(lse: _Parts, go: _Parts) -> list[tuple[jax.Array, jax.Array]]:
+    """The parts in as few stacks as need no copy, since compile time grows with their number."""
+    if not isinstance(lse, list) and not isinstance(go, list):
+        return [(lse, go)]
+    logs, values = (parts if isinstance(parts, list) else jnp.unstack(parts) for parts in (lse, go))
+    return [(log[None], value[None]) for log, value in zip(logs, values, strict=True)]
+
+
 def _definition(*, lse: _Parts, go: _Parts, **_: Any) -> dict[str, jax.Array]:
     dtype = jnp.result_type(*{widen(part).dtype.name for part in jax.tree.leaves((lse, go))})
-    logs = [part.astype(dtype) for part in lse]
-    logs = [jnp.where(jnp.isinf(log), -jnp.inf, log) for log in logs]
-    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, logs))
-    is_empty = top == -jnp.inf
-    weights = [jnp.exp(log - jnp.where(is_empty, 0, top)) for log in logs]
-    total = jnp.where(is_empty, 1, sum(weights))
-    # An empty part's values are replaced, not multiplied by zero: they may be NaN.
-    output = sum(
-        (weight / total)[..., None] * jnp.where(log[..., None] == -jnp.inf, 0, part.astype(dtype))
-        for weight, log, part in zip(weights, logs, go, strict=True)
+    logs, values = [], []
+    for log, value in _stacks(lse, go):
+        is_empty = jnp.isinf(log)
+        logs.append(jnp.where(is_empty, -jnp.inf, log.astype(dtype)))
+        # An empty part's values are replaced, not multiplied by zero: they may be NaN.
+        values.append(jnp.where(is_empty[..., None], 0, value.astype(dtype)))
+    top = functools.reduce(jnp.maximum, (jax.lax.stop_gradient(log).max(0) for log in logs))
+    all_empty = top == -jnp.inf
+    shift = jnp.where(all_empty, 0, top)[None]
+    weights = [jnp.exp(log - shift) for log in logs]
+    total = jnp.where(all_empty, 1, sum(weight.sum(0) for weight in weights))
+    weighted = sum(
+        (weight[..., None] * value).sum(0) for weight, value in zip(weights, values, strict=True)
     )
-    return {"output": output, "lse_m": top + jnp.log(total)}
+    return {"output": weighted / total[..., None], "lse_m": top + jnp.log(total)}
 
 
 _op = Op("attention_update", _definition)
@@ -46,10 +57,12 @@ def attention_update(
 ) -> tuple[jax.Array, jax.Array | None]:
     """Merges partial attention results, as CANN's AttentionUpdate does.
 
-        w_p = exp(lse_p - max(lse));  output = sum(w_p * go_p) / sum(w_p);  lse_m = max(lse) + ln(sum(w_p))
+        w_p = exp(lse_p - max(lse))
+        output = sum(w_p * go_p) / sum(w_p)
+        lse_m = max(lse) + ln(sum(w_p))
 
-    An infinite lse marks an empty part, whose `go` is ignored. Where all parts are empty, the output
-    is 0 and `lse_m` is -inf.
+    An infinite lse marks an empty part, whose `go` is ignored. Where all parts are empty, the
+    output is 0 and `lse_m` is -inf.
 
     Args:
         lse: 1 to 128 float arrays `[...]`, the natural log of each part's softmax denominator. A

@@ -103,7 +103,7 @@ def bert_emb_layer_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """TensorRT's embedding+LayerNorm plugin. In a Flax model, prefer `embed_layer_norm`.
 
-        embedded_input[t, b] = LayerNorm(word[token_id[t, b]] + type[segment_id[t, b]] + position[t])
+        embedded_input[t, b] = LN(word[token_id[t, b]] + type[segment_id[t, b]] + position[t])
 
     A row with an id outside its table is all NaN. All five weights are required, in float32, under
     these names or under TensorRT's, which start with `bert_embeddings_`.

@@ -92,7 +92,7 @@ def embed_layer_norm(
     Returns:
         `[..., S, E]`.
     """
-    shape = getattr(token_ids, "shape", ())
+    shape: tuple[int, ...] = getattr(token_ids, "shape", ())
     if len(shape) > 1 and getattr(position_ids, "shape", None) in (shape[-1:], (1, shape[-1])):
         position_ids = jnp.broadcast_to(
             read_array("embed_layer_norm: position_ids", position_ids), shape

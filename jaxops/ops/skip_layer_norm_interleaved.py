@@ -15,7 +15,7 @@ _PLANE = 32
 
 
 def interleave(x: ArrayLike) -> jax.Array:
-    """From `[..., T, E]` to `[..., E/32, T, 32]`: channel c of token t goes to `[c//32, t, c%32]`."""
+    """From `[..., T, E]` to `[..., E/32, T, 32]`: token t's channel c is at `[c//32, t, c%32]`."""
     x = jnp.asarray(read_array("interleave: x", x))
     if x.ndim < 2 or x.shape[-1] % _PLANE:
         raise ValueError(
