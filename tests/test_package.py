@@ -1,0 +1,80 @@
+"""What `import jaxops` gives, and what it leaves out."""
+
+import inspect
+import subprocess
+import sys
+
+import jax
+import pytest
+from jax.extend.core import Primitive
+
+import jaxops
+from jaxops.core import backend
+
+# Programs rely on these. A keyword may be added after them.
+POSITIONAL_ARGUMENTS = {
+    "attention_update": ["lse", "go"],
+    "bert_emb_layer_norm": ["token_id", "segment_id", "input_mask"],
+    "disentangled_attention": ["c2c", "c2p", "p2c"],
+    "embed_layer_norm": ["token_ids", "word_table", "gamma", "beta"],
+    "skip_layer_norm": ["x", "skip", "gamma", "beta"],
+    "skip_layer_norm_interleaved": ["x", "skip", "gamma", "beta"],
+}
+OPS = [name for name in jaxops.__all__ if hasattr(getattr(jaxops, name), "spec")]
+
+
+def test_import_needs_none_of_the_model_libraries():
+    program = "import sys, jaxops; print(*sys.modules)"
+    imported = subprocess.run(
+        [sys.executable, "-P", "-c", program], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "jaxops" in imported
+    assert not {"flax", "safetensors", "huggingface_hub", "tokenizers"} & set(imported)
+
+
+@pytest.mark.parametrize(("name", "expected"), POSITIONAL_ARGUMENTS.items())
+def test_positional_arguments(name, expected):
+    parameters = inspect.signature(getattr(jaxops, name)).parameters.values()
+    assert [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD] == expected
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_has_its_spec_and_primitive(name):
+    op = getattr(jaxops, name)
+    assert op.spec.name == name
+    assert isinstance(op.primitive, Primitive)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_signature_agrees_with_the_spec(name):
+    op = getattr(jaxops, name)
+    parameters = inspect.signature(op).parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
+    assert defaults.keys() == {*op.spec.inputs, *op.spec.attributes, "implementation"}
+    expected = {
+        key: inspect.Parameter.empty if attribute.required else attribute.default
+        for key, attribute in op.spec.attributes.items()
+    }
+    expected |= {key: None for key, tensor in op.spec.inputs.items() if tensor.optional}
+    expected["implementation"] = None
+    assert {key: defaults[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_docstring_describes_every_argument(name):
+    op = getattr(jaxops, name)
+    described = op.__doc__.partition("Args:")[2]
+    assert [key for key in inspect.signature(op).parameters if key not in described] == []
+
+
+def test_describe_gives_the_version_kernels_device_and_paths(capsys):
+    jaxops.describe()
+    heading, *lines = capsys.readouterr().out.splitlines()
+    described = dict(line.split(": ", 1) for line in lines)
+    assert jaxops.__version__ in heading
+    assert jax.devices()[0].device_kind in described["device"]
+    assert described["kernels"] == (
+        backend.extension.architectures if backend.extension else "none"
+    )
+    path = "cuda" if backend.extension and jax.default_backend() == "gpu" else "xla, because"
+    assert all(described[name].startswith(path) for name in OPS)
