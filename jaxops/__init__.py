@@ -9,6 +9,7 @@ from jaxops.ops.attention_update import attention_update
 from jaxops.ops.bert_emb_layer_norm import bert_emb_layer_norm
 from jaxops.ops.disentangled_attention import disentangled_attention
 from jaxops.ops.embed_layer_norm import embed_layer_norm
+from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
 from jaxops.ops.skip_layer_norm import skip_layer_norm
 from jaxops.ops.skip_layer_norm_interleaved import (
     deinterleave,
@@ -30,6 +31,7 @@ __all__ = [
     "describe",
     "disentangled_attention",
     "embed_layer_norm",
+    "flash_disentangled_attention",
     "interleave",
     "skip_layer_norm",
     "skip_layer_norm_interleaved",

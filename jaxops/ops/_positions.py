@@ -1,7 +1,7 @@
 """DeBERTa's map from the distance between a query and a key to a row of the position tables."""
 
+import bisect
 import functools
-import math
 from dataclasses import dataclass
 
 import jax
@@ -10,6 +10,7 @@ import numpy as np
 
 # Stands for an unbounded distance, and leaves room in an int32 to add a position to it.
 FAR = 2**30
+_LONGEST_REACH = 2**22
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ class Buckets:
 
         The table reaches `longest`, or the distance where slots stop changing if that comes first.
         """
+        if longest == FAR and self.saturation > _LONGEST_REACH:
+            raise ValueError(
+                f"With span {self.span} and max_position {self.max_position}, slots still change "
+                f"past a distance of {_LONGEST_REACH}. Lower max_position, or use an even span."
+            )
         return _slot_table(self, min(longest, self.saturation))
 
     def starts(self, longest: int) -> np.ndarray:
@@ -32,38 +38,34 @@ class Buckets:
         inner = index - len(slots) // 2
         return np.select([index == 0, index == len(slots)], [-FAR, FAR], inner).astype(np.int32)
 
-    @property
+    @functools.cached_property
     def saturation(self) -> int:
-        """A distance from which on neither side's slot changes."""
-        linear = self.span // 2
-        if not self.log_buckets:
-            return self.span
-        if linear < 2:
-            return linear + 1
-        # The negative side is the last to saturate, when its bucket reaches `span`.
-        exponent = (self.span - linear - 1) / (linear - 1)
-        return math.floor(linear * self._growth**exponent) + 2
+        """The least distance from which on neither side's slot changes."""
+        sides = np.array([-1, 1])
+        last = self.slot(sides * FAR)
+        return bisect.bisect_left(
+            range(FAR), True, key=lambda size: np.array_equal(self.slot(sides * size), last)
+        )
 
-    @property
-    def _growth(self) -> float:
-        return ((self.max_position or 2 * self.span) - 1) / (self.span // 2)
+    def slot(self, distance: np.ndarray) -> np.ndarray:
+        return np.clip(self._bucket(distance) + self.span, 0, 2 * self.span - 1).astype(np.int32)
 
-    def bucket(self, distance: np.ndarray) -> np.ndarray:
+    def _bucket(self, distance: np.ndarray) -> np.ndarray:
         linear, size = self.span // 2, np.abs(distance)
         if not self.log_buckets:
             return distance
         if linear == 0:
             return np.zeros_like(distance)
         # In float64 and in this order: float32 puts some distances into the next bucket.
-        ratio = np.log(np.maximum(size, linear) / linear) / np.log(self._growth)
+        growth = ((self.max_position or 2 * self.span) - 1) / linear
+        ratio = np.log(np.maximum(size, linear) / linear) / np.log(growth)
         logarithmic = np.sign(distance) * (linear + np.ceil(ratio * (linear - 1)))
         return np.where(size <= linear, distance, logarithmic)
 
 
 @functools.lru_cache(maxsize=32)
 def _slot_table(buckets: Buckets, reach: int) -> np.ndarray:
-    slots = buckets.bucket(np.arange(-reach, reach + 1)) + buckets.span
-    return np.clip(slots, 0, 2 * buckets.span - 1).astype(np.int32)
+    return buckets.slot(np.arange(-reach, reach + 1))
 
 
 def longest_distance(queries: int, keys: int) -> int:

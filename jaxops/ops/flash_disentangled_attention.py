@@ -1,0 +1,140 @@
+"""DeBERTa's attention as one op."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxops.core.arguments import read_array
+from jaxops.core.call import Implementation
+from jaxops.core.op import Op
+from jaxops.ops import _blockwise_attention, _dropout
+from jaxops.ops._positions import FAR, Buckets
+
+_NAME = "flash_disentangled_attention"
+Mask = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
+
+
+def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not scope["span"]:
+        return {"slot_table": np.zeros(1, np.int32), "starts": np.zeros(1, np.int32)}
+    buckets = Buckets(scope["span"], scope["max_position"], scope["log_buckets"])
+    return {"slot_table": buckets.slots(FAR), "starts": buckets.starts(FAR)}
+
+
+_op = Op(_NAME, _blockwise_attention.forward, constants=_constants)
+
+
+def _mask_pair(mask: Mask) -> tuple[ArrayLike | None, ArrayLike | None]:
+    if not isinstance(mask, tuple | list):
+        return mask, mask
+    if len(mask) != 2:
+        raise ValueError(
+            f"{_NAME}: mask must be an array or a pair (query mask, key mask), "
+            f"but got a {type(mask).__name__} of {len(mask)}."
+        )
+    return mask
+
+
+def _seeds(q: ArrayLike, rate: float, key: ArrayLike | None) -> jax.Array | None:
+    shape = read_array(f"{_NAME}: q", q).shape
+    # The op itself reports a traced rate, a missing key and a q of another rank.
+    if isinstance(rate, jax.core.Tracer) or not rate or key is None or len(shape) != 4:
+        return None
+    dtype = getattr(key, "dtype", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    fix = "Make one with jax.random.key(seed)."
+    if not is_typed and dtype != np.uint32:
+        came = type(key).__name__ if dtype is None else f"dtype {dtype}"
+        raise TypeError(f"{_NAME}: dropout_key must be a PRNG key, but got {came}. {fix}")
+    if np.ndim(key) != (0 if is_typed else 1):
+        raise ValueError(
+            f"{_NAME}: dropout_key must be a single key, but got shape {np.shape(key)}. {fix}"
+        )
+    return _dropout.draw_seeds(key, shape[0], shape[2])
+
+
+@_op.public
+def flash_disentangled_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    pos_q: ArrayLike | None,
+    pos_k: ArrayLike | None,
+    *,
+    mask: Mask = None,
+    scale: float | None = None,
+    max_position: int | None = None,
+    log_buckets: bool = True,
+    q_offset: ArrayLike = 0,
+    k_offset: ArrayLike = 0,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    return_lse: bool = False,
+    out_dtype: DTypeLike | None = None,
+    repeatable: bool = False,
+    use_wgmma: bool = True,
+    implementation: Implementation = None,
+) -> Any:
+    """Computes DeBERTa's attention in memory that is linear in the length.
+
+        r = (q_offset + i) - (k_offset + j)
+        score[i, j] = scale * (q_i . k_j + q_i . pos_k[slot(r)] + k_j . pos_q[slot(r)])
+        out = dropout(softmax(score over the allowed keys)) @ v
+
+    A query with no allowed key gives an output of 0, an lse of -inf and zero gradients. Gradients
+    flow to all five arrays, from the output and from the lse.
+
+    Args:
+        q: `[B, Q, H, D]`. The kernels take bfloat16 and float16, with D of 32, 64 or 128.
+        k: `[B, K, H, D]`, in the dtype of `q`, as are the next three.
+        v: `[B, K, H, D]`.
+        pos_q: `[2*span, H, D]`, the position queries, or None to leave their term out.
+        pos_k: `[2*span, H, D]`, the position keys, or None.
+        mask: bool or integer `[B, S]`, or a pair `(query mask, key mask)` in which None stands for
+            ones. 0 is padding. A query attends to the keys that have its own value, so the values
+            1, 2, 3, ... pack several texts into a row.
+        scale: a positive number, by default `1 / sqrt(D * (1 + number of tables))`.
+        max_position: the distance that the last logarithmic bucket reaches, by default `2*span`.
+        log_buckets: whether distances past `span // 2` share slots, or are only clamped.
+        q_offset: the position of the first query, within ±2^29. It may be traced.
+        k_offset: the position of the first key.
+        dropout_rate: the share of weights to drop, in [0, 1). It does not change the lse.
+        dropout_key: a PRNG key, needed unless the rate is 0. What is dropped depends only on it,
+            the batch index, the head and the two positions, on every path.
+        return_lse: whether to return the natural log of each softmax denominator too.
+        out_dtype: the dtype of `q`, which is the default, or float32.
+        repeatable: makes the kernels' gradients of the two tables the same in every run, at some
+            cost in time and memory. All their other results always are.
+        use_wgmma: False runs on an H100 the kernels that other cards run.
+        implementation: "cuda", "xla", or None for the kernel wherever it can run.
+
+    Returns:
+        The output `[B, Q, H, D]`. With `return_lse`, the output and float32 lse `[B, Q, H]`, which
+        `attention_update` takes as they are.
+    """
+    query_mask, key_mask = _mask_pair(mask)
+    results = _op(
+        q=q,
+        k=k,
+        v=v,
+        pos_q=pos_q,
+        pos_k=pos_k,
+        query_mask=query_mask,
+        key_mask=key_mask,
+        q_offset=q_offset,
+        k_offset=k_offset,
+        seeds=_seeds(q, dropout_rate, dropout_key),
+        scale=scale,
+        max_position=max_position,
+        log_buckets=log_buckets,
+        dropout_rate=dropout_rate,
+        out_dtype=out_dtype,
+        repeatable=repeatable,
+        use_wgmma=use_wgmma,
+        implementation=implementation,
+    )
+    return (results["out"], results["lse"]) if return_lse else results["out"]
