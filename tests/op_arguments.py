@@ -111,3 +111,16 @@ def attention_update(
     parts = {"lse": _random(rng, shape[:-1], lse_dtype), "go": _random(rng, shape, dtype)}
     inputs = {name: array if name in stacked else list(array) for name, array in parts.items()}
     return inputs | {"update_type": 1} | overrides
+
+
+def flash_disentangled_attention(shape=(2, 9, 11, 2, 32), dtype="bfloat16", *, span=4, **overrides):
+    """`shape` is `[B, Q, K, H, D]`."""
+    rng = np.random.default_rng(0)
+    batch, queries, keys, *head = shape
+    return {
+        "q": _random(rng, (batch, queries, *head), dtype),
+        "k": _random(rng, (batch, keys, *head), dtype),
+        "v": _random(rng, (batch, keys, *head), dtype),
+        "pos_q": _random(rng, (2 * span, *head), dtype),
+        "pos_k": _random(rng, (2 * span, *head), dtype),
+    } | overrides

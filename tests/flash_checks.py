@@ -1,0 +1,141 @@
+"""Runs `flash_disentangled_attention`, and holds it to the accuracy of plain JAX in its dtype."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from checks import assert_close
+from flash_oracle import Attention, allowed_pairs
+from oracles import as_float64
+
+ARRAYS = ("q", "k", "v", "pos_q", "pos_k")
+# What float32 arithmetic may lose on values of about 1, where rounding to 16 bits loses nothing.
+_FLOAT32_ERROR = 1e-5
+
+
+class Problem:
+    """The op's arguments, cotangents for its results, and the oracle's answers."""
+
+    def __init__(self, arguments, through=("out", "lse")):
+        self.arguments = {"return_lse": True} | arguments
+        self.through = through
+        rng, shape = np.random.default_rng(1), arguments["q"].shape
+        # Exact in every float type.
+        self.cotangents = {
+            name: rng.integers(-128, 129, shape[:rank]) / 64 * (name in through)
+            for name, rank in (("out", 4), ("lse", 3))
+        }
+
+    def check_forward(self, flash):
+        results = jax.jit(functools.partial(self._call, flash))(self._traced(self.arguments))
+        self.assert_results(jax.device_get(results))
+
+    def check_gradients(self, flash, wrt=ARRAYS, **replaced):
+        """`replaced` holds arguments that only the op gets, and that must change no answer."""
+        results, gradients = self.run(flash, wrt, **replaced)
+        self.assert_results(results | gradients)
+
+    def run(self, flash, wrt=ARRAYS, **replaced):
+        return jax.device_get(self.compiled(flash, wrt, **replaced)())
+
+    def compiled(self, flash, wrt=ARRAYS, **replaced):
+        """A function of no arguments, which gives the results and the gradients by name."""
+
+        @jax.jit
+        def results_and_gradients(traced, cotangents):
+            def chosen_results(varied):
+                results = self._call(flash, traced | varied)
+                return {name: results[name] for name in self.through}, results
+
+            varied = {name: traced[name] for name in wrt if name in traced}
+            chosen, pull_back, results = jax.vjp(chosen_results, varied, has_aux=True)
+            typed = {name: cotangents[name].astype(x.dtype) for name, x in chosen.items()}
+            return results, pull_back(typed)[0]
+
+        traced = self._traced(self.arguments | replaced)
+        return functools.partial(results_and_gradients, traced, self.cotangents)
+
+    def assert_results(self, found):
+        """Checks any of the two results and the five gradients, by name."""
+        for name, actual in found.items():
+            assert actual.dtype == self._dtype_of(name), name
+            expected = self._exact[name]
+            np.testing.assert_array_equal(np.isneginf(actual), np.isneginf(expected), name)
+            if name in self._unused_tokens:
+                assert not np.any(actual[self._unused_tokens[name]]), f"padding of {name}"
+            if self._dtype.itemsize == 2:
+                times = 2 if name in ARRAYS else 1.5
+                assert_as_accurate(actual, expected, self._plain[name], times, name)
+            else:
+                size = np.abs(_finite(expected)).max(initial=1.0)
+                assert_close(actual, expected, scale=size, name=name)
+
+    def _call(self, flash, traced):
+        results = flash(**self.arguments | traced)
+        return dict(zip(("out", "lse"), jax.tree.leaves(results), strict=False))
+
+    @staticmethod
+    def _traced(arguments):
+        return {name: x for name, x in arguments.items() if isinstance(x, np.ndarray | tuple)}
+
+    @property
+    def _dtype(self):
+        return self.arguments["q"].dtype
+
+    def _dtype_of(self, name):
+        if name == "lse":
+            return jnp.promote_types(self._dtype, np.float32)
+        return self.arguments.get("out_dtype", self._dtype) if name == "out" else self._dtype
+
+    @functools.cached_property
+    def _unused_tokens(self):
+        (batch, queries), keys = self.arguments["q"].shape[:2], self.arguments["k"].shape[1]
+        allowed = allowed_pairs(self.arguments.get("mask"), batch, queries, keys)
+        unused_queries, unused_keys = ~allowed.any(2), ~allowed.any(1)
+        return {"out": unused_queries, "q": unused_queries, "k": unused_keys, "v": unused_keys}
+
+    @functools.cached_property
+    def _exact(self):
+        return self._answers(np.float64)
+
+    @functools.cached_property
+    def _plain(self):
+        return self._answers(self._dtype)
+
+    def _answers(self, working_dtype):
+        oracle = Attention(**self.arguments, working_dtype=working_dtype)
+        gradients = oracle.gradients(self.cotangents["out"], self.cotangents["lse"])
+        return {"out": oracle.out, "lse": oracle.lse} | gradients
+
+
+def assert_as_accurate(actual, expected, plain, times, name):
+    """Allows `times` the error of `plain` in all, and a few times its error in each row."""
+    assert actual.shape == expected.shape, name
+    if not expected.size:
+        return
+    rounding = float(jnp.finfo(actual.dtype).eps)
+    actual, expected, plain = map(_finite, (actual, expected, plain))
+    error, plain_error = np.abs(actual - expected), np.abs(plain - expected)
+    floor = _FLOAT32_ERROR * max(1, _rms(expected))
+    assert _rms(error) <= times * _rms(plain_error) + floor, (
+        f"{name}: error {_rms(error):.3g}, where plain JAX has {_rms(plain_error):.3g} "
+        f"on values of {_rms(expected):.3g}. The largest is at {_peak(error)}."
+    )
+    by_row = plain_error.max(-1, keepdims=True)
+    size = np.abs(expected).max(-1, keepdims=True)
+    excess = error / (4 * (by_row + _rms(by_row) + rounding * size) + floor)
+    assert excess.max() <= 1, f"{name}{_peak(excess)} is off by {excess.max():.3g} times the bound"
+
+
+def _finite(array):
+    array = as_float64(array)
+    return np.where(np.isneginf(array), 0, array)
+
+
+def _rms(array):
+    return np.sqrt(np.mean(np.square(array)))
+
+
+def _peak(array):
+    return [int(index) for index in np.unravel_index(array.argmax(), array.shape)]

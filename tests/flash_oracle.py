@@ -1,0 +1,134 @@
+"""`flash_disentangled_attention` and its hand-derived gradients, in NumPy float64.
+
+Given a 16-bit `working_dtype`, it rounds wherever plain JAX would store an array in that type, and
+so shows how much error the type itself costs.
+"""
+
+import math
+
+import jax
+import numpy as np
+from oracles import as_float64, slot
+
+
+def _mix(x):
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ (x >> shift)) * np.uint32(factor)
+    return x ^ (x >> 16)
+
+
+def _hash(positions, added, flipped):
+    return _mix(_mix(positions.astype(np.uint32) + added) ^ flipped) | 1
+
+
+def kept_weights(key, rate, batch, heads, query_positions, key_positions):
+    """Dropout's mask, `[B, H, Q, K]`."""
+    kept = np.empty((batch, heads, len(query_positions), len(key_positions)), bool)
+    for b, h in np.ndindex(batch, heads):
+        own_key = jax.random.fold_in(jax.random.fold_in(key, b), h)
+        seeds = np.asarray(jax.random.bits(own_key, (4,), np.uint32))
+        draws = np.outer(_hash(query_positions, *seeds[:2]), _hash(key_positions, *seeds[2:]))
+        kept[b, h] = draws >= math.floor(float(np.float32(rate)) * 2**32)
+    return kept
+
+
+def allowed_pairs(mask, batch, queries, keys):
+    """`[B, Q, K]`."""
+    query_texts, key_texts = (
+        np.ones((batch, length), int) if texts is None else np.asarray(texts)
+        for texts, length in zip(
+            mask if isinstance(mask, tuple) else (mask, mask), (queries, keys), strict=True
+        )
+    )
+    return (query_texts[:, :, None] == key_texts[:, None, :]) & (query_texts[:, :, None] != 0)
+
+
+def _heads_first(array):
+    return None if array is None else as_float64(array).swapaxes(-2, -3)
+
+
+class Attention:
+    """Takes the op's arguments. Holds `out` and `lse`, and what their gradients need."""
+
+    def __init__(
+        self,
+        q,
+        k,
+        v,
+        pos_q,
+        pos_k,
+        *,
+        mask=None,
+        scale=None,
+        max_position=None,
+        log_buckets=True,
+        q_offset=0,
+        k_offset=0,
+        dropout_rate=0.0,
+        dropout_key=None,
+        working_dtype=np.float64,
+        **_,
+    ):
+        self._dtype = working_dtype
+        self._inputs = q, k, v, pos_q, pos_k = [_heads_first(x) for x in (q, k, v, pos_q, pos_k)]
+        (batch, heads, queries, width), keys = q.shape, k.shape[2]
+        tables = [table for table in (pos_q, pos_k) if table is not None]
+        self._scale = scale or 1 / math.sqrt(width * (1 + len(tables)))
+        i, j = np.arange(queries)[:, None], np.arange(keys)[None, :]
+
+        scores = self._round(q @ k.mT)
+        if tables:
+            shift, span = int(q_offset) - int(k_offset), tables[0].shape[1] // 2
+            slots = [
+                slot(shift + r, span, max_position, log_buckets) for r in range(-keys, queries)
+            ]
+            self._slots = np.array(slots, int)[i - j + keys]
+        if pos_k is not None:
+            scores = self._round(scores + self._round(q @ pos_k.mT)[..., i, self._slots])
+        if pos_q is not None:
+            scores = self._round(scores + self._round(k @ pos_q.mT)[..., j, self._slots])
+        allowed = allowed_pairs(mask, batch, queries, keys)[:, None]
+        scores = np.where(allowed, self._round(self._scale * scores), -np.inf)
+
+        has_keys = allowed.any(-1, keepdims=True)
+        peak = np.where(has_keys, scores.max(-1, keepdims=True, initial=-np.inf), 0)
+        weights = np.exp(scores - peak)
+        total = np.where(has_keys, weights.sum(-1, keepdims=True), 1)
+        self._softmax = weights / total
+        self._dropout = 1.0
+        if dropout_rate:
+            positions = i[:, 0] + int(q_offset), j[0] + int(k_offset)
+            kept = kept_weights(dropout_key, dropout_rate, batch, heads, *positions)
+            self._dropout = kept / (1 - dropout_rate)
+        self._weights = self._round(self._softmax * self._dropout)
+        self.out = self._round(self._weights @ v).swapaxes(1, 2)
+        self.lse = np.where(has_keys, peak + np.log(total), -np.inf)[..., 0].swapaxes(1, 2)
+
+    def gradients(self, d_out, d_lse):
+        q, k, v, pos_q, pos_k = self._inputs
+        d_out = _heads_first(d_out)
+        d_softmax = self._round(d_out @ v.mT) * self._dropout
+        shared = _heads_first(d_lse[..., None]) - (self._softmax * d_softmax).sum(-1, keepdims=True)
+        d_scores = self._round(self._scale * self._softmax * (d_softmax + shared))
+        found = {
+            "q": self._round(d_scores @ k),
+            "k": self._round(d_scores.mT @ q),
+            "v": self._weights.mT @ d_out,
+        }
+        if pos_k is not None:
+            d_c2p = self._sum_by_slot(d_scores, self._slots, pos_k.shape[1])
+            found["q"] += self._round(d_c2p @ pos_k)
+            found["pos_k"] = (d_c2p.mT @ q).sum(0)
+        if pos_q is not None:
+            d_p2c = self._sum_by_slot(d_scores.mT, self._slots.T, pos_q.shape[1])
+            found["k"] += self._round(d_p2c @ pos_q)
+            found["pos_q"] = (d_p2c.mT @ k).sum(0)
+        return {name: self._round(x).swapaxes(-2, -3) for name, x in found.items()}
+
+    def _sum_by_slot(self, terms, slots, count):
+        rows = np.arange(math.prod(terms.shape[:-1])).reshape(*terms.shape[:-1], 1)
+        sums = np.bincount((rows * count + slots).ravel(), terms.ravel(), rows.size * count)
+        return self._round(sums.reshape(*terms.shape[:-1], count))
+
+    def _round(self, array):
+        return array.astype(self._dtype, copy=False).astype(np.float64, copy=False)

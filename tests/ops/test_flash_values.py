@@ -1,0 +1,132 @@
+"""Flash attention's results and gradients, on shapes that cross the edges of its kernels.
+
+Tiles have 64 tokens, and a block owns one or two of them. A pair of tiles is far when all its
+distances share a slot, and near otherwise.
+"""
+
+import numpy as np
+import op_arguments
+import pytest
+from flash_checks import Problem
+
+KEY = np.array([0, 7], np.uint32)
+
+
+def runs(*rows):
+    """A mask whose rows are given as pairs of a value and how many tokens have it."""
+    return np.array([np.repeat(*zip(*row, strict=True)) for row in rows], np.int32)
+
+
+def scattered(shape, values):
+    return np.random.default_rng(2).choice(np.array(values, np.int32), shape)
+
+
+def ragged(batch, length):
+    return np.arange(length) < np.random.default_rng(2).integers(0, length + 1, (batch, 1))
+
+
+def case(name, shape, dtype="bfloat16", *, sanitize=False, through=("out", "lse"), **options):
+    """`shape` is `[B, Q, K, H, D]`. Offsets are traced where they are arrays."""
+    arguments = op_arguments.flash_disentangled_attention(shape, dtype, **{"span": 8} | options)
+    marks = [pytest.mark.sanitize] if sanitize else []
+    return pytest.param(Problem(arguments, through), id=name, marks=marks)
+
+
+LENGTHS = [
+    case("one_tile", (1, 64, 64, 1, 64), span=32, return_lse=False, through=["out"]),
+    case("one_token", (2, 1, 1, 2, 64), sanitize=True),
+    case("tile_tails", (2, 65, 127, 3, 64), "float16", span=32, sanitize=True),
+    case("few_queries", (2, 3, 257, 2, 32), sanitize=True),
+    case("few_keys", (2, 321, 5, 2, 128), "float16", sanitize=True),
+    case("many_work_items", (21, 140, 140, 8, 32), mask=ragged(21, 140)),
+]
+POSITIONS = [
+    case("far_tiles_d32", (1, 449, 400, 2, 32), "float16", sanitize=True),
+    case("far_tiles_d64", (2, 512, 512, 1, 64), span=32),
+    case("far_tiles_d128", (1, 400, 577, 1, 128), span=32, sanitize=True),
+    case("deberta_v3", (1, 1300, 1300, 1, 64), span=256, max_position=512),
+    case("span_past_the_length", (2, 100, 100, 2, 64), "float16", span=512, log_buckets=False),
+    case("clamped", (1, 420, 420, 1, 64), span=65, log_buckets=False),
+    case("odd_span", (1, 400, 400, 1, 64), "float16", span=7, max_position=40),
+    case("skipped_slots", (1, 130, 130, 2, 32), span=32, max_position=20),
+    case("one_slot", (1, 200, 200, 2, 64), span=1),
+    case("only_pos_k", (1, 400, 330, 2, 64), pos_q=None),
+    case("only_pos_q", (1, 330, 400, 2, 64), "float16", pos_k=None),
+    case("no_tables", (2, 200, 270, 2, 64), pos_q=None, pos_k=None, sanitize=True),
+]
+OFFSETS = [
+    case("queries_ahead", (1, 200, 450, 2, 64), span=32, q_offset=173, k_offset=-20, sanitize=True),
+    case("keys_ahead", (1, 450, 200, 1, 128), q_offset=np.array(-301), k_offset=np.array(-64)),
+    case("long_reach", (1, 130, 200, 2, 32), span=32, max_position=5000, k_offset=np.array(700)),
+    case("farthest_ahead", (1, 70, 130, 2, 64), q_offset=2**29, k_offset=-(2**29)),
+    case("farthest_behind", (1, 70, 130, 2, 64), q_offset=-(2**29), k_offset=np.array(2**29)),
+]
+MASKS = [
+    case(
+        "padding_on_each_side",
+        (4, 300, 300, 2, 64),
+        mask=runs([(1, 70), (0, 230)], [(0, 200), (1, 100)], [(0, 300)], [(1, 300)]).astype(bool),
+        sanitize=True,
+    ),
+    case("holes", (2, 200, 200, 2, 32), "float16", mask=scattered((2, 200), [0, 1, 1])),
+    case(
+        "empty_tiles_in_the_middle",
+        (2, 600, 600, 1, 64),
+        span=32,
+        mask=runs(
+            [(1, 100), (0, 290), (1, 210)], [(1, 64), (0, 64), (1, 128), (0, 64), (1, 270), (0, 10)]
+        ),
+    ),
+    case(
+        "packed",
+        (2, 450, 450, 1, 128),
+        "float16",
+        mask=runs([(1, 128), (2, 1), (3, 200), (4, 90), (0, 31)], [(5, 70), (2, 260), (5, 120)]),
+    ),
+    case("interleaved_texts", (2, 150, 150, 2, 64), mask=scattered((2, 150), [0, -3, 2**31 - 1])),
+    case(
+        "pair_of_masks",
+        (2, 200, 330, 2, 64),
+        mask=(
+            runs([(1, 60), (2, 100), (3, 40)], [(1, 200)]),
+            runs([(4, 130), (2, 70), (0, 10), (1, 120)], [(0, 330)]),
+        ),
+        sanitize=True,
+    ),
+    case("key_mask_alone", (2, 70, 140, 2, 32), mask=(None, scattered((2, 140), [0, 1, 2]))),
+    case("query_mask_alone", (2, 140, 70, 2, 32), mask=(scattered((2, 140), [0, 1, 2]), None)),
+]
+OPTIONS = [
+    case("sharp_softmax", (1, 270, 270, 2, 64), "float16", scale=0.5),
+    case("float32_output", (2, 130, 200, 2, 64), out_dtype=np.float32),
+    case("lse_cotangent_alone", (1, 130, 200, 2, 64), through=["lse"]),
+    case("repeatable", (3, 330, 330, 2, 64), span=32, repeatable=True, mask=ragged(3, 330)),
+    case("dropout", (2, 330, 270, 2, 64), dropout_rate=0.1, dropout_key=KEY),
+    case(
+        "dropout_with_everything",
+        (2, 200, 200, 2, 128),
+        "float16",
+        mask=runs([(0, 70), (1, 130)], [(1, 90), (2, 110)]),
+        q_offset=np.array(-37),
+        k_offset=np.array(11),
+        dropout_rate=0.5,
+        dropout_key=KEY,
+        out_dtype=np.float32,
+        repeatable=True,
+        sanitize=True,
+    ),
+]
+
+every_problem = pytest.mark.parametrize(
+    "problem", [*LENGTHS, *POSITIONS, *OFFSETS, *MASKS, *OPTIONS]
+)
+
+
+@every_problem
+def test_forward(flash, problem):
+    problem.check_forward(flash)
+
+
+@every_problem
+def test_gradients(flash, problem):
+    problem.check_gradients(flash)
