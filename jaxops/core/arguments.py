@@ -96,7 +96,7 @@ def _read_attribute(subject: str, attribute: Attribute, value: Any) -> Any:
         case "float":
             return _read_float(subject, attribute.range, value)
         case "flag":
-            return _read_flag(subject, value)
+            return read_flag(subject, value)
         case "dtype":
             return _read_dtype(subject, value)
 
@@ -122,7 +122,7 @@ def _read_float(subject: str, bounds: Range, value: Any) -> float:
     return float(value)
 
 
-def _read_flag(subject: str, value: Any) -> bool:
+def read_flag(subject: str, value: Any) -> bool:
     value = _unboxed(value)
     if not isinstance(value, int) or value not in (0, 1):
         raise ValueError(f"{subject} must be True, False, 0 or 1, but got {value!r}.")

@@ -15,7 +15,7 @@ from jaxops.core.batching import batch
 from jaxops.core.call import Call, Implementation, Slot, flatten
 from jaxops.core.frame import Frame
 from jaxops.core.kernel import Constants, automatic_devices, kernel_function
-from jaxops.core.portable import Definition, Portable, Rule, evaluate
+from jaxops.core.portable import Definition, Gradients, Portable, Rule, evaluate
 from jaxops.core.scope import Argument, Scope
 from jaxops.core.spec import Kernel, Spec
 
@@ -35,11 +35,18 @@ class PublicOp(Protocol[_Parameters, _Result]):
 class Op:
     """The primitives of `specs/{name}.yaml`. Call it with every input and attribute by name."""
 
-    def __init__(self, name: str, definition: Definition, *, constants: Constants | None = None):
+    def __init__(
+        self,
+        name: str,
+        definition: Definition,
+        *,
+        gradients: Gradients | None = None,
+        constants: Constants | None = None,
+    ):
         self.spec = Spec.load(name)
         self.targets: list[str] = []
         self._constants = constants
-        portable = Portable(definition)
+        portable = Portable(definition, gradients)
 
         self.primitive = _primitive(f"jaxops_{name}", portable.forward)
         self._attach_kernel(self.primitive, portable.forward, f"{name}_forward", self.spec.forward)

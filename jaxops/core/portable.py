@@ -1,4 +1,4 @@
-"""The portable path of an op's three primitives, all derived from one function in plain JAX."""
+"""The portable path of an op's three primitives, derived from a definition in plain JAX."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +8,15 @@ from typing import Any
 import jax
 
 from jaxops.core.alignment import without_explicit_axes
-from jaxops.core.call import Call, Slot, nest
+from jaxops.core.call import Call, Slot, flatten, nest
 from jaxops.core.frame import Frame
 
 Arrays = dict[Slot, jax.Array]
 # Takes inputs and attributes by name, and gives outputs by name in any float type.
 Definition = Callable[..., Mapping[str, jax.Array]]
+# Takes by name the inputs, the attributes, the saved outputs and the cotangents `d_OUTPUT`, of
+# which all but the first may be absent. Gives each float input's gradient by the input's name.
+Gradients = Callable[..., Mapping[str, jax.Array]]
 # Computes one group's results.
 Rule = Callable[[Frame, Arrays], list[jax.Array]]
 
@@ -21,6 +24,8 @@ Rule = Callable[[Frame, Arrays], list[jax.Array]]
 @dataclass(frozen=True)
 class Portable:
     definition: Definition
+    # Replaces the definition's own reverse mode, where that would take too much time or memory.
+    gradients: Gradients | None = None
 
     def forward(self, frame: Frame, operands: Arrays) -> list[jax.Array]:
         return self._outputs(frame, frame.call.results, operands)
@@ -31,6 +36,8 @@ class Portable:
         return jax.jvp(function, [operands[s] for s in wrt], [operands[s.d] for s in wrt])[1]
 
     def backward(self, frame: Frame, operands: Arrays) -> list[jax.Array]:
+        if self.gradients:
+            return _by_hand(self.gradients, frame, operands)
         wrt = [slot.primal for slot in frame.call.results]
         cotangents = [slot for slot in operands if slot.derivative]
         function = self._varying(frame, operands, wrt, cotangents)
@@ -52,6 +59,21 @@ class Portable:
 
         in_axes = [None if call.is_weight(slot) else 0 for slot in call.inputs]
         return _vmap(one_row, in_axes, call.row_dims)(*(operands[slot] for slot in call.inputs))
+
+
+def _by_hand(gradients: Gradients, frame: Frame, operands: Arrays) -> list[jax.Array]:
+    call = frame.call
+
+    def one_row(*arrays: jax.Array) -> list[jax.Array]:
+        named = flatten(gradients(**nest(operands, arrays), **dict(call.attributes)))
+        return [named[slot.primal] for slot in call.results]
+
+    in_axes = [None if call.is_weight(slot) else 0 for slot in operands]
+    by_row = _vmap(one_row, in_axes, call.row_dims)(*operands.values())
+    return [
+        (x.sum(range(call.row_dims)) if call.is_weight(s) else x).astype(frame.result_type(s).dtype)
+        for s, x in zip(call.results, by_row, strict=True)
+    ]
 
 
 def evaluate(rule: Rule, *operands: jax.Array, call: Call) -> list[jax.Array]:

@@ -26,7 +26,7 @@ def draw_seeds(key: jax.Array, batch: int, heads: int) -> jax.Array:
 
 
 def is_kept(seeds: jax.Array, rate: float, queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """`[B, H, Q, K]`, from seeds `[B, H, 4]` and the tokens' positions, `[Q]` and `[K]`."""
+    """`[H, B, Q, K]`, from seeds `[H, B, 4]` and the tokens' positions, `[Q]` and `[K]`."""
     rows, columns = _hash(queries, seeds[..., :2]), _hash(keys, seeds[..., 2:])
     threshold = np.uint32(math.floor(float(np.float32(rate)) * 2**32))
     return rows[..., :, None] * columns[..., None, :] >= threshold

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core.arguments import read_array
+from jaxops.core.arguments import read_array, read_flag
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
 from jaxops.ops import _blockwise_attention, _dropout
@@ -25,7 +25,12 @@ def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {"slot_table": buckets.slots(FAR), "starts": buckets.starts(FAR)}
 
 
-_op = Op(_NAME, _blockwise_attention.forward, constants=_constants)
+_op = Op(
+    _NAME,
+    _blockwise_attention.forward,
+    gradients=_blockwise_attention.gradients,
+    constants=_constants,
+)
 
 
 def _mask_pair(mask: Mask) -> tuple[ArrayLike | None, ArrayLike | None]:
@@ -116,6 +121,7 @@ def flash_disentangled_attention(
         The output `[B, Q, H, D]`. With `return_lse`, the output and float32 lse `[B, Q, H]`, which
         `attention_update` takes as they are.
     """
+    return_lse = read_flag(f"{_NAME}: return_lse", return_lse)
     query_mask, key_mask = _mask_pair(mask)
     results = _op(
         q=q,

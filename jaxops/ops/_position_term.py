@@ -1,0 +1,69 @@
+"""One of the two position terms of a score, for all pairs of some tokens and their partners.
+
+    term[a, b] = tokens[a] . table[slots[a + b]]
+
+Tokens are `[H, B, N, D]`, the table is `[H, slots, D]`, and the term is `[H, B, N, M]`.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.ops._tiles import ceil_div, join, pad, resize, split
+
+# A tile of tokens meets this many more distances than it has partners, which is wasted work.
+_TILE = 128
+
+
+def products(tokens: jax.Array, table: jax.Array) -> jax.Array:
+    """Each token times each row of the table."""
+    return jnp.einsum("hbnd,hsd->hbns", tokens, table)
+
+
+def pick(products: jax.Array, slots: jax.Array) -> jax.Array:
+    """The term, out of the products."""
+    count = products.shape[2]
+    sums = jnp.arange(count)[:, None] + jnp.arange(slots.shape[0] + 1 - count)[None]
+    by_pair = slots.at[sums].get(mode="promise_in_bounds")
+    return jnp.take_along_axis(products, by_pair[None, None], -1, mode="promise_in_bounds")
+
+
+def gradients(
+    d_term: jax.Array, tokens: jax.Array, table: jax.Array, slots: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The gradients of the tokens and of the table, as matrix products.
+
+    JAX would transpose `pick` into a scatter, in which all far pairs queue up for one address.
+    """
+    count, partners = d_term.shape[2:]
+    size = _TILE if jax.export.is_symbolic_dim(count) else min(count, _TILE)
+    tiles, reach = ceil_div(count, size), ceil_div(partners, size) + 1
+    # In tile t, column c of the band holds the pairs for which a + b = t * size + c.
+    bands = _skew(split(d_term, 2, tiles, size), reach * size)
+    sums = size * jnp.arange(tiles)[:, None] + jnp.arange(reach * size)[None]
+    rows = table.at[:, slots.at[sums].get(mode="clip")].get(mode="promise_in_bounds")
+    d_tokens = jnp.einsum("hbtnc,htcd->hbtnd", bands, rows)
+    d_rows = jnp.einsum("hbtnc,hbtnd->htcd", bands, split(tokens, 2, tiles, size))
+
+    by_distance = join(_overlap(split(d_rows, 2, reach, size)), 1, slots.shape[0])
+    in_slot = jax.nn.one_hot(slots, table.shape[1], dtype=table.dtype)
+    # This product only adds, so it should not round its terms.
+    d_table = jnp.einsum("hrd,rs->hsd", by_distance, in_slot, precision="highest")
+    return join(d_tokens, 2, count), d_table
+
+
+def _skew(matrices: jax.Array, width: int) -> jax.Array:
+    """Moves row `a` right by `a` places, in rows of `width` that are otherwise zero."""
+    *batch, rows, _ = matrices.shape
+    flat = resize(matrices, -1, width + 1).reshape(*batch, rows * (width + 1))
+    return resize(flat, -1, rows * width).reshape(*batch, rows, width)
+
+
+def _overlap(blocks: jax.Array) -> jax.Array:
+    """Adds each `blocks[:, t, u]` into `result[:, t + u]`, looping over the shorter axis."""
+    first, second = blocks.shape[1:3]
+    is_symbolic = jax.export.is_symbolic_dim
+    if is_symbolic(first) or (not is_symbolic(second) and first > second):
+        blocks = blocks.swapaxes(1, 2)
+    parts = jnp.unstack(blocks, axis=1)
+    moved = [pad(part, 1, t, len(parts) - 1 - t) for t, part in enumerate(parts)]
+    return sum(moved[1:], moved[0])

@@ -1,0 +1,29 @@
+"""Cuts an axis of an array into tiles of one size, and joins them again."""
+
+import jax
+import jax.numpy as jnp
+
+
+def ceil_div(size: int, step: int) -> int:
+    return (size + step - 1) // step
+
+
+def pad(x: jax.Array, axis: int, before: int, after: int) -> jax.Array:
+    """Adds zeros along an axis. A negative number removes entries."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (before, after, 0)
+    return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+
+def resize(x: jax.Array, axis: int, size: int) -> jax.Array:
+    return pad(x, axis, 0, size - x.shape[axis])
+
+
+def split(x: jax.Array, axis: int, count: int, size: int) -> jax.Array:
+    """Makes two axes `[count, size]` of one, with zeros after its last entry."""
+    return resize(x, axis, count * size).reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+
+
+def join(x: jax.Array, axis: int, length: int) -> jax.Array:
+    """The inverse of `split`."""
+    return resize(jax.lax.collapse(x, axis, axis + 2), axis, length)
