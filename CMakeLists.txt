@@ -29,13 +29,23 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cuda/*.cc cuda/*.cu)
+set(hopper_sources ${sources})
+list(FILTER hopper_sources INCLUDE REGEX "_sm90a[.]cu$")
+list(FILTER sources EXCLUDE REGEX "_sm90a[.]cu$")
+
+include_directories(cuda)
+add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+
+# wgmma exists on sm_90a alone, whose code runs on no other GPU.
+add_library(hopper OBJECT ${hopper_sources})
+set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
+
 nanobind_add_module(_cuda BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_include_directories(_cuda PRIVATE cuda)
+target_link_libraries(_cuda PRIVATE hopper)
 target_include_directories(_cuda SYSTEM PRIVATE
   "${jaxlib_folder}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
-  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
 set(architectures "")
 foreach(entry IN LISTS CMAKE_CUDA_ARCHITECTURES)

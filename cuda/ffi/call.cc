@@ -103,7 +103,8 @@ Weight Call::weight(std::string_view name, const Batch& batch, int64_t size, Dty
   // A shared weight that has as many copies as there are groups reads the same either way.
   const Buffer& buffer = (*this)[name];
   const bool is_grouped = buffer.product(0, group_dims_) == batch.groups;
-  return {buffer.array(is_grouped ? batch.groups * size : size, dtype), is_grouped ? size : 0};
+  return {buffer.array(is_grouped ? batch.groups * size : size, dtype),
+          is_grouped ? bytes_of(size, dtype) : 0};
 }
 
 Weight Call::gradient(std::string_view name, const Batch& batch, int64_t size, bool zeroed) const {
@@ -114,7 +115,7 @@ Weight Call::gradient(std::string_view name, const Batch& batch, int64_t size, b
   if (kept < buffer.size()) {
     check(cudaMemsetAsync((first + kept).data, 0, (buffer.size() - kept) * sizeof(float), stream_));
   }
-  return {first, size};
+  return {first, bytes_of(size, Dtype::kFloat32)};
 }
 
 }  // namespace jaxops

@@ -49,6 +49,11 @@ class Call {
     return *value;
   }
 
+  template <class T>
+  T attribute(std::string_view name, T otherwise) const {
+    return attributes_.contains(name) ? attribute<T>(name) : otherwise;
+  }
+
   bool has(std::string_view name) const;
   const Buffer& operator[](std::string_view name) const;
 

@@ -1,0 +1,144 @@
+// The engine for every GPU from sm_80 on: cp.async copies tiles, and mma.sync multiplies them.
+// hopper.cuh says what each function does.
+#pragma once
+
+#include "flash_disentangled_attention/ring.cuh"
+
+namespace jaxops::flash {
+
+// A block of an expanded table in global memory, in `fragment_order`.
+struct GlobalTile {
+  const Fragment* fragments;
+
+  __device__ GlobalTile panel(int index) const {
+    return {fragments + index * kPanelBytes / sizeof(Fragment)};
+  }
+
+  template <bool kTransposed = false>
+  __device__ __forceinline__ Fragment fragment(int down, int across) const {
+    const Fragment* from = fragments + (down * 4 + across) * kWarpSize + threadIdx.x % kWarpSize;
+    const uint4 words = __ldg(reinterpret_cast<const uint4*>(from));
+    Fragment f{words.x, words.y, words.z, words.w};
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (uint32_t& quarter : f.items)
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
+    }
+    return f;
+  }
+};
+
+struct Ampere {
+  // One for each lane's copies, and one for what the first lane stores itself.
+  static constexpr int kProducerArrivals = kWarpSize + 1;
+  // Reading tables through L1 leaves the backward pass room in 99 KB of shared memory.
+  static constexpr bool kStagesTables = false;
+
+  struct Source {
+    const uint16_t* data;
+    int length, heads, head_dim;
+
+    Source() = default;
+    Source(const Problem& problem, Array array, int length)
+        : data(array.as<uint16_t>()),
+          length(length),
+          heads(problem.heads),
+          head_dim(problem.head_dim) {}
+  };
+
+  __device__ static void publish_barriers() {}
+
+  __device__ static void expect(Barrier& barrier, int) {
+    if (threadIdx.x % kWarpSize == 0) barrier.arrive();
+  }
+
+  __device__ static void copy_panel(void* to, const Source& from, int entry, int token, int head,
+                                    int channel, Barrier&) {
+    const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
+    const int64_t stride = int64_t{from.heads} * from.head_dim;
+    const uint16_t* corner = from.data + (int64_t{entry} * from.length + token) * stride +
+                             head * from.head_dim + channel + column;
+    const int rows = channel + column < from.head_dim ? from.length - token : 0;
+#pragma unroll 4
+    for (int row = lane / 8; row < kTile; row += kWarpSize / 8) {
+      copy_chunk(static_cast<uint16_t*>(to) + swizzled_order(row, column),
+                 row < rows ? corner + row * stride : from.data, row < rows);
+    }
+  }
+
+  __device__ static void copy_bytes(void* to, const void* from, int bytes, Barrier&) {
+    for (int at = threadIdx.x % kWarpSize * 16; at < bytes; at += kWarpSize * 16) {
+      copy_chunk(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, true);
+    }
+  }
+
+  __device__ static void finish(Barrier& barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address())
+                 : "memory");
+  }
+
+  template <class T, int kPanels, class Left, class Right>
+  __device__ __forceinline__ static void multiply_transposed(Accumulator& d, const Left& a, Right b,
+                                                             bool accumulate) {
+    if (!accumulate) d = {};
+#pragma unroll
+    for (int k = 0; k < 4 * kPanels; ++k) {
+      const Fragment left = part(a.panel(k / 4), k % 4);
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const Fragment right = b.panel(k / 4).fragment(n, k % 4);
+        step<T>(d.values + 8 * n, left, right[0], right[2]);
+        step<T>(d.values + 8 * n + 4, left, right[1], right[3]);
+      }
+    }
+  }
+
+  template <class T, class Right>
+  __device__ __forceinline__ static void multiply(Accumulator& d, const Fragments& a, Right b,
+                                                  bool accumulate) {
+    if (!accumulate) d = {};
+#pragma unroll
+    for (int k = 0; k < 4; ++k) {
+#pragma unroll
+      for (int n = 0; n < 4; ++n) {
+        const Fragment right = b.template fragment<true>(k, n);
+        step<T>(d.values + 8 * n, a.parts[k], right[0], right[1]);
+        step<T>(d.values + 8 * n + 4, a.parts[k], right[2], right[3]);
+      }
+    }
+  }
+
+  template <int kPending = 0>
+  __device__ static void await(Accumulator&) {}
+
+ private:
+  // Copies 16 bytes, or writes as many zeros.
+  __device__ static void copy_chunk(void* to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0)
+                 : "memory");
+  }
+
+  __device__ static Fragment part(const Fragments& a, int k) { return a.parts[k]; }
+  __device__ static Fragment part(SharedTile a, int k) {
+    return a.fragment(threadIdx.x / kWarpSize % 4, k);
+  }
+
+  template <class T>
+  __device__ __forceinline__ static void step(float* d, const Fragment& a, uint32_t b_low,
+                                              uint32_t b_high) {
+#define JAXOPS_MMA(type)                                                    \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+               ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+    if constexpr (std::is_same_v<T, half>) {
+      JAXOPS_MMA("f16");
+    } else {
+      JAXOPS_MMA("bf16");
+    }
+#undef JAXOPS_MMA
+  }
+};
+
+}  // namespace jaxops::flash

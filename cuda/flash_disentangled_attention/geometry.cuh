@@ -1,0 +1,85 @@
+// Where tiles lie relative to each other and to the position tables, and how scratch is laid out.
+#pragma once
+
+#include "common/vector.cuh"
+#include "flash_disentangled_attention/problem.h"
+
+namespace jaxops::flash {
+
+constexpr float kLog2E = 1.44269504089f;
+
+__host__ __device__ constexpr SideIndex opposite(SideIndex side) { return SideIndex(1 - side); }
+
+// Distances as one side sees them: x = the other token's index - its own. A side's table is
+// expanded along x, in blocks of 64. A tile that lies n tiles ahead of one's own touches blocks n -
+// 1 and n.
+struct Distances {
+  int centre;  // the x at which the two positions, with their offsets, are equal
+  int sign;    // query position - key position = sign * (centre - x)
+  int reach;
+  int first_block;  // of the expanded table
+
+  __device__ Distances(const Problem& problem, SideIndex side, int64_t group)
+      : sign(side == kQueries ? 1 : -1), reach(problem.reach) {
+    const auto offset = [&](SideIndex of) {
+      return *problem.sides[of].offset.of(group).as<int32_t>();
+    };
+    constexpr int64_t kOutOfReach = 1 << 29;
+    centre = max(-kOutOfReach, min(kOutOfReach, int64_t{offset(side)} - offset(opposite(side))));
+    first_block = max((centre >> 6) - problem.block_radius(), -problem.sides[side].tiles);
+  }
+
+  __device__ int slot(const Problem& problem, int x) const {
+    const int distance = max(-reach, min(reach, sign * (centre - x)));
+    return min(unsigned(problem.slot_table[reach + distance]), problem.slots - 1);
+  }
+
+  __device__ int edge_slot(const Problem& problem, int edge) const {
+    return slot(problem, edge == kBefore ? centre - reach : centre + reach);
+  }
+
+  // Whether all of a tile that lies `ahead` tiles ahead is beyond the tables' reach.
+  __device__ bool is_far_before(int ahead) const {
+    return kTile * ahead + kTile - 1 <= centre - reach;
+  }
+  __device__ bool is_far_after(int ahead) const {
+    return kTile * ahead - kTile + 1 >= centre + reach;
+  }
+};
+
+// The index of the first element of a token's row in q, k, v or their like.
+__device__ __forceinline__ int64_t row_index(const Problem& problem, int length, int64_t entry,
+                                             int token, int head) {
+  return ((entry * length + token) * problem.heads + head) * problem.head_dim;
+}
+
+__device__ __forceinline__ TokenStatistics* statistics_of(const Problem& problem, const Side& side,
+                                                          int64_t entry, int head, int tile) {
+  return side.statistics + (entry * problem.heads + head) * side.tiles + tile;
+}
+
+// Where the sums of one head and copy start.
+__device__ __forceinline__ int64_t sums_index(const Problem& problem, const Gradients& gradients,
+                                              int64_t group, int head, int copy) {
+  return ((group * problem.heads + head) * gradients.copies + copy) * (problem.blocks + 1) *
+         problem.block_size();
+}
+
+// A panel of sums lies in the order of a warpgroup's accumulators, four floats a thread at a time.
+__device__ __forceinline__ int accumulator_order(int row, int column) {
+  const int thread = row / 16 * 32 + row % 8 * 4 + column % 8 / 2;
+  return (column / 8 * 128 + thread) * 4 + row / 8 % 2 * 2 + column % 2;
+}
+
+// In shared memory, the 16-byte chunks of a panel's rows are swizzled across the banks.
+__device__ __forceinline__ int swizzled_order(int row, int column) {
+  return row * kTile + (column ^ row % 8 * 8);
+}
+
+// mma.sync reads tables from global memory, in the order that ldmatrix would give each lane.
+__device__ __forceinline__ int fragment_order(int row, int column) {
+  const int lane = row % 8 * 4 + column % 8 / 2, matrix = row / 8 % 2 + column / 8 % 2 * 2;
+  return (((row / 16 * 4 + column / 16) * 32 + lane) * 4 + matrix) * 2 + column % 2;
+}
+
+}  // namespace jaxops::flash

@@ -1,0 +1,165 @@
+// The engine for sm_90a: TMA copies tiles, and wgmma multiplies them while the warps go on.
+#pragma once
+
+#include <cuda.h>
+
+#include "flash_disentangled_attention/ring.cuh"
+
+namespace jaxops::flash {
+
+#define JAXOPS_EIGHT(d, i)                                                                    \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define JAXOPS_ACCUMULATOR(d)                                                       \
+  JAXOPS_EIGHT(d.values, 0), JAXOPS_EIGHT(d.values, 8), JAXOPS_EIGHT(d.values, 16), \
+      JAXOPS_EIGHT(d.values, 24)
+// Operand 32 says whether to accumulate.
+#define JAXOPS_WGMMA(type, operands, d, ...)                                             \
+  asm volatile(                                                                          \
+      "{.reg .pred p; setp.ne.b32 p, %32, 0; "                                           \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                        \
+      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21," \
+      "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, " operands ";}"                         \
+      : JAXOPS_ACCUMULATOR(d)                                                            \
+      : __VA_ARGS__)
+#define JAXOPS_WGMMA_OF(T, ...)            \
+  if constexpr (std::is_same_v<T, half>) { \
+    JAXOPS_WGMMA("f16", __VA_ARGS__);      \
+  } else {                                 \
+    JAXOPS_WGMMA("bf16", __VA_ARGS__);     \
+  }
+
+struct Hopper {
+  static constexpr int kProducerArrivals = 1;
+  // wgmma reads its right operand from shared memory only.
+  static constexpr bool kStagesTables = true;
+
+  // An array of the shape [entries, length, heads, head_dim] to copy tiles from.
+  struct Source {
+    CUtensorMap map;
+
+    Source() = default;
+    Source(const Problem& problem, Array array, int length) {
+      static const auto encode = [] {
+        void* function;
+        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                               cudaEnableDefault));
+        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+      }();
+      const cuuint64_t sizes[] = {cuuint64_t(problem.head_dim), cuuint64_t(problem.heads),
+                                  cuuint64_t(length), cuuint64_t(problem.entries.size())};
+      const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1],
+                                    2 * sizes[0] * sizes[1] * sizes[2]};
+      const cuuint32_t box[] = {kTile, 1, kTile, 1}, steps[] = {1, 1, 1, 1};
+      // Whatever lies outside the array arrives as zeros.
+      const CUresult status =
+          encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      require(status == CUDA_SUCCESS, "TMA cannot address the array (driver error ", status, ")");
+    }
+  };
+
+  __device__ static void publish_barriers() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  // The producer warp calls `expect` with the bytes that it will copy, the copies, then `finish`.
+  __device__ static void expect(Barrier& barrier, int bytes) {
+    if (!is_leader()) return;
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ static void copy_panel(void* to, const Source& from, int entry, int token, int head,
+                                    int channel, Barrier& barrier) {
+    if (!is_leader()) return;
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+        "[%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(shared_address(to)),
+        "l"(&from.map), "r"(channel), "r"(head), "r"(token), "r"(entry), "r"(barrier.address())
+        : "memory");
+  }
+
+  __device__ static void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+    if (!is_leader()) return;
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(barrier.address())
+        : "memory");
+  }
+
+  __device__ static void finish(Barrier&) {}
+
+  // Starts d (+)= a b^T, where both have kPanels panels.
+  template <class T, int kPanels, class Left>
+  __device__ __forceinline__ static void multiply_transposed(Accumulator& d, const Left& a,
+                                                             SharedTile b, bool accumulate) {
+    begin(d);
+#pragma unroll
+    for (int k = 0; k < 4 * kPanels; ++k) {
+      step<T, false>(d, a.panel(k / 4), k % 4, descriptor(b.panel(k / 4), k % 4 * 32),
+                     accumulate || k);
+    }
+    commit();
+  }
+
+  // Starts d (+)= a b, for one panel of b.
+  template <class T>
+  __device__ __forceinline__ static void multiply(Accumulator& d, const Fragments& a, SharedTile b,
+                                                  bool accumulate) {
+    begin(d);
+#pragma unroll
+    for (int k = 0; k < 4; ++k)
+      step<T, true>(d, a, k, descriptor(b, k * 16 * 2 * kTile), accumulate || k);
+    commit();
+  }
+
+  // Waits until all but the last kPending products are done. `d` must not be one of those.
+  template <int kPending = 0>
+  __device__ __forceinline__ static void await(Accumulator& d) {
+    asm volatile("wgmma.wait_group.sync.aligned %32;"
+                 : JAXOPS_ACCUMULATOR(d)
+                 : "n"(kPending)
+                 : "memory");
+  }
+
+ private:
+  __device__ static bool is_leader() { return threadIdx.x % kWarpSize == 0; }
+
+  // 128-byte swizzled rows, with 1024 bytes from each eight to the next.
+  __device__ static uint64_t descriptor(SharedTile panel, int bytes) {
+    const uint32_t low = (panel.address >> 4) + (bytes >> 4) + (64 << 16), high = 64 | 1 << 30;
+    return uint64_t{high} << 32 | low;
+  }
+
+  __device__ __forceinline__ static void begin(Accumulator& d) {
+    asm volatile("wgmma.fence.sync.aligned;" : JAXOPS_ACCUMULATOR(d)::"memory");
+  }
+
+  __device__ static void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+  template <class T, bool kSumsRows>
+  __device__ __forceinline__ static void step(Accumulator& d, const Fragments& a, int k, uint64_t b,
+                                              int accumulate) {
+    const Fragment& f = a.parts[k];
+    JAXOPS_WGMMA_OF(T, "{%33,%34,%35,%36}, %37, p, 1, 1, %38", d, "r"(accumulate), "r"(f[0]),
+                    "r"(f[1]), "r"(f[2]), "r"(f[3]), "l"(b), "n"(int(kSumsRows)))
+  }
+
+  template <class T, bool kSumsRows>
+  __device__ __forceinline__ static void step(Accumulator& d, SharedTile a, int k, uint64_t b,
+                                              int accumulate) {
+    JAXOPS_WGMMA_OF(T, "%33, %34, p, 1, 1, 0, %35", d, "r"(accumulate), "l"(descriptor(a, k * 32)),
+                    "l"(b), "n"(int(kSumsRows)))
+  }
+};
+
+#undef JAXOPS_WGMMA_OF
+#undef JAXOPS_WGMMA
+#undef JAXOPS_ACCUMULATOR
+#undef JAXOPS_EIGHT
+
+}  // namespace jaxops::flash

@@ -1,0 +1,147 @@
+// What a block's producer warp and its consumer warpgroups share.
+//
+// Blocks are persistent. A work item is one head's `kGroups` neighbouring own tiles, one for each
+// warpgroup. The producer picks items and the other side's tiles that they need, and announces each
+// as a `Step`. Consumers only follow.
+#pragma once
+
+#include "flash_disentangled_attention/bands.cuh"
+#include "flash_disentangled_attention/ring.cuh"
+
+namespace jaxops::flash {
+
+enum Pass { kForward, kQueryGradients, kKeyGradients };
+
+// How a kernel spends its shared memory.
+struct Sizes {
+  int groups;       // consumer warpgroups
+  int other_slots;  // tiles of the other side
+  int table_slots;  // pairs of blocks, one of each table
+  int step_slots;
+  int blocks_per_multiprocessor = 1;
+};
+
+constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
+  if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 6, 6, 6} : Sizes{2, 3, 3, 3};
+  if (is_hopper) return panels == 1 ? Sizes{2, 6, 4, 4} : Sizes{1, 4, 3, 2};
+  if (pass == kForward) return panels == 1 ? Sizes{1, 4, 0, 3, 2} : Sizes{1, 3, 0, 3};
+  return panels == 1 ? Sizes{1, 4, 0, 3} : Sizes{1, 2, 0, 2};
+}
+
+template <class Engine_, class T_, int kPanels_, Pass kPass_>
+struct Config {
+  using Engine = Engine_;
+  using T = T_;
+  static constexpr int kPanels = kPanels_;
+  static constexpr Pass kPass = kPass_;
+  static constexpr SideIndex kOwn = kPass == kKeyGradients ? kKeys : kQueries,
+                             kOther = opposite(kOwn);
+  static constexpr Sizes kSizes = sizes_for(Engine::kStagesTables, kPass, kPanels);
+  static constexpr int kGroups = kSizes.groups;
+  // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
+  static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
+  // Two warpgroups need the registers of a whole third one, of which one warp produces.
+  static constexpr int kThreads =
+      kGroups * kGroupThreads + (kGroups > 1 ? kGroupThreads : kWarpSize);
+};
+
+struct alignas(16) Step {
+  enum Kind : uint8_t { kFarBefore = kBefore, kFarAfter = kAfter, kNear, kItem, kStop };
+  Kind kind;
+  bool continues_run;     // for kNear: the step before was the tile before, and near too
+  uint8_t masked_groups;  // a bit for each warpgroup that must compare text ids
+  int tile;               // for kItem the first own tile, and otherwise the other side's
+  int entry, head;
+
+  __device__ bool is_tile() const { return kind <= kNear; }
+};
+
+// A step, with what it needs to know about the other side's tokens.
+struct StepSlot {
+  Step step;
+  int32_t text_ids[kTile];
+  TokenStatistics statistics;
+};
+
+template <class C>
+struct Arguments {
+  using Source = typename C::Engine::Source;
+  Source own[C::kOwnArrays], other[2];
+  Problem problem;
+  Gradients gradients;
+  int items;
+
+  __device__ const Side& own_side() const { return problem.sides[C::kOwn]; }
+  __device__ const Side& other_side() const { return problem.sides[C::kOther]; }
+
+  // Block `block` of the distances that `side` sees.
+  __device__ const uint16_t* table_block(SideIndex side, const Distances& distances, int64_t group,
+                                         int head, int block) const {
+    return static_cast<const uint16_t*>(problem.sides[side].expanded_table) +
+           ((group * problem.heads + head) * problem.blocks + block - distances.first_block) *
+               (C::kPanels * kPanelSize);
+  }
+};
+
+template <int kPanels>
+struct TileSlot {
+  uint16_t panels[kPanels][kPanelSize];
+
+  __device__ SharedTile tile() const { return {shared_address(this)}; }
+};
+
+struct Nothing {};
+
+template <class C>
+struct Shared {
+  using Tile = TileSlot<C::kPanels>;
+  using OwnTiles = Tile[C::kGroups][C::kOwnArrays];
+  struct TablePair {
+    Tile own, other;
+  };
+  static constexpr bool kStagesTables = C::Engine::kStagesTables;
+  static constexpr int kTableSlots = std::max(1, C::kSizes.table_slots);
+  using TableSlot = std::conditional_t<kStagesTables, TablePair, Nothing>;
+
+  // Tiles come first, since their swizzle needs addresses that are multiples of 1024.
+  OwnTiles own[1];
+  Tile other[C::kSizes.other_slots];
+  TableSlot tables[kTableSlots];
+  Band own_bands[C::kGroups], other_bands[C::kGroups];
+  std::conditional_t<C::kPass == kForward, Nothing, GradientBand> gradient_bands[C::kGroups];
+  StepSlot steps[C::kSizes.step_slots];
+  RingBarriers<1> own_barriers;
+  RingBarriers<C::kSizes.other_slots> other_barriers;
+  RingBarriers<kTableSlots> table_barriers;
+  RingBarriers<C::kSizes.step_slots> step_barriers;
+
+  __device__ void init() {
+    if (threadIdx.x == 0) {
+      constexpr int kArrivals = C::Engine::kProducerArrivals, kWarps = 4 * C::kGroups;
+      own_barriers.init(kArrivals, kWarps);
+      other_barriers.init(kArrivals, kWarps);
+      table_barriers.init(kArrivals, kWarps);
+      step_barriers.init(kArrivals, kWarps);
+      C::Engine::publish_barriers();
+    }
+    __syncthreads();
+  }
+};
+
+// One warp's places in the four rings.
+template <class C>
+struct Rings {
+  using S = Shared<C>;
+  Ring<typename S::OwnTiles, 1> own;
+  Ring<typename S::Tile, C::kSizes.other_slots> other;
+  Ring<typename S::TableSlot, S::kTableSlots> tables;
+  Ring<StepSlot, C::kSizes.step_slots> steps;
+
+  __device__ explicit Rings(S& shared)
+      : own(shared.own, shared.own_barriers),
+        other(shared.other, shared.other_barriers),
+        tables(shared.tables, shared.table_barriers),
+        steps(shared.steps, shared.step_barriers) {}
+};
+
+}  // namespace jaxops::flash
