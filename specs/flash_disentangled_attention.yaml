@@ -63,11 +63,10 @@ derived:
   span: slots // 2 if pos_q or pos_k else 0
   m: span // 2
   P: max_position or 2*span
-  # The kernels' tiles, of which each side has an even number.
-  tiles: 2*ceil_div(Q, 128) + 2*ceil_div(K, 128)
+  tiles: ceil_div(Q, 64) + ceil_div(K, 64)
   tile_width: max(D, 64)
   # Tiles of each table, once it is expanded from slots to distances.
-  blocks: min(2*ceil_div(distances // 2, 64) + 7, tiles)
+  blocks: min(2*ceil_div(distances // 2, 64) + 9, tiles + 4)
 constraints:
   - that: not (pos_q or pos_k) or (slots % 2 == 0 and span >= 1 and span <= 1048576)
     otherwise: >-
@@ -119,4 +118,7 @@ backward:
 
 tolerances: {float32: 1.0e-5, float16: 1.0e-2, bfloat16: 2.0e-2}
 cases:
+  - dims: {B: 4, Q: 12, K: 20, H: 2, D: 32, slots: 16}
+    types: {T: float16}
+    with: [pos_q, pos_k, query_mask, key_mask]
   - {dims: {B: 4, Q: 40, K: 40, H: 2, D: 32, slots: 16}, types: {T: bfloat16}, with: [pos_q, pos_k]}

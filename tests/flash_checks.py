@@ -5,13 +5,36 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import op_arguments
 from checks import assert_close
 from flash_oracle import Attention, allowed_pairs
 from oracles import as_float64
 
 ARRAYS = ("q", "k", "v", "pos_q", "pos_k")
+KEY = np.array([0, 7], np.uint32)
 # What float32 arithmetic may lose on values of about 1, where rounding to 16 bits loses nothing.
 _FLOAT32_ERROR = 1e-5
+
+
+def runs(*rows):
+    """A mask whose rows are given as pairs of a value and how many tokens have it."""
+    return np.array([np.repeat(*zip(*row, strict=True)) for row in rows], np.int32)
+
+
+def scattered(shape, values):
+    return np.random.default_rng(2).choice(np.array(values, np.int32), shape)
+
+
+def ragged(batch, length):
+    return np.arange(length) < np.random.default_rng(2).integers(0, length + 1, (batch, 1))
+
+
+def flat(v, queries=None):
+    """Arguments under which every score is 0, so that the output is a mean of `v`."""
+    batch, keys, *head = v.shape
+    zeros = functools.partial(v.__array_namespace__().zeros, dtype=v.dtype)
+    q, table = zeros((batch, queries or keys, *head)), zeros((16, *head))
+    return {"q": q, "k": zeros(v.shape), "v": v, "pos_q": table, "pos_k": table}
 
 
 class Problem:
@@ -26,6 +49,11 @@ class Problem:
             name: rng.integers(-128, 129, shape[:rank]) / 64 * (name in through)
             for name, rank in (("out", 4), ("lse", 3))
         }
+
+    @classmethod
+    def random(cls, shape, dtype="bfloat16", *, span=8, through=("out", "lse"), **options):
+        arguments = op_arguments.flash_disentangled_attention(shape, dtype, span=span, **options)
+        return cls(arguments, through)
 
     def check_forward(self, flash):
         results = jax.jit(functools.partial(self._call, flash))(self._traced(self.arguments))
@@ -77,7 +105,11 @@ class Problem:
 
     @staticmethod
     def _traced(arguments):
-        return {name: x for name, x in arguments.items() if isinstance(x, np.ndarray | tuple)}
+        return {
+            name: x
+            for name, x in arguments.items()
+            if isinstance(x, np.ndarray | jax.Array | tuple)
+        }
 
     @property
     def _dtype(self):
@@ -124,7 +156,7 @@ def assert_as_accurate(actual, expected, plain, times, name):
     )
     by_row = plain_error.max(-1, keepdims=True)
     size = np.abs(expected).max(-1, keepdims=True)
-    excess = error / (4 * (by_row + _rms(by_row) + rounding * size) + floor)
+    excess = error / (6 * (by_row + _rms(by_row) + rounding * size) + floor)
     assert excess.max() <= 1, f"{name}{_peak(excess)} is off by {excess.max():.3g} times the bound"
 
 

@@ -108,7 +108,9 @@ class Attention:
         q, k, v, pos_q, pos_k = self._inputs
         d_out = _heads_first(d_out)
         d_softmax = self._round(d_out @ v.mT) * self._dropout
-        shared = _heads_first(d_lse[..., None]) - (self._softmax * d_softmax).sum(-1, keepdims=True)
+        shared = _heads_first(as_float64(d_lse)[..., None]) - (self._softmax * d_softmax).sum(
+            -1, keepdims=True
+        )
         d_scores = self._round(self._scale * self._softmax * (d_softmax + shared))
         found = {
             "q": self._round(d_scores @ k),
@@ -132,3 +134,8 @@ class Attention:
 
     def _round(self, array):
         return array.astype(self._dtype, copy=False).astype(np.float64, copy=False)
+
+
+def out_and_lse(**arguments):
+    attention = Attention(**arguments)
+    return attention.out, attention.lse

@@ -15,9 +15,15 @@ def floats(*shape, dtype="float32"):
     return np.zeros(shape, dtype)
 
 
+def halves(*shape):
+    return floats(*shape, dtype=jax.numpy.bfloat16)
+
+
 def ints(*shape, dtype="int32"):
     return np.zeros(shape, dtype)
 
+
+DROPOUT = {"dropout_rate": 0.1, "dropout_key": ints(2, dtype="uint32")}
 
 # What replaces some of an op's valid arguments, the error, and what its message must hold in order:
 # the argument's name, what was expected, what came and any fix.
@@ -104,6 +110,42 @@ BAD_ARGUMENTS = {
         ({"mask": floats(3, 7)}, TypeError, ["mask", "int32 or bool", "float32"]),
         ({"dtype": np.int8}, TypeError, ["dtype", "float32", "int8"]),
         ({"dtype": "half float"}, TypeError, ["dtype", "float32", "half float"]),
+    ],
+    "flash_disentangled_attention": [
+        ({"q": halves(2, 9, 64)}, ValueError, ["q", "[B, Q, H, D]", "(2, 9, 64)"]),
+        ({"q": halves(9, 64), **DROPOUT}, ValueError, ["q", "[B, Q, H, D]", "(9, 64)"]),
+        ({"k": halves(2, 11, 1, 32)}, ValueError, ["k", "(2, 11, 2, 32)", "(2, 11, 1, 32)", "q"]),
+        ({"v": halves(2, 9, 2, 32)}, ValueError, ["v", "(2, 11, 2, 32)", "(2, 9, 2, 32)", "k"]),
+        ({"q": ints(2, 9, 2, 32)}, TypeError, ["q", "bfloat16", "int32"]),
+        ({"pos_q": floats(8, 2, 32)}, TypeError, ["pos_q", "bfloat16", "float32", "match q"]),
+        ({"pos_k": halves(6, 2, 32)}, ValueError, ["pos_k", "(8, 2, 32)", "(6, 2, 32)", "pos_q"]),
+        ({"pos_q": None, "pos_k": halves(7, 2, 32)}, ValueError, ["pos_k", "2*span", "7"]),
+        ({"pos_q": halves(0, 2, 32), "pos_k": None}, ValueError, ["pos_q", "2*span", "0 rows"]),
+        ({"mask": floats(2, 9)}, TypeError, ["mask", "int32 or bool", "float32", "attention_mask"]),
+        ({"mask": ints(2, 1, 9, 9)}, ValueError, ["mask", "[B, Q]", "(2, 1, 9, 9)", "tokenizer"]),
+        ({"mask": ints(2, 9)}, ValueError, ["mask", "(2, 11)", "(2, 9)", "a pair"]),
+        ({"mask": (None,) * 3}, ValueError, ["mask", "a pair", "tuple of 3"]),
+        ({"scale": 0}, ValueError, ["scale", "above 0", "got 0"]),
+        ({"max_position": 3}, ValueError, ["max_position", "above", "3", "log_buckets=False"]),
+        (
+            {"pos_q": halves(10, 2, 32), "pos_k": None, "max_position": 2**20},
+            ValueError,
+            ["max_position", "4194304", "1048576", "span 5", "even span"],
+        ),
+        ({"q_offset": 2**29 + 1}, ValueError, ["q_offset", "at most 536870912", "536870913"]),
+        ({"k_offset": 0.5}, ValueError, ["k_offset", "integer", "0.5"]),
+        ({"k_offset": ints(2)}, ValueError, ["k_offset", "[]", "(2,)"]),
+        ({"dropout_rate": 0.1}, ValueError, ["dropout_rate", "dropout_key", "none"]),
+        (DROPOUT | {"dropout_rate": 1}, ValueError, ["dropout_rate", "below 1", "got 1"]),
+        (DROPOUT | {"dropout_rate": -0.1}, ValueError, ["dropout_rate", "at least 0", "-0.1"]),
+        (DROPOUT | {"dropout_key": 7}, TypeError, ["dropout_key", "PRNG key", "int", "random.key"]),
+        (
+            DROPOUT | {"dropout_key": ints(3, 2, dtype="uint32")},
+            ValueError,
+            ["dropout_key", "single key", "(3, 2)"],
+        ),
+        ({"return_lse": "no"}, ValueError, ["return_lse", "True, False, 0 or 1", "no"]),
+        ({"out_dtype": np.float16}, TypeError, ["out_dtype", "bfloat16", "float32", "float16"]),
     ],
     "skip_layer_norm": [
         ({"x": floats()}, ValueError, ["x", "[..., E]", "()"]),
@@ -221,6 +263,20 @@ def test_the_kernel_is_refused_a_row_that_is_too_wide():
     name = "skip_layer_norm_interleaved"
     arguments = op_arguments.skip_layer_norm_interleaved((1, 65536 + 32))
     with pytest.raises(ValueError, match=_message(name, '"cuda"', "at most 2048", "2049")):
+        _trace(name, **arguments, implementation="cuda")
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "error", "fragments"),
+    [
+        (64, "float32", TypeError, ["bfloat16 and float16", "float32", "Cast"]),
+        (48, "float16", ValueError, ["32, 64 or 128", "48", "Pad"]),
+    ],
+)
+def test_the_flash_kernels_are_refused_other_heads(width, dtype, error, fragments):
+    name = "flash_disentangled_attention"
+    arguments = op_arguments.flash_disentangled_attention((1, 4, 4, 1, width), dtype)
+    with pytest.raises(error, match=_message(name, '"cuda"', *fragments)):
         _trace(name, **arguments, implementation="cuda")
 
 

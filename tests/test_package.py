@@ -17,8 +17,18 @@ POSITIONAL_ARGUMENTS = {
     "bert_emb_layer_norm": ["token_id", "segment_id", "input_mask"],
     "disentangled_attention": ["c2c", "c2p", "p2c"],
     "embed_layer_norm": ["token_ids", "word_table", "gamma", "beta"],
+    "flash_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
     "skip_layer_norm": ["x", "skip", "gamma", "beta"],
     "skip_layer_norm_interleaved": ["x", "skip", "gamma", "beta"],
+}
+# The parameters that stand for a spec's tensors under other names, with their defaults.
+OTHER_NAMES = {
+    "flash_disentangled_attention": {
+        "query_mask": ("mask", None),
+        "key_mask": ("mask", None),
+        "seeds": ("dropout_key", None),
+        "lse": ("return_lse", False),
+    }
 }
 OPS = [name for name in jaxops.__all__ if hasattr(getattr(jaxops, name), "spec")]
 
@@ -50,13 +60,15 @@ def test_signature_agrees_with_the_spec(name):
     op = getattr(jaxops, name)
     parameters = inspect.signature(op).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind is not p.VAR_KEYWORD}
-    assert defaults.keys() == {*op.spec.inputs, *op.spec.attributes, "implementation"}
+    renamed = OTHER_NAMES.get(name, {})
+    keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
     expected = {
         key: inspect.Parameter.empty if attribute.required else attribute.default
         for key, attribute in op.spec.attributes.items()
     }
-    expected |= {key: None for key, tensor in op.spec.inputs.items() if tensor.optional}
-    expected["implementation"] = None
+    expected |= {key: None for key, t in op.spec.inputs.items() if t.optional and key in keywords}
+    expected |= dict(renamed.values()) | {"implementation": None}
+    assert defaults.keys() == {*op.spec.inputs, *expected} - renamed.keys()
     assert {key: defaults[key] for key in expected} == expected
 
 

@@ -5,31 +5,14 @@ distances share a slot, and near otherwise.
 """
 
 import numpy as np
-import op_arguments
 import pytest
-from flash_checks import Problem
-
-KEY = np.array([0, 7], np.uint32)
+from flash_checks import KEY, Problem, ragged, runs, scattered
 
 
-def runs(*rows):
-    """A mask whose rows are given as pairs of a value and how many tokens have it."""
-    return np.array([np.repeat(*zip(*row, strict=True)) for row in rows], np.int32)
-
-
-def scattered(shape, values):
-    return np.random.default_rng(2).choice(np.array(values, np.int32), shape)
-
-
-def ragged(batch, length):
-    return np.arange(length) < np.random.default_rng(2).integers(0, length + 1, (batch, 1))
-
-
-def case(name, shape, dtype="bfloat16", *, sanitize=False, through=("out", "lse"), **options):
+def case(name, shape, dtype="bfloat16", *, sanitize=False, **options):
     """`shape` is `[B, Q, K, H, D]`. Offsets are traced where they are arrays."""
-    arguments = op_arguments.flash_disentangled_attention(shape, dtype, **{"span": 8} | options)
     marks = [pytest.mark.sanitize] if sanitize else []
-    return pytest.param(Problem(arguments, through), id=name, marks=marks)
+    return pytest.param(Problem.random(shape, dtype, **options), id=name, marks=marks)
 
 
 LENGTHS = [
@@ -37,7 +20,7 @@ LENGTHS = [
     case("one_token", (2, 1, 1, 2, 64), sanitize=True),
     case("tile_tails", (2, 65, 127, 3, 64), "float16", span=32, sanitize=True),
     case("few_queries", (2, 3, 257, 2, 32), sanitize=True),
-    case("few_keys", (2, 321, 5, 2, 128), "float16", sanitize=True),
+    case("few_keys", (2, 321, 19, 2, 128), "float16", sanitize=True),
     case("many_work_items", (21, 140, 140, 8, 32), mask=ragged(21, 140)),
 ]
 POSITIONS = [
@@ -117,16 +100,12 @@ OPTIONS = [
     ),
 ]
 
-every_problem = pytest.mark.parametrize(
-    "problem", [*LENGTHS, *POSITIONS, *OFFSETS, *MASKS, *OPTIONS]
-)
 
-
-@every_problem
-def test_forward(flash, problem):
+@pytest.mark.parametrize("problem", [pytest.param(*c.values, id=c.id) for c in LENGTHS + MASKS])
+def test_forward_alone(flash, problem):
     problem.check_forward(flash)
 
 
-@every_problem
-def test_gradients(flash, problem):
+@pytest.mark.parametrize("problem", [*LENGTHS, *POSITIONS, *OFFSETS, *MASKS, *OPTIONS])
+def test_results_and_gradients(flash, problem):
     problem.check_gradients(flash)

@@ -4,7 +4,7 @@ import numpy as np
 import oracles
 import pytest
 
-from jaxops.ops._positions import Buckets
+from jaxops.ops._positions import FAR, Buckets
 
 SPANS = [*range(1, 18), 37, 64, 255, 256]
 
@@ -30,5 +30,17 @@ def test_slots_and_starts_agree_with_the_formula(span, longest):
         np.testing.assert_array_equal(bracketed, expected, err_msg=str(settings))
 
 
-def test_a_table_ends_about_where_slots_stop_changing():
-    assert 512 <= len(Buckets(256, 512, True).slots(10**6)) // 2 <= 514
+@pytest.mark.parametrize("span", SPANS)
+def test_a_table_ends_just_where_slots_stop_changing(span):
+    for settings in _settings(span):
+        if span % 2 and settings[1] == 2**20:
+            continue
+        reach = len(Buckets(*settings).slots(FAR)) // 2
+        ends = [[oracles.slot(r, *settings) for r in (-n, n)] for n in (reach - 1, reach, FAR)]
+        assert ends[1] == ends[2], settings
+        assert reach == 0 or ends[0] != ends[2], settings
+
+
+def test_a_table_too_long_to_hold_is_refused():
+    with pytest.raises(ValueError, match=r"span 5 and max_position 16384.*4194304.*even span"):
+        Buckets(5, 2**14, True).slots(FAR)

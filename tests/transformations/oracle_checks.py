@@ -47,7 +47,7 @@ def difference(function, direction):
 
     def derivative(inputs):
         ahead, behind = (floats(function(moved(inputs, step))) for step in (STEP, -STEP))
-        return jax.tree.map(lambda a, b: (a - b) / (2 * STEP), ahead, behind)
+        return jax.tree.map(lambda a, b: (_finite(a) - _finite(b)) / (2 * STEP), ahead, behind)
 
     return derivative
 
@@ -57,8 +57,7 @@ def loss_of(function, numpy=jnp):
 
     def loss(inputs):
         outputs = floats(function(inputs))
-        # An empty softmax has an infinite lse, and no derivative.
-        finite = jax.tree.map(lambda y: numpy.where(numpy.isinf(y), 0, y), outputs)
+        finite = jax.tree.map(lambda y: _finite(y, numpy), outputs)
         terms = jax.tree.map(lambda y, sign: y * sign, finite, signs_like(outputs, seed=1))
         return sum(y.sum(dtype=np.promote_types(y.dtype, "float32")) for y in terms.values())
 
@@ -109,6 +108,11 @@ def assert_with_gradient(case, results, oracle, inputs):
     assert_close(outputs, oracle(inputs), case.tolerance)
     if case.spec.backward:
         assert_gradient(gradient, oracle, inputs, case.tolerance)
+
+
+def _finite(y, numpy=np):
+    """An empty softmax has an infinite lse, and no derivative."""
+    return numpy.where(numpy.isinf(y), 0, y)
 
 
 def _flat(tree):

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import flash_oracle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,8 +175,23 @@ def for_each(cases):
     return pytest.mark.parametrize("case", list(map(parameter, cases)))
 
 
+def _public_and_oracle(name):
+    """Both as functions that take the spec's inputs and give its outputs."""
+    if name != "flash_disentangled_attention":
+        return getattr(jaxops, name), getattr(oracles, name)
+
+    def with_two_masks(function):
+        def adapted(pos_q, pos_k, query_mask, key_mask, **others):
+            masks = query_mask, key_mask
+            return function(pos_q=pos_q, pos_k=pos_k, mask=masks, return_lse=True, **others)
+
+        return adapted
+
+    return with_two_masks(getattr(jaxops, name)), with_two_masks(flash_oracle.out_and_lse)
+
+
 ALL_CASES = [
-    Case(f"{name}-{index}", op.spec, fields, getattr(jaxops, name), getattr(oracles, name))
+    Case(f"{name}-{index}", op.spec, fields, *_public_and_oracle(name))
     for name, op in OPS.items()
     for index, fields in enumerate(op.spec.cases)
 ]
