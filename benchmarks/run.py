@@ -6,7 +6,7 @@ import re
 
 import jax
 
-SUITES = ("memory_bound",)
+SUITES = ("memory_bound", "attention")
 
 
 def main() -> None:

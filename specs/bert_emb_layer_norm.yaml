@@ -38,12 +38,14 @@ constraints:
   - that: packed or not full_mask
     otherwise: full_mask needs a sequence length of 64, 96, 128 or 384, but got {S}. Pad to one.
   - that: V > 0 and Vt > 0 and Pmax > 0
-    otherwise: every table of embeddings must have at least 1 row, but they have {V}, {Vt} and {Pmax}.
+    otherwise: >-
+      word_embeddings, token_type_embeddings and position_embeddings must have at least 1 row each,
+      but have {V}, {Vt} and {Pmax}.
 
 backward:
   gradients: [word_embeddings, token_type_embeddings, position_embeddings, gamma, beta]
   scratch:
-    partial_sums: {shape: ["min(1024, ceil_div(rows * S, 4))", 3, E], dtype: float32}
+    partial_sums: {shape: ["min(min(rows * S, 1024), 128 + rows * S // 4)", 3, E], dtype: float32}
 
 tolerances: {float32: 1.0e-5, float16: 1.0e-2, int32: 0}
 cases:

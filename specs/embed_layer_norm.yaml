@@ -36,7 +36,7 @@ constraints:
 backward:
   gradients: [word_table, gamma, beta, type_table, position_table]
   scratch:
-    partial_sums: {shape: ["min(1024, ceil_div(rows * S, 4))", 3, E], dtype: float32}
+    partial_sums: {shape: ["min(min(rows * S, 1024), 128 + rows * S // 4)", 3, E], dtype: float32}
 
 tolerances: {float32: 1.0e-5, float16: 1.0e-2, bfloat16: 2.0e-2}
 cases:

@@ -21,7 +21,7 @@ backward:
   gradients: [x, gamma, beta, bias]
   same_gradient: {skip: x}
   scratch:
-    partial_sums: {shape: ["min(1024, ceil_div(rows, 4))", 3, E], dtype: float32}
+    partial_sums: {shape: ["min(min(rows, 1024), 128 + rows // 4)", 3, E], dtype: float32}
 
 tolerances: {float32: 1.0e-5, float16: 1.0e-2, bfloat16: 2.0e-2}
 cases:

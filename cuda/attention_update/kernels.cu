@@ -14,7 +14,7 @@ constexpr int kPartsInFlight = 4;
 // The pointers travel as kernel parameters, so a list is never copied on the device.
 template <int kCapacity>
 struct PartList {
-  Array arrays[kCapacity];  // absent after the last part
+  Array arrays[kCapacity];
 
   explicit PartList(const std::vector<Array>& parts) { std::ranges::copy(parts, arrays); }
   __device__ Array operator[](int part) const { return arrays[part]; }
@@ -66,8 +66,9 @@ __global__ __launch_bounds__(kThreads) void merge(const __grid_constant__ Inputs
     AnyRaw<1> raw_logs[kPartsInFlight];
 #pragma unroll
     for (int n = 0; n < kPartsInFlight; ++n) {
-      values[n] = fetch<N>(in.go[first + n], go_index);
-      raw_logs[n] = fetch<1>(in.lse[first + n], lse_index);
+      const int part = min(first + n, in.parts - 1);
+      values[n] = fetch<N>(in.go[part], go_index);
+      raw_logs[n] = fetch<1>(in.lse[part], lse_index);
     }
     const auto logs = generate<kPartsInFlight>([&](int n) {
       return first + n < in.parts ? canonical(raw_logs[n].floats()[0]) : -INFINITY;

@@ -7,10 +7,11 @@
 
 namespace jaxops {
 
-enum class Dtype : uint8_t { kFloat32, kFloat16, kBfloat16, kInt8, kInt32, kUint32 };
+// The low two bits hold the logarithm of the size in bytes.
+enum class Dtype : int32_t { kInt8 = 0, kFloat16 = 1, kBfloat16 = 5, kFloat32 = 2, kInt32 = 6, kUint32 = 10 };
 
-__host__ __device__ constexpr int byte_width(Dtype dtype) {
-  return dtype == Dtype::kInt8 ? 1 : dtype == Dtype::kFloat16 || dtype == Dtype::kBfloat16 ? 2 : 4;
+__host__ __device__ constexpr int64_t bytes_of(int64_t elements, Dtype dtype) {
+  return elements << (int(dtype) & 3);
 }
 
 // A pointer whose element type is known at run time. It is null for an absent operand.
@@ -21,7 +22,7 @@ struct Array {
   __host__ __device__ explicit operator bool() const { return data != nullptr; }
 
   __host__ __device__ Array operator+(int64_t offset) const {
-    return {data ? static_cast<char*>(data) + offset * byte_width(dtype) : nullptr, dtype};
+    return {as<char>() + bytes_of(offset, dtype), dtype};
   }
 
   template <class T>
@@ -33,15 +34,11 @@ struct Array {
 // An array that all rows of a group share. Groups come from `vmap` over weights, or of gradients.
 struct Weight {
   Array first;
-  int64_t group_stride = 0;  // zero if every group has the same one
+  int64_t group_bytes = 0;  // zero if every group has the same one, or none
 
   __host__ __device__ explicit operator bool() const { return bool(first); }
-  __host__ __device__ Array of(int64_t group) const { return first + group * group_stride; }
-
-  // Cheaper than `of` where the type is known.
-  template <class T>
-  __host__ __device__ T* row(int64_t group, int64_t start = 0) const {
-    return first ? first.as<T>() + group * group_stride + start : nullptr;
+  __host__ __device__ Array of(int64_t group) const {
+    return {first.as<char>() + group * group_bytes, first.dtype};
   }
 };
 

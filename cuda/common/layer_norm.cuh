@@ -19,10 +19,10 @@ namespace layer_norm {
 // The row less its mean. Taking the first element off first makes a constant row exactly zero, and
 // keeps a large mean out of the sum.
 template <class Team, class Values>
-__device__ __forceinline__ auto centre(const Team& team, const Values& z, float first) {
+__device__ __forceinline__ auto centre(const Team& team, const Values& z, float first, float share) {
   float sum = 0;
   team.each([&](Column at) { sum += total(z(at) - first); });
-  const float mean = team_sum<0>(Floats<1>{sum})[0] / team.width;
+  const float mean = team_sum<0>(Floats<1>{sum})[0] * share;
   return team.hold([=](Column at) { return z(at) - first - mean; });
 }
 
@@ -49,10 +49,10 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
   const auto z = team.hold([&](Column at) { return terms(at).floats(); });
   team.each([&](Column at) { row.keep(at.index, z(at)); });
 
-  const auto centred = centre(team, z, first.floats()[0]);
+  const auto centred = centre(team, z, first.floats()[0], norm.share);
   float squares = 0;
   team.each([&](Column at) { squares += total(centred(at) * centred(at)); });
-  const float scale = rsqrtf(team_sum<1>(Floats<1>{squares})[0] / team.width + norm.eps);
+  const float scale = rsqrtf(team_sum<1>(Floats<1>{squares})[0] * norm.share + norm.eps);
   team.each([&](Column at) {
     store(out, at.index, centred(at) * scale * gamma(at).floats() + beta(at).floats());
   });
@@ -83,7 +83,7 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
     const auto z = team.hold([&](Column at) { return terms(at).floats(); });
     const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
 
-    const auto centred = centre(team, z, first.floats()[0]);
+    const auto centred = centre(team, z, first.floats()[0], norm.share);
     Floats<4> sums{};
     team.each([&](Column at) {
       const auto d_normal = d_out(at) * gamma(at);
@@ -91,7 +91,7 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
       sums[1] += total(d_normal);
       sums[2] += total(d_normal * centred(at));
     });
-    const auto means = team_sum<1>(sums) * (1.f / team.width);
+    const auto means = team_sum<1>(sums) * norm.share;
     const float scale = rsqrtf(means[0] + norm.eps);
     team.each([&](Column at) {
       const auto normal = centred(at) * scale;
@@ -130,10 +130,13 @@ void launch_forward(const Source& source, const LayerNorm& norm, Array out, cuda
       !all_aligned(norm.gamma, norm.beta, out)) {
     return run(StreamedRow{norm.width}, streaming_threads(norm.width));
   }
-  // Few rows cannot fill the GPU, so each is spread thin. Many get as few warps as can hold one.
+  // A row gets as few warps as can hold it, which takes the fewest instructions. It is spread thin
+  // if rows are too few to fill the GPU, or so many that only bandwidth counts.
   const int width = norm.width;
-  const bool is_few = norm.rows.size() < 2048 && width <= 8 * HeldRow<1>::kMaxThreads;
-  const int threads = threads_for(width, is_few ? 8 : 32);
+  const int64_t rows = norm.rows.size();
+  const bool is_thin = width <= 8 * HeldRow<1>::kMaxThreads &&
+                       (rows < 2048 || (Source::kIsContiguous && rows >= 32768));
+  const int threads = threads_for(width, is_thin ? 8 : 32);
   switch (ceil_div(width, 8 * threads)) {
     case 1:
       return run(HeldRow<1>{width}, threads);

@@ -10,6 +10,7 @@ struct LayerNorm {
   int64_t width;
   Weight gamma, beta;
   float eps;
+  float share = 1.f / width;  // of each element in a mean
 };
 
 struct LayerNormGradients {

@@ -162,19 +162,17 @@ struct AnyRaw {
   }
 };
 
-// Zeros if the array is absent.
 template <int N>
 __device__ __forceinline__ AnyRaw<N> fetch(Array array, int64_t index) {
-  using Half = Vector<uint32_t, AnyRaw<N>::kHalf>;
+  const auto* from = (array + index).as<Vector<uint32_t, AnyRaw<N>::kHalf>>();
   const bool is_wide = array.dtype == Dtype::kFloat32;
-  const auto* from = reinterpret_cast<const Half*>(array.as<char>() + index * (is_wide ? 4 : 2));
-  AnyRaw<N> raw{.dtype = array.dtype};
+  AnyRaw<N> raw;
+  raw.dtype = array.dtype;
   if constexpr (N == 1) {
-    if (array && is_wide) raw.low = *from;
-    if (array && !is_wide) raw.low[0] = *reinterpret_cast<const uint16_t*>(from);
+    raw.low[0] = is_wide ? (*from)[0] : *reinterpret_cast<const uint16_t*>(from);
   } else {
-    if (array) raw.low = from[0];
-    if (array && is_wide) raw.high = from[1];
+    raw.low = from[0];
+    if (is_wide) raw.high = from[1];
   }
   return raw;
 }

@@ -49,7 +49,7 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
   for (int n = 0; n < kVectors; ++n) {
     c2c[n] = fetch_if<kVector>(is_inside(n), terms.c2c.as<T>() + offset(n));
   }
-  const float factor = *problem.factor.row<float>(problem.matrices.group_of(matrix));
+  const float factor = *problem.factor.of(problem.matrices.group_of(matrix)).as<float>();
 
   // p2c is walked from the tile's opposite corner, so that one slot serves both terms.
   const int lane = threadIdx.x % kTile, first_line = threadIdx.x / kTile * kSteps;

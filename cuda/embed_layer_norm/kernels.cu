@@ -14,23 +14,25 @@ struct Terms {
 // The row of one table that a token names.
 template <class T>
 struct Entry {
-  const T* values;  // null if there is no such table
+  const Lookup& lookup;
+  const T* values;
   float* gradient;
   bool is_valid;
 
   __device__ Entry(const Lookup& lookup, int id, int64_t group, int64_t width)
-      : values(lookup.table.row<T>(group, id * width)),
-        gradient(lookup.d_table.row<float>(group, id * width)),
+      : lookup(lookup),
+        values(opaque(lookup.table.of(group).as<T>() + id * width)),
+        gradient(lookup.d_table.of(group).as<float>() + id * width),
         is_valid(!lookup.table || (id >= 0 && id < lookup.rows)) {}
 
   template <int N>
   __device__ Raw<T, N> fetch(int64_t column) const {
-    return fetch_if<N>(values != nullptr, values + column);
+    return fetch_if<N>(bool(lookup.table), values + column);
   }
 
   template <int N>
   __device__ void add_gradient(int64_t column, const Floats<N>& dz) const {
-    if (gradient) atomic_add(gradient + column, dz);
+    if (lookup.d_table) atomic_add(gradient + column, dz);
   }
 };
 
@@ -64,6 +66,7 @@ struct Row {
 
 template <class T>
 struct Source {
+  static constexpr bool kIsContiguous = false;
   Embeddings from;
   int64_t width;
 

@@ -7,6 +7,8 @@
 // Running it for each side computes the scores twice, but no token's gradient needs an atomic.
 #pragma once
 
+#include <functional>
+
 #include "flash_disentangled_attention/consumer.cuh"
 
 namespace jaxops::flash {
@@ -23,14 +25,11 @@ class Backward : Consumer<C> {
       : Base(arguments, shared), band_(shared.gradient_bands[seat_.group]) {}
 
   __device__ __forceinline__ void run() {
-    while (step_.kind == Step::kItem) {
-      begin_item();
+    while (this->begin_item()) {
       Rows d_own = {}, d_values = {};
-      if (step_.is_tile()) {
-        rings_.own.wait();
-        do {
-          take_step(d_own, d_values);
-        } while (step_.is_tile());
+      if (step_.kind != Step::kEmpty) {
+        locate_item();
+        this->for_each_step([&] { take_step(d_own, d_values); });
         add_far_terms(d_own);
         rings_.own.release();
       }
@@ -48,8 +47,7 @@ class Backward : Consumer<C> {
     return rings_.own[0][seat_.group][array].tile();
   }
 
-  __device__ __forceinline__ void begin_item() {
-    Base::begin_item();
+  __device__ __forceinline__ void locate_item() {
     const int64_t group = problem_.entries.group_of(this->entry_);
     const int copy =
         args_.gradients.copies > 1 ? blockIdx.x / problem_.heads * C::kGroups + seat_.group : 0;
@@ -76,13 +74,11 @@ class Backward : Consumer<C> {
   }
 
   __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
-    const SharedTile other = rings_.other.wait(0).tile();
+    const SharedTile other = rings_.other[0].tile(), companion = rings_.other[1].tile();
     Accumulator weights, d_scores;
     this->compute_scores(weights, own_tile(), other);
-    const SharedTile companion = rings_.other.wait(1).tile();
     Engine::template multiply_transposed<T, kPanels>(d_scores, own_tile(1), companion, false);
 
-    Engine::template await<1>(weights);
     const float scale = problem_.scale * kLog2E;
     with_queries(weights, this->other_statistics().lse_log2, lse_log2_,
                  [&](float& score, float lse) { score = fast_exp2(score * scale - lse); });
@@ -105,22 +101,20 @@ class Backward : Consumer<C> {
     }
     this->accumulate(d_own, rounded, other);
     if (kind == Step::kNear) {
-      if (!step_.continues_run) band_.template store<kUpper>(seat_, Fragments{});
+      if (step_.flags & Step::kStartsRun) band_.template store<kUpper>(seat_, Fragments{});
       band_.template store<kLower>(seat_, rounded);
     }
     this->await(d_own);
     if constexpr (kOwnsKeys) this->await(d_values);
     rings_.other.release();
     rings_.other.release();
+    if (kind != Step::kNear) return;
 
     const int ahead = step_.tile - this->tile_;
-    if (kind == Step::kNear) {
-      use_band(d_own, ahead);
-      band_.template store<kUpper>(seat_, rounded);
-      this->release_tables(1);
-    }
-    this->next_step();
-    if (kind == Step::kNear && !step_.continues_run) {
+    use_band(d_own, ahead);
+    this->release_tables(1);
+    band_.template store<kUpper>(seat_, rounded);
+    if (step_.flags & Step::kEndsRun) {
       // No tile follows to complete the last block.
       band_.template store<kLower>(seat_, Fragments{});
       use_band(d_own, ahead + 1);
@@ -153,8 +147,7 @@ class Backward : Consumer<C> {
 
   // All of a far tile has one slot, so only the sums of its rows matter to the tables.
   __device__ __forceinline__ void sum_far_tile(Accumulator& d_scores) {
-    Floats<2> sums{};
-    d_scores.each([&](float element, int row, int) { sums[row] += element; });
+    const auto sums = generate<2>([&](int row) { return d_scores.fold(row, std::plus<float>()); });
     if (step_.kind == Step::kFarBefore) {
       far_sums_[kBefore] = far_sums_[kBefore] + sums;
     } else {

@@ -22,9 +22,9 @@ struct alignas(16) Band {
   __device__ __forceinline__ void store(const Seat& seat, Part part) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int place = 4 * kHalf + i + seat.warp - 3;
-      if (0 <= place && place < 5)
-        store_fragment<kPitch>(rows_of(seat) + 16 * place, part(i), seat.lane);
+      const bool is_needed = kHalf == kLower ? i + seat.warp >= 3 : i + seat.warp <= 3;
+      store_fragment<kPitch>(rows_of(seat) + 16 * (seat.warp - 3) + 16 * (4 * kHalf + i), part(i),
+                             seat.lane, is_needed);
     }
   }
 

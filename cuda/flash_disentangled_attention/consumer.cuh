@@ -15,32 +15,50 @@ class Consumer {
   using Rows = Accumulator[kPanels];  // a warpgroup's 64 rows of an output
 
   __device__ Consumer(const Arguments<C>& arguments, Shared<C>& shared)
-      : args_(arguments), problem_(arguments.problem), shared_(shared), rings_(shared) {
-    step_ = rings_.steps.wait().step;
+      : args_(arguments), problem_(arguments.problem), shared_(shared), rings_(shared) {}
+
+  __device__ __forceinline__ void wait_for_step() {
+    StepSlot& slot = rings_.steps[0];
+    slot.ready.wait(rings_.steps.lap_parity());
+    step_ = slot.step;
   }
 
-  __device__ __forceinline__ void next_step() {
-    rings_.steps.release();
-    step_ = rings_.steps.wait().step;
+  // Calls `body()` for each step of the current item, which must not be empty.
+  template <class Body>
+  __device__ __forceinline__ void for_each_step(Body body) {
+    while (true) {
+      body();
+      rings_.steps.release();
+      if (step_.flags & Step::kEndsItem) return;
+      wait_for_step();
+    }
   }
 
-  // Takes up the item that the current step announces.
-  __device__ __forceinline__ void begin_item() {
-    entry_ = step_.entry, head_ = step_.head, tile_ = step_.tile + seat_.group;
+  // Waits for the first step of the next item. False if there is none.
+  __device__ __forceinline__ bool begin_item() {
+    wait_for_step();
+    if (step_.kind == Step::kStop) return false;
+    if (args_.stagger && seat_.group) { const long t = clock64(); while (clock64() - t < (is_first_ ? args_.stagger * seat_.group : 0)); is_first_ = false; }
+    const Item item = rings_.steps[0].item;
+    entry_ = item.entry, head_ = item.head, tile_ = item.first_tile + seat_.group;
     const Side& side = args_.own_side();
     const TokenStatistics& statistics = own_statistics();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int at = seat_.row(row);
-      text_id_[row] = side.text_ids[(int64_t{entry_} * side.tiles + tile_) * kTile + at];
+      text_id_[row] = tile_ < side.tiles
+                          ? side.text_ids[(int64_t{entry_} * side.tiles + tile_) * kTile + at]
+                          : 0;
       hash_[row] = problem_.seeds ? statistics.hash[at] : 0;
     }
-    far_edge_ = -1;
-    next_step();
+    far_edge_ = carried_for_ = -1;
+    if (step_.kind == Step::kEmpty) rings_.steps.release();
+    return true;
   }
 
   __device__ const TokenStatistics& own_statistics() const {
-    return *statistics_of(problem_, args_.own_side(), entry_, head_, tile_);
+    return *statistics_of(problem_, args_.own_side(), entry_, head_,
+                          min(tile_, args_.own_side().tiles - 1));
   }
 
   __device__ const TokenStatistics& other_statistics() const { return rings_.steps[0].statistics; }
@@ -62,15 +80,14 @@ class Consumer {
   template <class Own>
   __device__ __forceinline__ void compute_scores(Accumulator& scores, const Own& own,
                                                  SharedTile other) {
-    if (step_.kind == Step::kNear) {
-      near_bias(scores, own, other);
-    } else {
-      far_bias(scores);
-    }
+    if (step_.kind == Step::kNear) return near_scores(scores, own, other);
+    far_bias(scores);
     Engine::template multiply_transposed<T, kPanels>(scores, own, other, true);
+    Engine::await(scores);
   }
 
-  __device__ bool is_masked() const { return step_.masked_groups >> seat_.group & 1; }
+  __device__ bool is_active() const { return step_.group_flags & Step::kActive << seat_.group; }
+  __device__ bool is_masked() const { return step_.group_flags & Step::kMasked << seat_.group; }
 
   // Replaces the elements whose two tokens are not of one text. They may hold NaN.
   __device__ __forceinline__ void mask(Accumulator& tile, float filler) const {
@@ -178,9 +195,10 @@ class Consumer {
   int entry_, head_, tile_;
 
  private:
-  // Both position terms: each side's tokens times its table's window, read back along diagonals.
+  // A position term is one side's tokens times its table's window, read back along diagonals.
   template <class Own>
-  __device__ __forceinline__ void near_bias(Accumulator& bias, const Own& own, SharedTile other) {
+  __device__ __forceinline__ void near_scores(Accumulator& scores, const Own& own,
+                                              SharedTile other) {
     // float16 has too little range for unscaled scores.
     constexpr bool kIsScaled = std::is_same_v<T, half>;
     const float shrink = kIsScaled ? fminf(1, problem_.scale) : 1,
@@ -196,15 +214,8 @@ class Consumer {
     const auto carried = [&](int part) { return carried_.parts[part]; };
 
     Accumulator first, second;
-    if constexpr (Engine::kStagesTables) {
-      if (!step_.continues_run) {
-#pragma unroll
-        for (int i = 0; i < C::kGroups; ++i) rings_.tables.wait(i);
-      }
-      rings_.tables.wait(C::kGroups);
-    }
     // The own tokens stay, so one step's upper product is the next step's lower one.
-    if (!step_.continues_run) {
+    if (carried_for_ != step_.tile) {
       start(first, own, table_block<C::kOwn>(kLower, ahead));
       Engine::await(first);
       carried_ = round_tile<T>(first, shrink);
@@ -218,15 +229,27 @@ class Consumer {
     start(first, own, table_block<C::kOwn>(kUpper, ahead));
     Engine::template await<1>(second);
     other_band.store<kUpper>(seat_, rounded(second));
-    Engine::await(first);
+    constexpr bool kLate = C::kSizes.x & 1 || C::kPass != kForward;
+    if (!kLate) start(scores, own, other);
+    Engine::template await<kLate ? 0 : 1>(first);
     carried_ = round_tile<T>(first, shrink);
+    carried_for_ = step_.tile + 1;
     own_band.store<kUpper>(seat_, carried);
     seat_.sync_group();
 
+    Accumulator bias;
     bias.each([&](float& element, int row, int column) {
-      element = grow * (unpack<T>(own_band.by_row(seat_, row, column)).x +
-                        unpack<T>(other_band.by_column(seat_, row, column)).x);
+      element = unpack<T>(own_band.by_row(seat_, row, column)).x +
+                unpack<T>(other_band.by_column(seat_, row, column)).x;
     });
+    if constexpr (kLate) {
+      scores.each([&](float& score, int row, int column) { score = grow * bias.at(row, column); });
+      Engine::template multiply_transposed<T, kPanels>(scores, own, other, true);
+      Engine::await(scores);
+      return;
+    }
+    Engine::await(scores);
+    scores.each([&](float& score, int row, int column) { score += grow * bias.at(row, column); });
   }
 
   // Beyond the tables' reach, each term is one number a token.
@@ -241,7 +264,9 @@ class Consumer {
         [&](float& element, int row, float other) { element = own_far_bias_[row] + other; });
   }
 
+  bool is_first_ = true;
   Fragments carried_;
+  int carried_for_;  // the tile whose lower product `carried_` is
   int32_t text_id_[2];
   uint32_t hash_[2];
   int far_edge_;
@@ -257,10 +282,12 @@ __global__ __launch_bounds__(C::kThreads, C::kSizes.blocks_per_multiprocessor) v
   shared.init();
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4 * C::kGroups) {
-    if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if constexpr (C::kGroups > 1)
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::kConsumerRegisters));
     Worker(arguments, shared).run();
   } else {
-    if constexpr (C::kGroups > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if constexpr (C::kGroups > 1)
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::kProducerRegisters));
     if (warp == 4 * C::kGroups) Producer<C>(arguments, shared).run();
   }
 }
@@ -271,8 +298,9 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   static_assert(sizeof(Shared<C>) <= kSharedLimit,
                 "the smallest GPU of this engine has less shared memory");
   const Problem& problem = arguments.problem;
-  arguments.items =
-      problem.entries.size() * problem.heads * (problem.sides[C::kOwn].tiles / C::kGroups);
+  arguments.stagger = tune("STAG", 0);
+  arguments.items_in_row = ceil_div(problem.sides[C::kOwn].tiles, C::kGroups);
+  arguments.items = problem.entries.size() * problem.heads * arguments.items_in_row;
   // For sums that repeat, a block stays with one head and each warpgroup with one copy.
   const int copies = arguments.gradients.copies;
   const int blocks = copies > 1 ? problem.heads * (copies / C::kGroups)

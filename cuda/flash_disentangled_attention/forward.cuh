@@ -1,6 +1,8 @@
 // The forward pass: a warpgroup owns 64 queries, and takes a running softmax over the keys.
 #pragma once
 
+#include <functional>
+
 #include "flash_disentangled_attention/consumer.cuh"
 
 namespace jaxops::flash {
@@ -15,59 +17,68 @@ class Forward : Consumer<C> {
   __device__ Forward(const Arguments<C>& arguments, Shared<C>& shared) : Base(arguments, shared) {}
 
   __device__ __forceinline__ void run() {
-    while (step_.kind == Step::kItem) {
-      this->begin_item();
+    while (this->begin_item()) {
       Rows out = {};
-      top_ = {-INFINITY, -INFINITY}, sum_ = {};
-      if (step_.is_tile()) attend_to_keys(out);
+      origin_ = {kNoScore, kNoScore}, sum_ = {};
+      if (step_.kind != Step::kEmpty) {
+        const RegisterTile<C::kPanels> queries(rings_.own[0][seat_.group][0].tile(), seat_.warp);
+        rings_.own.release();
+        this->for_each_step([&] {
+          if (this->is_active()) {
+            take_step(out, queries);
+          } else {
+            release_keys();
+          }
+          rings_.other.release();
+        });
+      }
       finish_item(out);
     }
   }
 
  private:
-  __device__ __forceinline__ void attend_to_keys(Rows& out) {
-    const RegisterTile<C::kPanels> queries(rings_.own.wait()[seat_.group][0].tile(), seat_.warp);
-    rings_.own.release();
-    do {
-      const bool is_near = step_.kind == Step::kNear;
-      Accumulator scores;
-      this->compute_scores(scores, queries, rings_.other.wait().tile());
-      Engine::await(scores);
-      rings_.other.release();
-      if (is_near) this->release_tables(1);
+  static constexpr float kNoScore = -1e30f;  // finite, so that a masked score less it is not NaN
 
-      if (this->is_masked()) this->mask(scores, -INFINITY);
-      to_weights(scores, out);
-      if (problem_.seeds) this->drop(scores);
-      this->accumulate(out, round_tile<T>(scores), rings_.other.wait().tile());
-      this->await(out);
-      rings_.other.release();
-
-      this->next_step();
-      if (is_near && !step_.continues_run) this->release_tables(C::kGroups);
-    } while (step_.is_tile());
+  __device__ __forceinline__ void take_step(Rows& out, const RegisterTile<C::kPanels>& queries) {
+    Accumulator scores;
+    this->compute_scores(scores, queries, rings_.other[0].tile());
+    release_keys();
+    if (this->is_masked()) this->mask(scores, -INFINITY);
+    to_weights(scores, out);
+    if (problem_.seeds) this->drop(scores);
+    this->accumulate(out, round_tile<T>(scores), rings_.other[0].tile());
+    this->await(out);
   }
 
-  // Turns scores into weights relative to the largest score so far, and rescales what came before.
-  __device__ __forceinline__ void to_weights(Accumulator& scores, Rows& out) {
+  __device__ __forceinline__ void release_keys() {
+    rings_.other.release();
+    if (step_.kind != Step::kNear) return;
+    this->release_tables(1);
+    if (step_.flags & Step::kEndsRun) this->release_tables(C::kGroups);
+  }
+
+  __device__ __forceinline__ float weight(float score, float origin) const {
     const float scale = problem_.scale * kLog2E;
-    Floats<2> largest{-INFINITY, -INFINITY}, origin, shrink;
-    scores.each([&](float score, int row, int) { largest[row] = fmaxf(largest[row], score); });
+    // The second form is one instruction less. Its rounding shows only in float16, at huge scores.
+    return fast_exp2(std::is_same_v<T, half> ? (score - origin) * scale : fmaf(score, scale, -origin * scale));
+  }
+
+  // Turns scores into weights relative to `origin_`. That follows the largest score only when it
+  // has fallen far behind, so most steps need not rescale what came before.
+  __device__ __forceinline__ void to_weights(Accumulator& scores, Rows& out) {
+    constexpr float kSlack = 5;  // weights stay below e^5, which float16 holds
+    const auto largest = generate<2>([&](int row) { return scores.fold(row, [](float a, float b) { return fmaxf(a, b); }); });
+    const float lead = fmaxf(largest[0] - origin_[0], largest[1] - origin_[1]);
+    if (__any_sync(kWholeWarp, lead * problem_.scale > kSlack)) {
+      const auto origin = generate<2>([&](int row) { return fmaxf(origin_[row], quad_max(largest[row])); });
+      const auto shrink = generate<2>([&](int row) { return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]); });
+      origin_ = origin;
+      sum_ = sum_ * shrink;
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const float top = fmaxf(top_[row], quad_max(largest[row]) * scale);
-      origin[row] = top == -INFINITY ? 0 : top;
-      shrink[row] = fast_exp2(top_[row] - origin[row]);
-      top_[row] = top;
-      sum_[row] *= shrink[row];
+      for (Accumulator& panel : out) panel.each([&](float& element, int row, int) { element *= shrink[row]; });
     }
-    scores.each([&](float& score, int row, int) {
-      score = fast_exp2(score * scale - origin[row]);
-      sum_[row] += score;
-    });
-#pragma unroll
-    for (Accumulator& panel : out)
-      panel.each([&](float& element, int row, int) { element *= shrink[row]; });
+    scores.each([&](float& score, int row, int) { score = weight(score, origin_[row]); });
+    sum_ = sum_ + generate<2>([&](int row) { return scores.fold(row, std::plus<float>()); });
   }
 
   __device__ __forceinline__ void finish_item(Rows& out) {
@@ -80,26 +91,33 @@ class Forward : Consumer<C> {
       const int query = this->tile_ * kTile + seat_.row(row);
       if (seat_.first_column() == 0 && query < length) {
         problem_.lse[(int64_t{this->entry_} * length + query) * problem_.heads + this->head_] =
-            (top_[row] + __log2f(sum)) * (1 / kLog2E);
+            origin_[row] * problem_.scale + __logf(sum);
       }
     }
     this->write(problem_.out, out, factors);
   }
 
-  // For each of the thread's rows: the largest score in units of log 2, and its share of the sum.
-  Floats<2> top_, sum_;
+  // For each of the thread's rows: the score whose weight is 1, and its share of the weights' sum.
+  Floats<2> origin_, sum_;
 };
 
 template <class Engine>
 void forward(const Problem& problem, cudaStream_t stream) {
   const Side &queries = problem.sides[kQueries], &keys = problem.sides[kKeys];
   with_tile_type(problem, [&]<class T, int kPanels>() {
-    using C = Config<Engine, T, kPanels, kForward>;
-    launch_pass<C, Forward<C>>(
-        {.own = {{problem, queries.tokens, queries.length}},
-         .other = {{problem, keys.tokens, keys.length}, {problem, problem.values, keys.length}},
-         .problem = problem},
-        stream);
+    const auto run = [&]<class C>() {
+      launch_pass<C, Forward<C>>(
+          {.own = {{problem, queries.tokens, queries.length}},
+           .other = {{problem, keys.tokens, keys.length}, {problem, problem.values, keys.length}},
+           .problem = problem},
+          stream);
+    };
+    if constexpr (Engine::kStagesTables && kPanels == 1 && !std::is_same_v<T, half>) {
+      if (tune("G", 0) == 1) return run.template operator()<Config<Engine, T, kPanels, kForward, Sizes{2, 8, 6, 4, 1, 1}>>();
+      if (tune("G", 0) == 2) return run.template operator()<Config<Engine, T, kPanels, kForward, Sizes{3, 6, 5, 4}>>();
+      if (tune("G", 0) == 3) return run.template operator()<Config<Engine, T, kPanels, kForward, Sizes{3, 6, 5, 4, 1, 3}>>();
+    }
+    run.template operator()<Config<Engine, T, kPanels, kForward>>();
   });
 }
 

@@ -26,7 +26,8 @@ struct Distances {
     };
     constexpr int64_t kOutOfReach = 1 << 29;
     centre = max(-kOutOfReach, min(kOutOfReach, int64_t{offset(side)} - offset(opposite(side))));
-    first_block = max((centre >> 6) - problem.block_radius(), -problem.sides[side].tiles);
+    first_block =
+        max((centre >> 6) - problem.block_radius(), 1 - kMaxGroups - problem.sides[side].tiles);
   }
 
   __device__ int slot(const Problem& problem, int x) const {

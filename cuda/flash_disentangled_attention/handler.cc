@@ -45,7 +45,7 @@ const SideNames kNames[] = {{"q", "pos_k", "q_offset", "query_mask"},
 Side read_side(const Call& call, const Problem& problem, SideIndex index, Dtype dtype) {
   const SideNames& names = kNames[index];
   const Batch& entries = problem.entries;
-  const int length = length_of(call[names.tokens]), tiles = 2 * ceil_div(length, 2 * kTile);
+  const int length = length_of(call[names.tokens]), tiles = ceil_div(length, kTile);
   const int64_t before = index == kKeys ? entries.size() * problem.sides[kQueries].tiles : 0;
   const int64_t count = entries.size() * tiles;
   const int64_t expanded = entries.groups * problem.heads * problem.blocks * problem.block_size();

@@ -19,16 +19,18 @@ struct Sizes {
   int table_slots;  // pairs of blocks, one of each table
   int step_slots;
   int blocks_per_multiprocessor = 1;
+  int x = 0;
 };
 
 constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
-  if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 6, 6, 6} : Sizes{2, 3, 3, 3};
+  if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 8, 6, 4} : Sizes{2, 3, 3, 3};
   if (is_hopper) return panels == 1 ? Sizes{2, 6, 4, 4} : Sizes{1, 4, 3, 2};
   if (pass == kForward) return panels == 1 ? Sizes{1, 4, 0, 3, 2} : Sizes{1, 3, 0, 3};
   return panels == 1 ? Sizes{1, 4, 0, 3} : Sizes{1, 2, 0, 2};
 }
 
-template <class Engine_, class T_, int kPanels_, Pass kPass_>
+template <class Engine_, class T_, int kPanels_, Pass kPass_,
+          Sizes kSizes_ = sizes_for(Engine_::kStagesTables, kPass_, kPanels_)>
 struct Config {
   using Engine = Engine_;
   using T = T_;
@@ -36,31 +38,42 @@ struct Config {
   static constexpr Pass kPass = kPass_;
   static constexpr SideIndex kOwn = kPass == kKeyGradients ? kKeys : kQueries,
                              kOther = opposite(kOwn);
-  static constexpr Sizes kSizes = sizes_for(Engine::kStagesTables, kPass, kPanels);
+  static constexpr Sizes kSizes = kSizes_;
   static constexpr int kGroups = kSizes.groups;
   // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
   static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
-  // Two warpgroups need the registers of a whole third one, of which one warp produces.
+  // Several warpgroups need most of the registers of one more, of which one warp produces.
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 224 : kSizes.x & 2 ? 152 : 160;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 56 : kSizes.x & 2 ? 56 : 32;
   static constexpr int kThreads =
       kGroups * kGroupThreads + (kGroups > 1 ? kGroupThreads : kWarpSize);
 };
 
-struct alignas(16) Step {
-  enum Kind : uint8_t { kFarBefore = kBefore, kFarAfter = kAfter, kNear, kItem, kStop };
-  Kind kind;
-  bool continues_run;     // for kNear: the step before was the tile before, and near too
-  uint8_t masked_groups;  // a bit for each warpgroup that must compare text ids
-  int tile;               // for kItem the first own tile, and otherwise the other side's
-  int entry, head;
+struct alignas(16) Item {
+  int first_tile, entry, head;
+};
 
-  __device__ bool is_tile() const { return kind <= kNear; }
+struct alignas(16) Step {
+  // kEmpty stands for an item that meets no tile.
+  enum Kind { kFarBefore = kBefore, kFarAfter = kAfter, kNear, kEmpty, kStop };
+  // A run is a sequence of near steps over neighbouring tiles.
+  enum Flag { kStartsRun = 1, kEndsRun = 2, kEndsItem = 4 };
+  // Shifted by a warpgroup's index: it may share a text with the tile; it must compare text ids.
+  enum GroupFlag { kActive = 1, kMasked = 1 << kMaxGroups };
+
+  Kind kind;
+  int tile;  // of the other side
+  int flags, group_flags;
 };
 
 // A step, with what it needs to know about the other side's tokens.
 struct StepSlot {
   Step step;
+  Item item;
   int32_t text_ids[kTile];
   TokenStatistics statistics;
+  // Completes when all that the step reads has arrived, in every ring: consumers wait once a step.
+  Barrier ready;
 };
 
 template <class C>
@@ -69,7 +82,8 @@ struct Arguments {
   Source own[C::kOwnArrays], other[2];
   Problem problem;
   Gradients gradients;
-  int items;
+  int stagger;
+  int items, items_in_row;  // the latter of one entry and head
 
   __device__ const Side& own_side() const { return problem.sides[C::kOwn]; }
   __device__ const Side& other_side() const { return problem.sides[C::kOther]; }
@@ -110,18 +124,19 @@ struct Shared {
   Band own_bands[C::kGroups], other_bands[C::kGroups];
   std::conditional_t<C::kPass == kForward, Nothing, GradientBand> gradient_bands[C::kGroups];
   StepSlot steps[C::kSizes.step_slots];
-  RingBarriers<1> own_barriers;
-  RingBarriers<C::kSizes.other_slots> other_barriers;
-  RingBarriers<kTableSlots> table_barriers;
-  RingBarriers<C::kSizes.step_slots> step_barriers;
+  Barriers<1> own_barriers;
+  Barriers<C::kSizes.other_slots> other_barriers;
+  Barriers<kTableSlots> table_barriers;
+  Barriers<C::kSizes.step_slots> step_barriers;
 
   __device__ void init() {
     if (threadIdx.x == 0) {
-      constexpr int kArrivals = C::Engine::kProducerArrivals, kWarps = 4 * C::kGroups;
-      own_barriers.init(kArrivals, kWarps);
-      other_barriers.init(kArrivals, kWarps);
-      table_barriers.init(kArrivals, kWarps);
-      step_barriers.init(kArrivals, kWarps);
+      constexpr int kWarps = 4 * C::kGroups;
+      own_barriers.init(kWarps);
+      other_barriers.init(kWarps);
+      table_barriers.init(kWarps);
+      step_barriers.init(kWarps);
+      for (StepSlot& slot : steps) slot.ready.init(C::Engine::kProducerArrivals);
       C::Engine::publish_barriers();
     }
     __syncthreads();

@@ -88,98 +88,134 @@ __device__ uint32_t position_hash(uint32_t position, const uint32_t* seeds) {
   return mix(mix(position + seeds[0]) ^ seeds[1]) | 1;
 }
 
-__device__ bool has_far_tiles(const Problem& problem, const Distances& of_queries) {
-  return !problem.has_tables() || of_queries.is_far_before(1 - problem.sides[kQueries].tiles) ||
-         of_queries.is_far_after(problem.sides[kKeys].tiles - 1);
+// Sums two quantities along each row of a tile, eight lanes a row. `fetch_chunk(offset)` starts a
+// load, `terms(channel)(chunk)` gives that chunk's share, and `use(row, sums)` runs in one lane.
+template <class Fetch, class Terms, class Use>
+__device__ __forceinline__ void sum_rows(const Problem& problem, int rows, Fetch fetch_chunk,
+                                         Terms terms, Use use) {
+  constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes, kInFlight = 4;
+  const int lane = threadIdx.x % kWarpSize, stride = problem.heads * problem.head_dim;
+#pragma unroll 1
+  for (int first = lane / kLanes; first < kTile; first += kInFlight * kRowsAtOnce) {
+    Floats<2> sums[kInFlight] = {};
+#pragma unroll 1
+    for (int channel = lane % kLanes * kChunk; channel < problem.head_dim; channel += kTile) {
+      // Rows past the end repeat the last one. Every pass masks them.
+      const auto offset = [&](int n) {
+        return min(first + n * kRowsAtOnce, rows - 1) * stride + channel;
+      };
+      decltype(fetch_chunk(0)) chunks[kInFlight];
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) chunks[n] = fetch_chunk(offset(n));
+      const auto of_chunk = terms(channel);
+#pragma unroll
+      for (int n = 0; n < kInFlight; ++n) sums[n] = sums[n] + of_chunk(chunks[n]);
+    }
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      const auto sum = generate<2>([&](int i) { return warp_sum(sums[n][i], kLanes); });
+      if (lane % kLanes == 0) use(first + n * kRowsAtOnce, sum);
+    }
+  }
 }
 
-// Fills in what is needed of one tile's statistics, with four lanes a token.
-template <class T>
+// A warp fills in what is needed of one tile's statistics.
+template <class T, bool kIsBackward>
 __device__ void describe_tile(const Problem& problem, const Gradients& gradients, unsigned job) {
-  constexpr int kLanes = kThreads / kTile;
   const unsigned query_tiles = problem.sides[kQueries].tiles,
                  tiles = query_tiles + problem.sides[kKeys].tiles;
   const int head = job % problem.heads, either_tile = job / problem.heads % tiles;
-  const int64_t entry = job / problem.heads / tiles, group = problem.entries.group_of(entry);
+  const int64_t entry = job / problem.heads / tiles;
+  if (entry >= problem.entries.size()) return;
+  const int64_t group = problem.entries.group_of(entry);
   const SideIndex index = either_tile < query_tiles ? kQueries : kKeys;
   const Side& side = problem.sides[index];
-  const int tile = either_tile - (index == kQueries ? 0 : query_tiles);
-  const int row = threadIdx.x / kLanes, token = tile * kTile + row;
-  const bool exists = token < side.length, writes = threadIdx.x % kLanes == 0;
-  const int64_t start = row_index(problem, side.length, entry, token, head);
+  const int tile = either_tile - (index == kQueries ? 0 : query_tiles), first_token = tile * kTile;
+  const int rows = side.length - first_token, lane = threadIdx.x % kWarpSize;
+  const int64_t corner = row_index(problem, side.length, entry, first_token, head);
   TokenStatistics& to = *statistics_of(problem, side, entry, head, tile);
-  // The sum of `term(channel)` over a token's row.
-  const auto row_sum = [&](bool wanted, auto term) {
-    Floats<2> sum{};
-#pragma unroll 2
-    for (int channel = threadIdx.x % kLanes * kChunk; wanted && channel < problem.head_dim;
-         channel += kLanes * kChunk) {
-      sum = sum + term(channel);
-    }
-    return generate<2>([&](int i) { return warp_sum(sum[i], kLanes); });
-  };
 
-  if (has_far_tiles(problem, Distances(problem, kQueries, group))) {
-    const Distances distances(problem, index, group);
+  const Distances distances(problem, index, group);
+  const bool has_far_tiles = !problem.has_tables() || distances.is_far_before(1 - side.tiles) ||
+                             distances.is_far_after(problem.sides[opposite(index)].tiles - 1);
+  if (has_far_tiles && side.table) {
     const auto last_row = [&](Edge edge) {
       return side.table.of(group).as<T>() +
              row_index(problem, 0, 0, distances.edge_slot(problem, edge), head);
     };
-    const T *before = last_row(kBefore), *after = last_row(kAfter);
-    const auto bias = row_sum(exists && side.table, [&](int channel) {
-      const auto values = fetch<kChunk>(side.tokens.as<T>() + start + channel).floats();
-      return Floats<2>{total(values * fetch<kChunk>(before + channel).floats()),
-                       total(values * fetch<kChunk>(after + channel).floats())};
-    });
-    if (writes) to.far_bias[kBefore][row] = bias[0], to.far_bias[kAfter][row] = bias[1];
+    const T *tokens = side.tokens.as<T>() + corner, *before = last_row(kBefore),
+            *after = last_row(kAfter);
+    sum_rows(
+        problem, rows, [&](int offset) { return fetch<kChunk>(tokens + offset); },
+        [&](int channel) {
+          return [a = fetch<kChunk>(before + channel).floats(),
+                  b = fetch<kChunk>(after + channel).floats()](const auto& chunk) {
+            return Floats<2>{total(chunk.floats() * a), total(chunk.floats() * b)};
+          };
+        },
+        [&](int row, Floats<2> bias) {
+          to.far_bias[kBefore][row] = bias[0], to.far_bias[kAfter][row] = bias[1];
+        });
   }
-  if (problem.seeds && writes) {
-    const uint32_t position = uint32_t(*side.offset.of(group).as<int32_t>()) + token;
-    to.hash[row] =
-        position_hash(position, problem.seeds + (entry * problem.heads + head) * 4 + 2 * index);
+  const bool has_cotangent = kIsBackward && index == kQueries;
+  if (has_cotangent) {
+    struct Chunks {
+      AnyRaw<kChunk> d_out, out;
+      int offset;
+    };
+    sum_rows(
+        problem, rows,
+        [&](int offset) {
+          return Chunks{fetch<kChunk>(gradients.d_out, corner + offset),
+                        fetch<kChunk>(problem.out, corner + offset), offset};
+        },
+        [&](int) {
+          return [&](const Chunks& chunks) {
+            // The same rounded d_out as the tensor cores get, so that each row of dS sums to zero.
+            Raw<T, kChunk> d_out;
+            store(reinterpret_cast<T*>(&d_out), chunks.d_out.floats());
+            if (gradients.d_out.dtype == Dtype::kFloat32) {
+              store(gradients.rounded_d_out.as<T>() + corner + chunks.offset, d_out.floats());
+            }
+            return Floats<2>{total(d_out.floats() * chunks.out.floats())};
+          };
+        },
+        [&](int row, Floats<2> dot) { to.baseline[row] = dot[0]; });
+    __syncwarp();
   }
-  if (gradients.d_out && index == kQueries) {
-    const float dot = row_sum(exists, [&](int channel) {
-      // The same rounded d_out as the tensor cores get, so that each row of dS sums to zero.
-      Raw<T, kChunk> d_out;
-      store(reinterpret_cast<T*>(&d_out), fetch<kChunk>(gradients.d_out, start + channel).floats());
-      if (gradients.d_out.dtype == Dtype::kFloat32) {
-        store(gradients.rounded_d_out.as<T>() + start + channel, d_out.floats());
-      }
-      return Floats<2>{
-          total(d_out.floats() * fetch<kChunk>(problem.out, start + channel).floats())};
-    })[0];
-    const int64_t query = (entry * side.length + token) * problem.heads + head;
-    if (writes) {
-      to.lse_log2[row] = exists ? problem.lse[query] * kLog2E : 0;
-      to.baseline[row] = dot - (exists && gradients.d_lse ? gradients.d_lse[query] : 0);
+  for (int row = lane; row < kTile; row += kWarpSize) {
+    if (has_far_tiles && !side.table) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
+    if (problem.seeds) {
+      const uint32_t position = uint32_t(*side.offset.of(group).as<int32_t>()) + first_token + row;
+      to.hash[row] =
+          position_hash(position, problem.seeds + (entry * problem.heads + head) * 4 + 2 * index);
+    }
+    if (has_cotangent) {
+      const int64_t query =
+          (entry * side.length + first_token + min(row, rows - 1)) * problem.heads + head;
+      to.lse_log2[row] = problem.lse[query] * kLog2E;
+      if (gradients.d_lse) to.baseline[row] -= gradients.d_lse[query];
     }
   }
 }
 
-// How many blocks do each kind of job. Statistics are often not needed, which only the device can
-// tell when offsets are traced, so a bounded number of blocks share those.
+// How many blocks do each kind of job. The longest jobs come first.
 struct Jobs {
-  unsigned expand, summarise, describe, described_tiles;
+  unsigned describe, expand, summarise;
 };
 
-template <class T>
-__global__ __launch_bounds__(kThreads) void run_jobs(const __grid_constant__ Problem problem,
-                                                     const __grid_constant__ Gradients gradients,
-                                                     Jobs jobs) {
+template <class T, bool kIsBackward>
+__global__ __launch_bounds__(kThreads, kIsBackward ? 2 : 4) void run_jobs(
+    const __grid_constant__ Problem problem, const __grid_constant__ Gradients gradients,
+    Jobs jobs) {
   unsigned job = blockIdx.x;
+  const unsigned warp = threadIdx.x / kWarpSize;
   if (job == 0 && threadIdx.x < 2) *problem.sides[threadIdx.x].work_counter = 0;
+  if (job < jobs.describe)
+    return describe_tile<T, kIsBackward>(problem, gradients, job * kWarps + warp);
+  job -= jobs.describe;
   if (job < jobs.expand) return expand_block<T>(problem, gradients, job);
-  job -= jobs.expand;
-  if (job < jobs.summarise)
-    return summarise_tile(problem, int64_t{job} * kWarps + threadIdx.x / kWarpSize);
-  if (!gradients.d_out && !problem.seeds && problem.entries.groups == 1 &&
-      !has_far_tiles(problem, Distances(problem, kQueries, 0))) {
-    return;
-  }
-  for (job -= jobs.summarise; job < jobs.described_tiles; job += jobs.describe) {
-    describe_tile<T>(problem, gradients, job);
-  }
+  summarise_tile(problem, (job - jobs.expand) * kWarps + warp);
 }
 
 }  // namespace
@@ -188,14 +224,13 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
   const int64_t tiles = problem.entries.size() * (problem.sides[0].tiles + problem.sides[1].tiles);
   require(tiles * problem.heads < 1 << 30, "q and k have too many tiles: ", tiles * problem.heads);
   const int64_t expand = problem.entries.groups * problem.heads * (problem.blocks + 1) * 2;
-  const Jobs jobs{
-      .expand = problem.has_tables() ? unsigned(expand) : 0,
-      .summarise = unsigned(ceil_div(tiles, kWarps)),
-      .describe = unsigned(std::min<int64_t>(tiles * problem.heads, 8 * multiprocessors())),
-      .described_tiles = unsigned(tiles * problem.heads)};
+  const Jobs jobs{.describe = unsigned(ceil_div(tiles * problem.heads, kWarps)),
+                  .expand = problem.has_tables() ? unsigned(expand) : 0,
+                  .summarise = unsigned(ceil_div(tiles, kWarps))};
   with_half_type(problem.values.dtype, [&]<class T>() {
-    launch(run_jobs<T>, {int64_t{jobs.expand} + jobs.summarise + jobs.describe, kThreads}, stream,
-           problem, gradients ? *gradients : Gradients{}, jobs);
+    launch(gradients ? run_jobs<T, true> : run_jobs<T, false>,
+           {int64_t{jobs.describe} + jobs.expand + jobs.summarise, kThreads}, stream, problem,
+           gradients ? *gradients : Gradients{}, jobs);
   });
 }
 

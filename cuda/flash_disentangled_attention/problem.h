@@ -13,6 +13,7 @@ namespace jaxops::flash {
 
 constexpr int kTile = 64;  // tokens in a tile, and distances in a block of a table
 constexpr int kPanelSize = kTile * kTile;
+constexpr int kMaxGroups = 3;  // own tiles in a block; the last block's may lie past the end
 constexpr int kMaxLength = 1 << 28;
 constexpr int kMaxReach = 1 << 22;
 
@@ -38,7 +39,7 @@ struct alignas(16) TokenStatistics {
 struct Side {
   Array tokens;  // q or k, [entries, length, heads, head_dim]
   int length;
-  int tiles;  // rounded up to an even number
+  int tiles;
   // The table that these tokens are multiplied by: pos_k for queries, and pos_q for keys.
   Weight table;
   Weight offset;
@@ -74,9 +75,9 @@ struct Problem {
   __host__ __device__ int panels() const { return ceil_div(head_dim, kTile); }
   __host__ __device__ int block_size() const { return panels() * kPanelSize; }
   // How many blocks either side of distance 0 a near tile can touch.
-  __host__ __device__ int block_radius() const { return ceil_div(reach, kTile) + 3; }
+  __host__ __device__ int block_radius() const { return ceil_div(reach, kTile) + kMaxGroups + 1; }
   int needed_blocks() const {
-    return std::min(2 * block_radius() + 1, sides[0].tiles + sides[1].tiles);
+    return std::min(2 * block_radius() + 1, sides[0].tiles + sides[1].tiles + 2 * (kMaxGroups - 1));
   }
 };
 

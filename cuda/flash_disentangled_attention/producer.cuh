@@ -15,17 +15,14 @@ class Producer {
       : args_(arguments), problem_(arguments.problem), rings_(shared) {}
 
   __device__ __forceinline__ void run() {
-    for (int item = blockIdx.x; item < args_.items; item = next_item(item)) {
+    for (int index = blockIdx.x; index < args_.items; index = next_item(index)) {
       // Heads vary fastest: their rows are neighbours in memory, and their tables' sums are apart.
-      const int own_blocks = args_.own_side().tiles / C::kGroups;
-      item_ = {.kind = Step::kItem,
-               .tile = item / problem_.heads % own_blocks * C::kGroups,
-               .entry = item / problem_.heads / own_blocks,
-               .head = item % problem_.heads};
-      announce(item_);
+      item_ = {.first_tile = index / problem_.heads % args_.items_in_row * C::kGroups,
+               .entry = index / problem_.heads / args_.items_in_row,
+               .head = index % problem_.heads};
       feed_item();
     }
-    announce({.kind = Step::kStop});
+    Engine::finish(announce({.kind = Step::kStop}, 0).ready);
     // A warp's cp.async operations must not outlive it.
     if constexpr (!Engine::kStagesTables) asm volatile("cp.async.wait_all;" ::: "memory");
   }
@@ -42,109 +39,108 @@ class Producer {
   __device__ __forceinline__ void feed_item() {
     const int64_t group = problem_.entries.group_of(item_.entry);
     const Distances own(problem_, C::kOwn, group), other(problem_, C::kOther, group);
-    const int tiles = args_.other_side().tiles;
-    bool is_first = true;
-    int run_continues_at = -1;
-    // Each lane looks at one of the other side's tiles.
-    for (int first = 0; first < tiles; first += kWarpSize) {
-      const Overlap overlap = first + lane() < tiles ? overlap_with(first + lane()) : Overlap{};
-      for (unsigned left = __ballot_sync(kWholeWarp, overlap.any); left; left &= left - 1) {
-        const int index = __ffs(left) - 1, tile = first + index, ahead = tile - item_.tile;
-        const Step::Kind kind = !problem_.has_tables() || own.is_far_before(ahead)
-                                    ? Step::kFarBefore
-                                : own.is_far_after(ahead - C::kGroups + 1) ? Step::kFarAfter
-                                                                           : Step::kNear;
-        const bool continues_run = kind == Step::kNear && tile == run_continues_at;
-        const uint8_t masked_groups = __shfl_sync(kWholeWarp, overlap.masked_groups, index);
-        announce({kind, continues_run, masked_groups, tile, item_.entry, item_.head});
-        if (is_first) copy_own_tiles();
-        is_first = false;
-        copy_other_tile(0, tile);
-        if (kind == Step::kNear) {
-          run_continues_at = tile + 1;
-          // The window of kGroups + 1 blocks slides by one a tile, up one table and down the other.
-          for (int back = continues_run ? 0 : C::kGroups; back >= 0; --back) {
-            copy_table_blocks(
-                args_.table_block(C::kOwn, own, group, item_.head, ahead - back),
-                args_.table_block(C::kOther, other, group, item_.head, back - ahead - 1));
-          }
-        }
-        copy_other_tile(1, tile);
+    const Tables tables{args_.table_block(C::kOwn, own, group, item_.head, 0),
+                        args_.table_block(C::kOther, other, group, item_.head, 0)};
+    scanned_ = pending_ = 0;
+    Step step = next_step(own);
+    if (step.kind == Step::kEmpty) return Engine::finish(announce(step, 0).ready);
+    step.flags = Step::kStartsRun;
+    for (bool is_first = true; step.kind != Step::kEmpty; is_first = false) {
+      Step next = next_step(own);
+      if (next.kind != step.kind || next.tile != step.tile + 1) {
+        step.flags |= Step::kEndsRun | (next.kind == Step::kEmpty ? Step::kEndsItem : 0);
+        next.flags = Step::kStartsRun;
       }
+      feed_step(step, is_first, tables);
+      step = next;
     }
   }
 
-  struct Overlap {
-    bool any;
-    int masked_groups;
-  };
+  // The next of the other side's tiles that the item needs. Each lane looks at one tile of 32.
+  __device__ __forceinline__ Step next_step(const Distances& own) {
+    const int tiles = args_.other_side().tiles;
+    for (; !pending_ && scanned_ < tiles; scanned_ += kWarpSize) {
+      lane_flags_ = scanned_ + lane() < tiles ? group_flags(scanned_ + lane()) : 0;
+      pending_ = __ballot_sync(kWholeWarp, lane_flags_ % Step::kMasked != 0);
+    }
+    if (!pending_) return {.kind = Step::kEmpty};
+    const int index = __ffs(pending_) - 1, tile = scanned_ - kWarpSize + index;
+    pending_ &= pending_ - 1;
+    const int ahead = tile - item_.first_tile;
+    const Step::Kind kind = !problem_.has_tables() || own.is_far_before(ahead) ? Step::kFarBefore
+                            : own.is_far_after(ahead - C::kGroups + 1)         ? Step::kFarAfter
+                                                                               : Step::kNear;
+    return {.kind = kind, .tile = tile, .group_flags = __shfl_sync(kWholeWarp, lane_flags_, index)};
+  }
 
-  __device__ __forceinline__ Overlap overlap_with(int tile) const {
+  __device__ __forceinline__ int group_flags(int tile) const {
     const auto summary = [&](const Side& side, int index) {
       return side.summaries[int64_t{item_.entry} * side.tiles + index];
     };
     const TileSummary other = summary(args_.other_side(), tile);
-    Overlap overlap{};
+    int flags = 0;
 #pragma unroll
     for (int group = 0; group < C::kGroups; ++group) {
-      const TileSummary own = summary(args_.own_side(), item_.tile + group);
-      const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
-      overlap.any |= shares_ids;
-      overlap.masked_groups |= !(shares_ids && own.is_one_text && other.is_one_text) << group;
+      const int own_tile = item_.first_tile + group, last = args_.own_side().tiles - 1;
+      const TileSummary own = summary(args_.own_side(), min(own_tile, last));
+      const bool shares_ids = own_tile <= last && max(own.lowest, other.lowest) <= min(own.highest, other.highest);
+      const bool is_one_text = shares_ids && own.is_one_text && other.is_one_text;
+      flags |= ((shares_ids ? Step::kActive : 0) | (is_one_text ? 0 : Step::kMasked)) << group;
     }
-    return overlap;
+    return flags;
   }
 
-  __device__ __forceinline__ void announce(const Step& step) {
-    const bool needs_ids = step.is_tile() && step.masked_groups;
-    const bool needs_statistics =
-        step.is_tile() && (step.kind != Step::kNear || problem_.seeds || C::kPass == kKeyGradients);
-    rings_.steps.push([&](StepSlot& slot, Barrier& full) {
-      const Side& side = args_.other_side();
-      if (lane() == 0) slot.step = step;
-      Engine::expect(full,
-                     needs_ids * sizeof slot.text_ids + needs_statistics * sizeof slot.statistics);
-      if (needs_ids) {
-        const int32_t* ids = side.text_ids + (int64_t{step.entry} * side.tiles + step.tile) * kTile;
-        Engine::copy_bytes(slot.text_ids, ids, sizeof slot.text_ids, full);
-      }
-      if (needs_statistics) {
-        Engine::copy_bytes(&slot.statistics,
-                           statistics_of(problem_, side, step.entry, step.head, step.tile),
-                           sizeof slot.statistics, full);
-      }
-      Engine::finish(full);
-    });
-  }
+  // Block 0 of each expanded table, which need not exist.
+  struct Tables {
+    const uint16_t *own, *other;
+  };
 
-  __device__ __forceinline__ void copy_own_tiles() {
-    rings_.own.push([&](auto& tiles, Barrier& full) {
-      Engine::expect(full, sizeof tiles);
-#pragma unroll
-      for (int i = 0; i < C::kGroups * C::kOwnArrays; ++i) {
-        const int group = i / C::kOwnArrays, array = i % C::kOwnArrays;
-        copy_tile(tiles[group][array], args_.own[array], item_.tile + group, full);
-      }
-      Engine::finish(full);
-    });
-  }
+  __device__ __forceinline__ void feed_step(const Step& step, bool is_first, Tables tables) {
+    const bool is_near = step.kind == Step::kNear, needs_ids = step.group_flags >= Step::kMasked;
+    const bool needs_statistics = !is_near || problem_.seeds || C::kPass == kKeyGradients;
+    // The window of kGroups + 1 blocks slides by one a tile, up one table and down the other.
+    const int new_blocks = !is_near || !Engine::kStagesTables ? 0 : step.flags & Step::kStartsRun ? C::kGroups + 1 : 1;
+    const int tiles = 2 + 2 * new_blocks + is_first * C::kGroups * C::kOwnArrays;
+    StepSlot& slot = announce(step, tiles * sizeof(Tile) + needs_ids * sizeof(StepSlot::text_ids) +
+                                        needs_statistics * sizeof(TokenStatistics));
 
-  __device__ __forceinline__ void copy_other_tile(int array, int tile) {
-    rings_.other.push([&](Tile& slot, Barrier& full) {
-      Engine::expect(full, sizeof slot);
-      copy_tile(slot, args_.other[array], tile, full);
-      Engine::finish(full);
-    });
-  }
-
-  __device__ __forceinline__ void copy_table_blocks(const void* own, const void* other) {
+    const Side& side = args_.other_side();
+    if (needs_ids) {
+      const int32_t* ids = side.text_ids + (int64_t{item_.entry} * side.tiles + step.tile) * kTile;
+      Engine::copy_bytes(slot.text_ids, ids, sizeof slot.text_ids, slot.ready);
+    }
+    if (needs_statistics) {
+      Engine::copy_bytes(&slot.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile),
+                         sizeof slot.statistics, slot.ready);
+    }
+    for (const auto& source : args_.other) copy_tile(rings_.other.acquire(), source, step.tile, slot.ready);
+    // The forward pass frees the own tiles early, and the backward pass last of all.
+    if (is_first && C::kPass == kForward) copy_own_tiles(slot.ready);
     if constexpr (Engine::kStagesTables) {
-      rings_.tables.push([&](auto& pair, Barrier& full) {
-        Engine::expect(full, sizeof pair);
-        Engine::copy_bytes(&pair.own, own, sizeof(Tile), full);
-        Engine::copy_bytes(&pair.other, other, sizeof(Tile), full);
-        Engine::finish(full);
-      });
+      for (int block = step.tile - item_.first_tile - new_blocks + 1; block <= step.tile - item_.first_tile; ++block) {
+        constexpr int kBlockSize = C::kPanels * kPanelSize;
+        auto& pair = rings_.tables.acquire();
+        Engine::copy_bytes(&pair.own, tables.own + int64_t{block} * kBlockSize, sizeof(Tile), slot.ready);
+        Engine::copy_bytes(&pair.other, tables.other - int64_t{block + 1} * kBlockSize, sizeof(Tile), slot.ready);
+      }
+    }
+    if (is_first && C::kPass != kForward) copy_own_tiles(slot.ready);
+    Engine::finish(slot.ready);
+  }
+
+  __device__ __forceinline__ StepSlot& announce(const Step& step, int bytes) {
+    StepSlot& slot = rings_.steps.acquire();
+    if (lane() == 0) slot.step = step, slot.item = item_;
+    Engine::expect(slot.ready, bytes);
+    return slot;
+  }
+
+  __device__ __forceinline__ void copy_own_tiles(Barrier& ready) {
+    auto& tiles = rings_.own.acquire();
+#pragma unroll
+    for (int i = 0; i < C::kGroups * C::kOwnArrays; ++i) {
+      const int group = i / C::kOwnArrays, array = i % C::kOwnArrays;
+      copy_tile(tiles[group][array], args_.own[array], item_.first_tile + group, ready);
     }
   }
 
@@ -162,7 +158,9 @@ class Producer {
   const Arguments<C>& args_;
   const Problem& problem_;
   Rings<C> rings_;
-  Step item_;
+  Item item_{};
+  int scanned_, lane_flags_;
+  unsigned pending_;  // a bit for each of the last 32 scanned tiles that is yet to be a step
 };
 
 }  // namespace jaxops::flash

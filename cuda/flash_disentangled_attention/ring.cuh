@@ -33,59 +33,51 @@ struct Barrier {
   }
 };
 
-template <int kSlots>
-struct RingBarriers {
-  Barrier full[kSlots], empty[kSlots];
+template <int kCount>
+struct Barriers {
+  Barrier items[kCount];
 
-  __device__ void init(int producer_arrivals, int consumer_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(producer_arrivals);
-      empty[slot].init(consumer_warps);
-    }
+  __device__ void init(int arrivals) {
+    for (Barrier& barrier : items) barrier.init(arrivals);
   }
 };
 
-// One warp's place in a ring. Every consumer warp waits for every slot, and releases it, in order.
+// One warp's place in a ring. The producer acquires each slot in turn, and every consumer warp
+// releases each in turn. That a slot is filled is for the ring's user to signal.
 template <class Slot, int kSlots>
 class Ring {
  public:
-  __device__ Ring(Slot (&slots)[kSlots], RingBarriers<kSlots>& barriers)
-      : slots_(slots), barriers_(barriers) {}
+  __device__ Ring(Slot (&slots)[kSlots], Barriers<kSlots>& released)
+      : slots_(slots), released_(released) {}
 
-  // For the producer: waits for a free slot, and calls `fill(slot, barrier to complete)`.
-  template <class Fill>
-  __device__ __forceinline__ void push(Fill fill) {
-    barriers_.empty[index_].wait(parity_ ^ 1);
-    fill(slots_[index_], barriers_.full[index_]);
+  __device__ __forceinline__ Slot& acquire() {
+    released_.items[index_].wait(lap_parity_ ^ 1);
+    Slot& slot = slots_[index_];
     advance();
+    return slot;
   }
 
-  // For consumers: the slot that is `ahead` after the oldest one that they hold.
-  __device__ __forceinline__ Slot& operator[](int ahead) const { return slots_[wrapped(ahead)]; }
-
-  __device__ __forceinline__ Slot& wait(int ahead = 0) const {
-    barriers_.full[wrapped(ahead)].wait(parity_ ^ (index_ + ahead >= kSlots));
-    return (*this)[ahead];
+  // The slot that is `ahead` after the oldest one that this warp has not released.
+  __device__ __forceinline__ Slot& operator[](int ahead) const {
+    return slots_[ahead > 0 && index_ + ahead >= kSlots ? index_ + ahead - kSlots : index_ + ahead];
   }
 
   __device__ __forceinline__ void release() {
     __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) barriers_.empty[index_].arrive();
+    if (threadIdx.x % kWarpSize == 0) released_.items[index_].arrive();
     advance();
   }
 
- private:
-  __device__ int wrapped(int ahead) const {
-    return ahead > 0 && index_ + ahead >= kSlots ? index_ + ahead - kSlots : index_ + ahead;
-  }
+  __device__ int lap_parity() const { return lap_parity_; }
 
+ private:
   __device__ void advance() {
-    if (++index_ == kSlots) index_ = 0, parity_ ^= 1;
+    if (++index_ == kSlots) index_ = 0, lap_parity_ ^= 1;
   }
 
   Slot* slots_;
-  RingBarriers<kSlots>& barriers_;
-  int index_ = 0, parity_ = 0;
+  Barriers<kSlots>& released_;
+  int index_ = 0, lap_parity_ = 0;
 };
 
 }  // namespace jaxops::flash

@@ -37,6 +37,17 @@ struct Accumulator {
     return values[column / 8 * 4 + row * 2 + column % 2];
   }
 
+  // Combines the thread's elements of a row, in a tree, whose steps can overlap.
+  template <int kFirst = 0, int kCount = 16, class Combine>
+  __device__ __forceinline__ float fold(int row, Combine combine) {
+    if constexpr (kCount == 1) {
+      return at(row, kFirst / 2 * 8 + kFirst % 2);
+    } else {
+      return combine(fold<kFirst, kCount / 2>(row, combine),
+                     fold<kFirst + kCount / 2, kCount / 2>(row, combine));
+    }
+  }
+
   // Calls `body(value, row, column)` for each element.
   template <class Body>
   __device__ __forceinline__ void each(Body body) {
@@ -97,18 +108,24 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t row) {
   return f;
 }
 
-// Writes a fragment to rows that are kPitch elements apart.
+// Writes a fragment to rows that are kPitch elements apart. `wanted` is the same across the warp,
+// and costs no branch.
 template <int kPitch>
-__device__ __forceinline__ void store_fragment(uint16_t* corner, const Fragment& f, int lane) {
+__device__ __forceinline__ void store_fragment(uint16_t* corner, const Fragment& f, int lane,
+                                               bool wanted = true) {
 #if __CUDA_ARCH__ >= 900
-  const uint32_t row = shared_address(corner + lane % 16 * kPitch + lane / 16 * 8);
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
-               "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3])
-               : "memory");
+  const uint32_t row = shared_address(corner) + 2 * (lane % 16 * kPitch + lane / 16 * 8);
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], "
+      "{%1,%2,%3,%4};}" ::"r"(row),
+      "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3]), "r"(int(wanted))
+      : "memory");
 #else
   auto* pairs = reinterpret_cast<uint32_t*>(corner + lane / 4 * kPitch) + lane % 4;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pairs[i % 2 * 4 * kPitch + i / 2 * 4] = f[i];
+  for (int i = 0; i < 4; ++i) {
+    if (wanted) pairs[i % 2 * 4 * kPitch + i / 2 * 4] = f[i];
+  }
 #endif
 }
 
@@ -145,8 +162,9 @@ struct RegisterTile {
 };
 
 __device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 // The four lanes of a quad share two rows.

@@ -4,15 +4,18 @@
 namespace jaxops::skip_layer_norm {
 namespace {
 
-template <class T, int N>
+template <class T, int N, bool kHasBias>
 struct Terms {
   Raw<T, N> x, skip;
   AnyRaw<N> bias;
 
-  __device__ Floats<N> floats() const { return x.floats() + skip.floats() + bias.floats(); }
+  __device__ Floats<N> floats() const {
+    const Floats<N> sum = x.floats() + skip.floats();
+    return kHasBias ? sum + bias.floats() : sum;
+  }
 };
 
-template <class T>
+template <class T, bool kHasBias>
 struct Row {
   const Residual& arrays;
   Array bias;
@@ -22,9 +25,9 @@ struct Row {
   __device__ float filler() const { return 0; }
 
   template <int N>
-  __device__ Terms<T, N> fetch(int64_t column) const {
+  __device__ Terms<T, N, kHasBias> fetch(int64_t column) const {
     return {jaxops::fetch<N>(at(arrays.x, column)), jaxops::fetch<N>(at(arrays.skip, column)),
-            jaxops::fetch<N>(bias, column)};
+            kHasBias ? jaxops::fetch<N>(bias, column) : AnyRaw<N>{}};
   }
 
   template <int N>
@@ -42,8 +45,9 @@ struct Row {
   __device__ T* at(Array array, int64_t column) const { return array.as<T>() + start + column; }
 };
 
-template <class T>
+template <class T, bool kHasBias>
 struct Source {
+  static constexpr bool kIsContiguous = true;
   Residual arrays;
   int64_t width;
 
@@ -51,24 +55,29 @@ struct Source {
     return all_aligned(arrays.x, arrays.skip, arrays.bias, arrays.sum, arrays.d_sum, arrays.d_x);
   }
 
-  __device__ Row<T> row(int64_t index, int64_t group) const {
+  __device__ Row<T, kHasBias> row(int64_t index, int64_t group) const {
     return {arrays, arrays.bias.of(group), index * width};
   }
 };
 
+template <class Body>
+void with_source(const Residual& residual, int64_t width, Body body) {
+  with_float_type(residual.x.dtype, [&]<class T>() {
+    residual.bias ? body(Source<T, true>{residual, width}) : body(Source<T, false>{residual, width});
+  });
+}
+
 }  // namespace
 
 void forward(const Residual& residual, const LayerNorm& norm, Array out, cudaStream_t stream) {
-  with_float_type(residual.x.dtype, [&]<class T>() {
-    layer_norm::launch_forward(Source<T>{residual, norm.width}, norm, out, stream);
-  });
+  with_source(residual, norm.width,
+              [&](auto source) { layer_norm::launch_forward(source, norm, out, stream); });
 }
 
 void backward(const Residual& residual, const LayerNorm& norm, const LayerNormGradients& gradients,
               cudaStream_t stream) {
-  with_float_type(residual.x.dtype, [&]<class T>() {
-    layer_norm::launch_backward(Source<T>{residual, norm.width}, norm, gradients, stream);
-  });
+  with_source(residual, norm.width,
+              [&](auto source) { layer_norm::launch_backward(source, norm, gradients, stream); });
 }
 
 }  // namespace jaxops::skip_layer_norm

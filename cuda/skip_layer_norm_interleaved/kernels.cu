@@ -1,14 +1,12 @@
 // With one byte an element, instructions are scarcer than bandwidth. So the statistics are taken
-// four elements an instruction, as integer moments of x and skip, which are exact, and bytes become
-// floats without the slow conversion unit.
+// four elements an instruction, as integer moments of x and skip, which are also exact.
 #include "common/vector.cuh"
 #include "skip_layer_norm_interleaved/kernels.h"
 
 namespace jaxops::skip_layer_norm_interleaved {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kLookahead = 1024;  // tokens
 constexpr int kPiece = 16;  // the channels that a thread loads at once: half a plane
 using Piece = Vector<int, kPiece / 4>;
 
@@ -42,33 +40,34 @@ __device__ __forceinline__ auto fetch_weights(Array weights, int channel) {
   }
 }
 
-// A byte placed in the mantissa of 2^23 is the float kByteOrigin + byte.
-constexpr float kByteOrigin = (1 << 23) + 128;
+__device__ __forceinline__ float convert(const Piece& piece, int index) {
+  return int8_t(piece[index / 4] >> index % 4 * 8);
+}
 
-__device__ __forceinline__ float offset_byte(const Piece& piece, int index) {
-  return __uint_as_float(
-      __byte_perm(piece[index / 4] ^ 0x80808080, 0x4b000000, 0x7440 + index % 4));
+// The same without the conversion unit, which is too slow to take both operands: a byte placed in
+// the mantissa of 2^23 is that much more.
+__device__ __forceinline__ float convert_by_adding(const Piece& piece, int index) {
+  const uint32_t bits = __byte_perm(piece[index / 4] ^ 0x80808080, 0x4b000000, 0x7440 + index % 4);
+  return __uint_as_float(bits) - float((1 << 23) + 128);
 }
 
 // Rounds to even, and saturates.
-__device__ __forceinline__ Piece quantize(const Floats<kPiece>& values) {
-  Piece piece{};
+__device__ __forceinline__ int quantize(const Floats<4>& values) {
+  int word = 0;
 #pragma unroll
-  for (int i = kPiece - 2; i >= 0; i -= 2) {
+  for (int i = 2; i >= 0; i -= 2) {
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
-        : "+r"(piece[i / 4])
+        : "+r"(word)
         : "r"(__float2int_rn(values[i + 1])), "r"(__float2int_rn(values[i])));
   }
-  return piece;
+  return word;
 }
 
 enum Moment { kX, kSkip, kXX, kSkipSkip, kXSkip, kMoments };
 
-// What turns a token's bytes into normalised values:
-// x_scale * (offset_byte(x) - x_origin) + skip_scale * (offset_byte(skip) - skip_origin) + rest.
-// The origins hold the means' whole parts, so that a constant row comes out exactly zero.
+// A token's normalised values are x_scale * x + skip_scale * skip + shift.
 struct Normaliser {
-  float x_scale, x_origin, skip_scale, skip_origin, rest;
+  float x_scale, skip_scale, shift;
 
   __device__ static Normaliser from(const int (&sums)[kMoments], int width, float a, float b,
                                     float eps) {
@@ -80,21 +79,18 @@ struct Normaliser {
                           double(b) * b * scaled_covariance(kSkipSkip, kSkip, kSkip) +
                           2. * a * b * scaled_covariance(kXSkip, kX, kSkip);
     const float share = 1.f / width;
-    const float scale = rsqrtf(fmaxf(spread * share * share, 0) + eps);
-    const int x_whole = __float2int_rn(sums[kX] * share);
-    const int skip_whole = __float2int_rn(sums[kSkip] * share);
-    const float rest = a * (sums[kX] - x_whole * width) + b * (sums[kSkip] - skip_whole * width);
-    return {a * scale, kByteOrigin + x_whole, b * scale, kByteOrigin + skip_whole,
-            -rest * share * scale};
+    // A constant row must come out exactly zero.
+    const float scale = spread > 0 ? rsqrtf(float(spread) * share * share + eps) : 0;
+    return {a * scale, b * scale, -(a * sums[kX] + b * sums[kSkip]) * share * scale};
   }
 };
 
 // A block takes kTokens tokens through all planes, in sweeps of kHeld pieces a thread. With one
 // sweep, the pieces stay in registers between the two passes.
-template <int kTokens, int kHeld, bool kOneSweep, bool kAligned>
-__global__ __launch_bounds__(kThreads,
-                             kOneSweep ? (kHeld < 4 ? 4 : 3) : 2) void normalise(Arguments args) {
-  constexpr int kPlanesAtOnce = kThreads / (2 * kTokens), kSweep = kHeld * kPlanesAtOnce;
+template <int kTokens, int kPlanesAtOnce, int kHeld, bool kIsMtron, bool kOneSweep, bool kAligned>
+__global__ __launch_bounds__(2 * kTokens * kPlanesAtOnce, (kOneSweep ? (kHeld + kIsMtron < 4 ? 512 : kHeld + kIsMtron < 7 ? 384 : 256) : 256) / (kTokens * kPlanesAtOnce)) void normalise(Arguments args) {
+  constexpr int kThreads = 2 * kTokens * kPlanesAtOnce, kWarps = kThreads / kWarpSize;
+  constexpr int kSweep = kHeld * kPlanesAtOnce;
   __shared__ int of_warp[kWarps][kMoments][kTokens];
   __shared__ Normaliser normalisers[kTokens];
   __shared__ Floats<8> gammas[kSweep * kPlane / 8], betas[kSweep * kPlane / 8];  // times q_scale
@@ -109,9 +105,9 @@ __global__ __launch_bounds__(kThreads,
   const int64_t plane_stride = args.tokens * kPlane;
   const int64_t start = entry * args.planes * plane_stride + token * kPlane + half * kPiece;
 
-  const auto scalar = [&](Weight weight) { return *weight.row<float>(group); };
+  const auto scalar = [&](Weight weight) { return *weight.of(group).as<float>(); };
   const float a = scalar(args.dq_scale_in), b = scalar(args.dq_scale_skip);
-  const float q = scalar(args.q_scale), q_skip = args.preln ? scalar(args.q_skip_scale) : 0;
+  const float q = scalar(args.q_scale), q_skip = kIsMtron ? scalar(args.q_skip_scale) : 0;
 
   Piece x[kHeld], skip[kHeld];
   const auto load = [&](int first) {
@@ -124,18 +120,28 @@ __global__ __launch_bounds__(kThreads,
     }
   };
   const auto stage_weights = [&](int first) {
-    static_assert(kSweep * kPlane / 8 <= kThreads, "a thread stages one vector of each weight");
-    const int channel = first * kPlane + threadIdx.x * 8;
-    if (channel >= min(first + kSweep, args.planes) * kPlane) return;
-    const auto gamma = fetch_weights<kAligned>(args.gamma.of(group), channel);
-    const auto beta = fetch_weights<kAligned>(args.beta.of(group), channel);
-    gammas[threadIdx.x] = gamma.floats() * q;
-    betas[threadIdx.x] = beta.floats() * q;
+#pragma unroll
+    for (int n = 0; n < ceil_div(kSweep * kPlane / 8, kThreads); ++n) {
+      const int vector = n * kThreads + threadIdx.x, channel = first * kPlane + vector * 8;
+      if (channel >= min(first + kSweep, args.planes) * kPlane) return;
+      const auto gamma = fetch_weights<kAligned>(args.gamma.of(group), channel);
+      const auto beta = fetch_weights<kAligned>(args.beta.of(group), channel);
+      gammas[vector] = gamma.floats() * q;
+      betas[vector] = beta.floats() * q;
+    }
   };
 
   int sums[kMoments] = {};
   for (int first = 0; first < sweeps_end; first += kSweep) {
     load(first);
+    // Asks for a later block's bytes too, so that memory stays busy while this one computes.
+#pragma unroll
+    for (int n = 0; n < kHeld; ++n) {
+      const int plane = first + own_plane + n * kPlanesAtOnce;
+      if (token + kLookahead >= args.tokens || plane >= planes) continue;
+      const int8_t* later = (half ? args.skip : args.x) + start + plane * plane_stride + kLookahead * kPlane;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(later));
+    }
     if constexpr (kOneSweep) stage_weights(first);
 #pragma unroll
     for (int i = 0; i < kHeld * kPiece / 4; ++i) {
@@ -176,35 +182,34 @@ __global__ __launch_bounds__(kThreads,
       stage_weights(first);
       __syncthreads();
     }
-    // Writes `value(n, i)` for channel i of each piece n that this thread holds.
-    const auto write = [&](int8_t* to, auto value) {
 #pragma unroll
-      for (int n = 0; n < kHeld; ++n) {
-        const int plane = first + own_plane + n * kPlanesAtOnce;
-        if (plane >= planes) break;
-        const auto values = generate<kPiece>([&](int i) { return value(n, i); });
-        store_piece<kAligned>(to + start + plane * plane_stride, quantize(values));
+    for (int n = 0; n < kHeld; ++n) {
+      const int held_plane = own_plane + n * kPlanesAtOnce, plane = first + held_plane;
+      if (plane >= planes) break;
+      Piece output, preln;
+#pragma unroll
+      for (int word = 0; word < kPiece / 4; ++word) {
+        const int vector = (held_plane * 2 + half) * 2 + word / 2, lane = word % 2 * 4;
+        const auto xs = generate<4>([&](int i) { return convert(x[n], 4 * word + i); });
+        const auto skips = generate<4>([&](int i) { return convert_by_adding(skip[n], 4 * word + i); });
+        output[word] = quantize(generate<4>([&](int i) {
+          const float normal = fmaf(norm.x_scale, xs[i], fmaf(norm.skip_scale, skips[i], norm.shift));
+          return fmaf(normal, gammas[vector][lane + i], betas[vector][lane + i]);
+        }));
+        if constexpr (kIsMtron) preln[word] = quantize((xs * a + skips * b) * q_skip);
       }
-    };
-    write(args.output, [&](int n, int i) {
-      const int vector = ((own_plane + n * kPlanesAtOnce) * 2 + half) * 2 + i / 8;
-      const float from_skip = norm.skip_scale * (offset_byte(skip[n], i) - norm.skip_origin);
-      const float normal =
-          norm.x_scale * (offset_byte(x[n], i) - norm.x_origin) + (from_skip + norm.rest);
-      return normal * gammas[vector][i % 8] + betas[vector][i % 8];
-    });
-    if (!args.preln) continue;
-    write(args.preln, [&](int n, int i) {
-      return q_skip * (a * (offset_byte(x[n], i) - kByteOrigin) +
-                       b * (offset_byte(skip[n], i) - kByteOrigin));
-    });
+      store_piece<kAligned>(args.output + start + plane * plane_stride, output);
+      if constexpr (kIsMtron) store_piece<kAligned>(args.preln + start + plane * plane_stride, preln);
+    }
   }
 }
 
-template <int kTokens, int kHeld, bool kOneSweep = true, bool kAligned = true>
+template <int kTokens, int kPlanesAtOnce, int kHeld, bool kOneSweep = true, bool kAligned = true>
 void run(const Arguments& args, cudaStream_t stream) {
-  const Grid grid{args.batch.size() * ceil_div(args.tokens, kTokens), kThreads};
-  launch(normalise<kTokens, kHeld, kOneSweep, kAligned>, grid, stream, args);
+  const Grid grid{args.batch.size() * ceil_div(args.tokens, kTokens), 2 * kTokens * kPlanesAtOnce};
+  launch(args.preln ? normalise<kTokens, kPlanesAtOnce, kHeld, true, kOneSweep, kAligned>
+                    : normalise<kTokens, kPlanesAtOnce, kHeld, false, kOneSweep, kAligned>,
+         grid, stream, args);
 }
 
 }  // namespace
@@ -212,14 +217,14 @@ void run(const Arguments& args, cudaStream_t stream) {
 void forward(const Arguments& args, cudaStream_t stream) {
   require(args.planes <= kMaxPlanes, "x has ", args.planes, " planes, above ", kMaxPlanes);
   if (!all_aligned(args.x, args.skip, args.output, args.preln, args.gamma, args.beta)) {
-    return run<4, 1, false, false>(args, stream);
+    return run<4, 32, 1, false, false>(args, stream);
   }
-  if (args.planes > 64) return run<8, 4, false>(args, stream);
-  if (args.planes > 32) return run<8, 4>(args, stream);
+  if (args.planes > 64) return run<8, 16, 4, false>(args, stream);
+  if (args.planes > 32) return run<8, 16, 4>(args, stream);
   // Few tokens are spread over more blocks. Many are read in longer runs.
-  if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4) return run<4, 1>(args, stream);
-  if (args.planes > 24) return run<16, 4>(args, stream);
-  run<16, 3>(args, stream);
+  if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4) return run<4, 32, 1>(args, stream);
+  if (args.planes > 24) return run<16, 8, 4>(args, stream);
+  run<16, 8, 3>(args, stream);
 }
 
 }  // namespace jaxops::skip_layer_norm_interleaved
