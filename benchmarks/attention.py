@@ -54,7 +54,9 @@ CASES = [
 ]
 
 
-def attention_time(attend: Callable[..., Any], arrays: list[Any], backward: bool, **options: Any) -> float:
+def attention_time(
+    attend: Callable[..., Any], arrays: list[Any], backward: bool, **options: Any
+) -> float:
     """The time of `attend(*arrays, **options)`, and of all its gradients if `backward`."""
     traced = {name: jnp.asarray(x) for name, x in options.items() if hasattr(x, "shape")}
 

@@ -99,6 +99,17 @@ def skip_layer_norm(batch: int, length: int, backward: bool = False) -> Case:
     return with_backward(case, 4 * x.nbytes, dropped=1) if backward else case
 
 
+def bias_gelu(batch: int, length: int, backward: bool = False) -> Case:
+    x, bias = random((batch * length, 4 * WIDTH), jnp.bfloat16), random((4 * WIDTH,), jnp.bfloat16)
+    case = Case(
+        jaxops.bias_gelu,
+        lambda x, bias: jax.nn.gelu(x + bias, approximate=False),
+        (x, bias),
+        2 * x.nbytes,
+    )
+    return with_backward(case, 3 * x.nbytes) if backward else case
+
+
 def interleaved(batch: int, length: int, **mtron: float) -> Case:
     x, skip = (random((WIDTH // 32, batch * length, 32), jnp.int8, 20) for _ in range(2))
     gamma, beta = (random((WIDTH,), jnp.float16) for _ in range(2))
@@ -129,6 +140,8 @@ CASES: dict[str, tuple[Callable[[int, int], Case], int]] = {
     "skip_layer_norm bf16 +backward": (partial(skip_layer_norm, backward=True), 128),
     "skip_layer_norm_interleaved HFace": (interleaved, 128),
     "skip_layer_norm_interleaved MTron": (partial(interleaved, q_skip_scale=24.0), 128),
+    "bias_gelu bf16": (bias_gelu, 32),
+    "bias_gelu bf16 +backward": (partial(bias_gelu, backward=True), 32),
     "attention_update bf16": (attention_update, 128),
 }
 

@@ -22,6 +22,37 @@ def scores(c2c: jax.Array, c2p: jax.Array, p2c: jax.Array, factor: float) -> jax
     return (c2c + by_query + p2c[..., jnp.arange(keys), slot]) * factor
 
 
+def _weighted_values(scores: jax.Array, v: jax.Array) -> jax.Array:
+    weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(v.dtype)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def attention_by_gather(
+    q: jax.Array, k: jax.Array, v: jax.Array, pos_q: jax.Array, pos_k: jax.Array
+) -> jax.Array:
+    c2c = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+    c2p, p2c = jnp.einsum("bqhd,shd->bhqs", q, pos_k), jnp.einsum("bkhd,shd->bhks", k, pos_q)
+    return _weighted_values(scores(c2c, c2p, p2c, (3 * q.shape[-1]) ** -0.5), v)
+
+
+def attention_by_shift(
+    q: jax.Array, k: jax.Array, v: jax.Array, pos_q: jax.Array, pos_k: jax.Array
+) -> jax.Array:
+    """Transformer-XL's way: multiply by every distance, then shift each row by one more."""
+    length = q.shape[1]
+    slot = slot_matrix(length + 1, length + 1, len(pos_q) // 2)
+    ascending = jnp.concatenate([slot[0, :0:-1], slot[:, 0]])
+
+    def term(tokens: jax.Array, by_distance: jax.Array) -> jax.Array:
+        products = jnp.einsum("bthd,rhd->bhtr", tokens, by_distance)
+        flat = products.reshape(*products.shape[:2], -1)[..., :-length]
+        return flat.reshape(*products.shape[:3], -1)[..., length:]
+
+    c2c = jnp.einsum("bqhd,bkhd->bhqk", q, k)
+    total = c2c + term(q, pos_k[ascending[::-1]]) + term(k, pos_q[ascending]).mT
+    return _weighted_values(total * (3 * q.shape[-1]) ** -0.5, v)
+
+
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float = 1e-12) -> jax.Array:
     wide = z.astype(jnp.float32)
     centred = wide - wide.mean(-1, keepdims=True)

@@ -6,7 +6,7 @@ import re
 
 import jax
 
-SUITES = ("memory_bound", "attention")
+SUITES = ("memory_bound", "attention", "peers")
 
 
 def main() -> None:

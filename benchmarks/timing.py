@@ -11,20 +11,20 @@ import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
 ON_GPU = jax.default_backend() == "gpu"
-_REPEATS = 9
+REPEATS = 9
 
 
 def kernel_times(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, float]]:
     """Each kernel that a call launches, with its median time in microseconds, by CUPTI."""
     cupti = profiler.Cupti(finalize=False)
-    runs = cupti.measure(function, aggregate=False, iterations=_REPEATS)(*arguments)[1]
+    runs = cupti.measure(function, aggregate=False, iterations=REPEATS)(*arguments)[1]
     return [
         (launches[0][0], 1e3 * statistics.median(milliseconds for _, milliseconds in launches))
         for launches in zip(*runs, strict=True)
     ]
 
 
-def wall_time(function: Callable[..., Any], *arguments: Any, repeats: int = _REPEATS) -> float:
+def wall_time(function: Callable[..., Any], *arguments: Any, repeats: int = REPEATS) -> float:
     """The median microseconds from a warmed-up call to its result."""
     times = []
     for _ in range(repeats + 1):

@@ -7,6 +7,7 @@ from jaxops._version import __version__
 from jaxops.core.op import OPS as _OPS
 from jaxops.ops.attention_update import attention_update
 from jaxops.ops.bert_emb_layer_norm import bert_emb_layer_norm
+from jaxops.ops.bias_gelu import bias_gelu
 from jaxops.ops.disentangled_attention import disentangled_attention
 from jaxops.ops.embed_layer_norm import embed_layer_norm
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
@@ -27,6 +28,7 @@ __all__ = [
     "__version__",
     "attention_update",
     "bert_emb_layer_norm",
+    "bias_gelu",
     "deinterleave",
     "describe",
     "disentangled_attention",

@@ -28,8 +28,14 @@ inputs:
     shape: []
     dtype: int32
     range: &offset_range {min: -536870912, max: 536870912}
-    doc: The position of the first query.
-  k_offset: {shape: [], dtype: int32, range: *offset_range, doc: The position of the first key.}
+    optional: true
+    doc: The position of the first query, by default 0.
+  k_offset:
+    shape: []
+    dtype: int32
+    range: *offset_range
+    optional: true
+    doc: The position of the first key, by default 0.
   seeds: {shape: [B, H, 4], dtype: uint32, optional: true, doc: Drawn from `dropout_key`.}
 outputs:
   out: {shape: [B, Q, H, D], dtype: out_dtype or T, doc: The weighted values.}

@@ -5,7 +5,7 @@ returns the gradients by argument name.
 """
 
 import numpy as np
-from oracles import as_float64, embedding_sum, slot_matrix
+from oracles import as_float64, embedding_sum, normal_distribution, slot_matrix
 
 
 def _sum_of_rows(array):
@@ -106,6 +106,12 @@ def skip_layer_norm(cotangents, *, x, skip, gamma, bias=None, eps=1e-12, return_
     if return_sum:
         d_z = d_z + cotangents[1]
     return gradients | {"x": d_z, "skip": d_z, "bias": _sum_of_rows(d_z)}
+
+
+def bias_gelu(cotangents, *, x, bias=None):
+    z = as_float64(x) + (0.0 if bias is None else as_float64(bias))
+    d_z = cotangents[0] * (normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+    return {"x": d_z, "bias": _sum_of_rows(d_z)}
 
 
 def attention_update(cotangents, *, lse, go, update_type=0, **_):

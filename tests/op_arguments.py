@@ -88,6 +88,14 @@ def skip_layer_norm(shape=(3, 7, 32), dtype="float32", *, weight_dtype="float32"
     } | overrides
 
 
+def bias_gelu(shape=(3, 7, 32), dtype="float32", *, weight_dtype="float32", **overrides):
+    rng = np.random.default_rng(0)
+    return {
+        "x": _random(rng, shape, dtype),
+        "bias": _random(rng, shape[-1:], weight_dtype),
+    } | overrides
+
+
 def skip_layer_norm_interleaved(shape=(7, 64), *, weight_dtype="float32", **overrides):
     """`shape` is `[..., T, E]`, before interleaving. The scales select MTron."""
     rng = np.random.default_rng(0)

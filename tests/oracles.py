@@ -158,6 +158,15 @@ def skip_layer_norm(x, skip, gamma, beta, *, bias=None, eps=1e-12, return_sum=Fa
     return (output, z) if return_sum else output
 
 
+def normal_distribution(z):
+    return 0.5 * np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2))
+
+
+def bias_gelu(x, bias=None):
+    z = as_float64(x) + (0.0 if bias is None else as_float64(bias))
+    return z * normal_distribution(z)
+
+
 def interleave(x):
     *batch, tokens, width = x.shape
     interleaved = np.empty((*batch, width // 32, tokens, 32), x.dtype)

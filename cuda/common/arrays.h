@@ -8,7 +8,14 @@
 namespace jaxops {
 
 // The low two bits hold the logarithm of the size in bytes.
-enum class Dtype : int32_t { kInt8 = 0, kFloat16 = 1, kBfloat16 = 5, kFloat32 = 2, kInt32 = 6, kUint32 = 10 };
+enum class Dtype : int32_t {
+  kInt8 = 0,
+  kFloat16 = 1,
+  kBfloat16 = 5,
+  kFloat32 = 2,
+  kInt32 = 6,
+  kUint32 = 10
+};
 
 __host__ __device__ constexpr int64_t bytes_of(int64_t elements, Dtype dtype) {
   return elements << (int(dtype) & 3);

@@ -20,8 +20,6 @@ void require(bool condition, const Words&... words) {
   if (!condition) refuse(words...);
 }
 
-inline int tune(const char* name, int otherwise) { const char* v = getenv(name); return v ? atoi(v) : otherwise; }
-
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "common/layer_norm.h"
+#include "common/partial_sums.h"
 #include "common/row_team.cuh"
 
 namespace jaxops {
@@ -19,7 +20,8 @@ namespace layer_norm {
 // The row less its mean. Taking the first element off first makes a constant row exactly zero, and
 // keeps a large mean out of the sum.
 template <class Team, class Values>
-__device__ __forceinline__ auto centre(const Team& team, const Values& z, float first, float share) {
+__device__ __forceinline__ auto centre(const Team& team, const Values& z, float first,
+                                       float share) {
   float sum = 0;
   team.each([&](Column at) { sum += total(z(at) - first); });
   const float mean = team_sum<0>(Floats<1>{sum})[0] * share;
@@ -106,10 +108,6 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
   d_bias.finish();
 }
 
-// Adds up the partial sums that `blocks` blocks a group have left, in a fixed order.
-void finish_gradients(const LayerNorm& norm, const LayerNormGradients& to, int blocks,
-                      cudaStream_t stream);
-
 // The threads, in whole warps, that cover a row with `columns` each.
 inline int threads_for(int64_t width, int columns) {
   return ceil_div(width, columns * kWarpSize) * kWarpSize;
@@ -157,7 +155,8 @@ void launch_backward(const Source& source, const LayerNorm& norm, const LayerNor
     const int blocks = std::min<int64_t>(
         to.partial_rows, std::max<int64_t>(1, resident_blocks(kernel, threads) / norm.rows.groups));
     launch(kernel, {norm.rows.groups * blocks, threads}, stream, team, source, norm, to, blocks);
-    finish_gradients(norm, to, blocks, stream);
+    add_partial_sums(to.partial_sums, norm.rows.groups, blocks, norm.width,
+                     {{to.d_gamma, to.d_beta, to.d_bias}, 3}, stream);
   };
   if (norm.width % 8 || norm.width > 8 * HeldRow<1>::kMaxThreads || !source.is_aligned() ||
       !all_aligned(norm.gamma, to.d_out, to.partial_sums)) {

@@ -205,6 +205,12 @@ __device__ __forceinline__ void atomic_add(float* to, const Floats<N>& values) {
   }
 }
 
+__device__ __forceinline__ float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // The sum over each aligned run of `lanes` lanes, which is a power of two.
 template <class T>
 __device__ __forceinline__ T warp_sum(T value, int lanes = kWarpSize) {

@@ -22,7 +22,8 @@ struct Chunk {
   static constexpr int kMargin = kLines<T>, kPositions = kChunk + 2 * kMargin;
   // It keeps the orientation of d_scores, with a pitch that spreads a warp over the banks.
   static constexpr int kPitch = kByQuery ? kPositions : kLines<T> + 4 / sizeof(T);
-  static constexpr int kRows = kByQuery ? kLines<T> : kChunk, kColumns = kByQuery ? kChunk : kLines<T>;
+  static constexpr int kRows = kByQuery ? kLines<T> : kChunk,
+                       kColumns = kByQuery ? kChunk : kLines<T>;
   static constexpr int kSize = kPitch * (kByQuery ? kLines<T> : kPositions);
   T* storage;
 
@@ -54,16 +55,19 @@ struct Chunk {
       for (int n = 0; n < kInFlight; ++n) scores[n] = fetch_if<N>(exists(n), from + offset(n));
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
-        auto* to = reinterpret_cast<Raw<T, kStore>*>(kByQuery ? &at(row(n), column) : &at(column, row(n)));
+        auto* to =
+            reinterpret_cast<Raw<T, kStore>*>(kByQuery ? &at(row(n), column) : &at(column, row(n)));
 #pragma unroll
-        for (int i = 0; i < N / kStore; ++i) to[i] = reinterpret_cast<Raw<T, kStore>*>(&scores[n])[i];
+        for (int i = 0; i < N / kStore; ++i)
+          to[i] = reinterpret_cast<Raw<T, kStore>*>(&scores[n])[i];
         if (copy && exists(n)) store(copy + offset(n), scores[n].floats() * factor);
       }
     }
   }
 
   // Adds to each line's sum the diagonals that start at the positions `first` up to `end`.
-  __device__ __forceinline__ void add_diagonals(float (&sums)[kLines<T>], int first, int end) const {
+  __device__ __forceinline__ void add_diagonals(float (&sums)[kLines<T>], int first,
+                                                int end) const {
     const bool is_long = end - first >= kLongRun;
     for (int start = first; start < end && !is_long; ++start) {
 #pragma unroll
@@ -107,8 +111,9 @@ __device__ __forceinline__ void sum_strip(Chunk<T, kByQuery> chunk, const Proble
                                  problem.keys, d_c2c ? d_c2c + corner : nullptr, factor);
     __syncthreads();
     const int origin = first_line - first;  // where the diagonal of distance 0 starts
-    chunk.add_diagonals(sums, max(origin + (kByQuery ? 1 - end : nearest), 1 - kLines<T>),
-                        min(origin + (kByQuery ? 1 - nearest : end), min(kChunk, positions - first)));
+    chunk.add_diagonals(
+        sums, max(origin + (kByQuery ? 1 - end : nearest), 1 - kLines<T>),
+        min(origin + (kByQuery ? 1 - nearest : end), min(kChunk, positions - first)));
   }
 
   const Array result = kByQuery ? gradients.c2p : gradients.p2c;
@@ -127,7 +132,8 @@ __global__ __launch_bounds__(kThreads, 2) void sum_by_slot(Problem problem, cons
                                                            int query_strips, int key_strips) {
   __shared__ __align__(16) T storage[std::max(Chunk<T, true>::kSize, Chunk<T, false>::kSize)];
   // The blocks of one matrix are neighbours, so it comes from memory once.
-  const unsigned slot_blocks = ceil_div(problem.slots, kThreads), strips = query_strips + key_strips;
+  const unsigned slot_blocks = ceil_div(problem.slots, kThreads),
+                 strips = query_strips + key_strips;
   const int slot = blockIdx.x % slot_blocks * kThreads + threadIdx.x;
   const int strip = blockIdx.x / slot_blocks % strips;
   const int64_t matrix = blockIdx.x / slot_blocks / strips;
@@ -147,7 +153,8 @@ void backward(const Problem& problem, Array d_scores, const int32_t* starts, con
   with_float_type(d_scores.dtype, [&]<class T>() {
     constexpr int kVector = 16 / sizeof(T);
     const bool is_wide = problem.keys % kVector == 0 && all_aligned(d_scores, gradients.c2c);
-    const int query_strips = gradients.c2c || gradients.c2p ? ceil_div(problem.queries, kLines<T>) : 0;
+    const int query_strips =
+        gradients.c2c || gradients.c2p ? ceil_div(problem.queries, kLines<T>) : 0;
     const int key_strips = gradients.p2c ? ceil_div(problem.keys, kLines<T>) : 0;
     const int64_t blocks =
         problem.matrices.size() * (query_strips + key_strips) * ceil_div(problem.slots, kThreads);

@@ -76,9 +76,10 @@ class Backward : Consumer<C> {
   __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
     const SharedTile other = rings_.other[0].tile(), companion = rings_.other[1].tile();
     Accumulator weights, d_scores;
-    this->compute_scores(weights, own_tile(), other);
+    this->start_scores(weights, own_tile(), other);
     Engine::template multiply_transposed<T, kPanels>(d_scores, own_tile(1), companion, false);
 
+    Engine::template await<1>(weights);
     const float scale = problem_.scale * kLog2E;
     with_queries(weights, this->other_statistics().lse_log2, lse_log2_,
                  [&](float& score, float lse) { score = fast_exp2(score * scale - lse); });

@@ -38,7 +38,6 @@ class Consumer {
   __device__ __forceinline__ bool begin_item() {
     wait_for_step();
     if (step_.kind == Step::kStop) return false;
-    if (args_.stagger && seat_.group) { const long t = clock64(); while (clock64() - t < (is_first_ ? args_.stagger * seat_.group : 0)); is_first_ = false; }
     const Item item = rings_.steps[0].item;
     entry_ = item.entry, head_ = item.head, tile_ = item.first_tile + seat_.group;
     const Side& side = args_.own_side();
@@ -76,18 +75,20 @@ class Consumer {
     }
   }
 
-  // The unscaled scores of the current step.
+  // Starts to compute the unscaled scores of the current step.
   template <class Own>
-  __device__ __forceinline__ void compute_scores(Accumulator& scores, const Own& own,
-                                                 SharedTile other) {
-    if (step_.kind == Step::kNear) return near_scores(scores, own, other);
-    far_bias(scores);
+  __device__ __forceinline__ void start_scores(Accumulator& scores, const Own& own,
+                                               SharedTile other) {
+    if (kind() == Step::kNear) {
+      near_bias(scores, own, other);
+    } else {
+      far_bias(scores);
+    }
     Engine::template multiply_transposed<T, kPanels>(scores, own, other, true);
-    Engine::await(scores);
   }
 
-  __device__ bool is_active() const { return step_.group_flags & Step::kActive << seat_.group; }
-  __device__ bool is_masked() const { return step_.group_flags & Step::kMasked << seat_.group; }
+  __device__ Step::Kind kind() const { return step_.kind_for(seat_.group); }
+  __device__ bool is_masked() const { return step_.is_masked_for(seat_.group); }
 
   // Replaces the elements whose two tokens are not of one text. They may hold NaN.
   __device__ __forceinline__ void mask(Accumulator& tile, float filler) const {
@@ -197,8 +198,7 @@ class Consumer {
  private:
   // A position term is one side's tokens times its table's window, read back along diagonals.
   template <class Own>
-  __device__ __forceinline__ void near_scores(Accumulator& scores, const Own& own,
-                                              SharedTile other) {
+  __device__ __forceinline__ void near_bias(Accumulator& bias, const Own& own, SharedTile other) {
     // float16 has too little range for unscaled scores.
     constexpr bool kIsScaled = std::is_same_v<T, half>;
     const float shrink = kIsScaled ? fminf(1, problem_.scale) : 1,
@@ -221,41 +221,31 @@ class Consumer {
       carried_ = round_tile<T>(first, shrink);
     }
     start(first, other, table_block<C::kOther>(kLower, ahead));
-    start(second, other, table_block<C::kOther>(kUpper, ahead));
-    seat_.sync_group();  // all have read the last step's bands
+    __syncwarp();  // a warp's rows of the own band are its alone
     own_band.store<kLower>(seat_, carried);
+    start(second, other, table_block<C::kOther>(kUpper, ahead));
+    seat_.sync_group();  // all have read the last step's other band
     Engine::template await<1>(first);
     other_band.store<kLower>(seat_, rounded(first));
     start(first, own, table_block<C::kOwn>(kUpper, ahead));
     Engine::template await<1>(second);
     other_band.store<kUpper>(seat_, rounded(second));
-    constexpr bool kLate = C::kSizes.x & 1 || C::kPass != kForward;
-    if (!kLate) start(scores, own, other);
-    Engine::template await<kLate ? 0 : 1>(first);
+    Engine::await(first);
     carried_ = round_tile<T>(first, shrink);
     carried_for_ = step_.tile + 1;
     own_band.store<kUpper>(seat_, carried);
     seat_.sync_group();
 
-    Accumulator bias;
     bias.each([&](float& element, int row, int column) {
-      element = unpack<T>(own_band.by_row(seat_, row, column)).x +
-                unpack<T>(other_band.by_column(seat_, row, column)).x;
+      element = grow * (unpack<T>(own_band.by_row(seat_, row, column)).x +
+                        unpack<T>(other_band.by_column(seat_, row, column)).x);
     });
-    if constexpr (kLate) {
-      scores.each([&](float& score, int row, int column) { score = grow * bias.at(row, column); });
-      Engine::template multiply_transposed<T, kPanels>(scores, own, other, true);
-      Engine::await(scores);
-      return;
-    }
-    Engine::await(scores);
-    scores.each([&](float& score, int row, int column) { score += grow * bias.at(row, column); });
   }
 
   // Beyond the tables' reach, each term is one number a token.
   __device__ __forceinline__ void far_bias(Accumulator& bias) {
-    if (far_edge_ != step_.kind) {
-      far_edge_ = step_.kind;
+    if (far_edge_ != kind()) {
+      far_edge_ = kind();
       own_far_bias_ = generate<2>(
           [&](int row) { return own_statistics().far_bias[far_edge_][seat_.row(row)]; });
     }
@@ -264,7 +254,6 @@ class Consumer {
         [&](float& element, int row, float other) { element = own_far_bias_[row] + other; });
   }
 
-  bool is_first_ = true;
   Fragments carried_;
   int carried_for_;  // the tile whose lower product `carried_` is
   int32_t text_id_[2];
@@ -298,7 +287,6 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   static_assert(sizeof(Shared<C>) <= kSharedLimit,
                 "the smallest GPU of this engine has less shared memory");
   const Problem& problem = arguments.problem;
-  arguments.stagger = tune("STAG", 0);
   arguments.items_in_row = ceil_div(problem.sides[C::kOwn].tiles, C::kGroups);
   arguments.items = problem.entries.size() * problem.heads * arguments.items_in_row;
   // For sums that repeat, a block stays with one head and each warpgroup with one copy.

@@ -24,7 +24,7 @@ class Forward : Consumer<C> {
         const RegisterTile<C::kPanels> queries(rings_.own[0][seat_.group][0].tile(), seat_.warp);
         rings_.own.release();
         this->for_each_step([&] {
-          if (this->is_active()) {
+          if (this->kind() != Step::kEmpty) {
             take_step(out, queries);
           } else {
             release_keys();
@@ -41,7 +41,8 @@ class Forward : Consumer<C> {
 
   __device__ __forceinline__ void take_step(Rows& out, const RegisterTile<C::kPanels>& queries) {
     Accumulator scores;
-    this->compute_scores(scores, queries, rings_.other[0].tile());
+    this->start_scores(scores, queries, rings_.other[0].tile());
+    Engine::await(scores);
     release_keys();
     if (this->is_masked()) this->mask(scores, -INFINITY);
     to_weights(scores, out);
@@ -60,22 +61,28 @@ class Forward : Consumer<C> {
   __device__ __forceinline__ float weight(float score, float origin) const {
     const float scale = problem_.scale * kLog2E;
     // The second form is one instruction less. Its rounding shows only in float16, at huge scores.
-    return fast_exp2(std::is_same_v<T, half> ? (score - origin) * scale : fmaf(score, scale, -origin * scale));
+    return fast_exp2(std::is_same_v<T, half> ? (score - origin) * scale
+                                             : fmaf(score, scale, -origin * scale));
   }
 
   // Turns scores into weights relative to `origin_`. That follows the largest score only when it
   // has fallen far behind, so most steps need not rescale what came before.
   __device__ __forceinline__ void to_weights(Accumulator& scores, Rows& out) {
     constexpr float kSlack = 5;  // weights stay below e^5, which float16 holds
-    const auto largest = generate<2>([&](int row) { return scores.fold(row, [](float a, float b) { return fmaxf(a, b); }); });
+    const auto largest = generate<2>(
+        [&](int row) { return scores.fold(row, [](float a, float b) { return fmaxf(a, b); }); });
     const float lead = fmaxf(largest[0] - origin_[0], largest[1] - origin_[1]);
     if (__any_sync(kWholeWarp, lead * problem_.scale > kSlack)) {
-      const auto origin = generate<2>([&](int row) { return fmaxf(origin_[row], quad_max(largest[row])); });
-      const auto shrink = generate<2>([&](int row) { return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]); });
+      const auto origin =
+          generate<2>([&](int row) { return fmaxf(origin_[row], quad_max(largest[row])); });
+      const auto shrink = generate<2>([&](int row) {
+        return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]);
+      });
       origin_ = origin;
       sum_ = sum_ * shrink;
 #pragma unroll
-      for (Accumulator& panel : out) panel.each([&](float& element, int row, int) { element *= shrink[row]; });
+      for (Accumulator& panel : out)
+        panel.each([&](float& element, int row, int) { element *= shrink[row]; });
     }
     scores.each([&](float& score, int row, int) { score = weight(score, origin_[row]); });
     sum_ = sum_ + generate<2>([&](int row) { return scores.fold(row, std::plus<float>()); });
@@ -101,6 +108,15 @@ class Forward : Consumer<C> {
   Floats<2> origin_, sum_;
 };
 
+// A step of three warpgroups takes about 5/4 of the time of a step of two.
+inline bool is_taller_faster(const Problem& problem) {
+  const auto waves = [&](int groups) {
+    const int items_in_row = ceil_div(problem.sides[kQueries].tiles, groups);
+    return ceil_div(problem.entries.size() * problem.heads * items_in_row, multiprocessors());
+  };
+  return 5 * waves(3) < 4 * waves(2);
+}
+
 template <class Engine>
 void forward(const Problem& problem, cudaStream_t stream) {
   const Side &queries = problem.sides[kQueries], &keys = problem.sides[kKeys];
@@ -112,10 +128,9 @@ void forward(const Problem& problem, cudaStream_t stream) {
            .problem = problem},
           stream);
     };
-    if constexpr (Engine::kStagesTables && kPanels == 1 && !std::is_same_v<T, half>) {
-      if (tune("G", 0) == 1) return run.template operator()<Config<Engine, T, kPanels, kForward, Sizes{2, 8, 6, 4, 1, 1}>>();
-      if (tune("G", 0) == 2) return run.template operator()<Config<Engine, T, kPanels, kForward, Sizes{3, 6, 5, 4}>>();
-      if (tune("G", 0) == 3) return run.template operator()<Config<Engine, T, kPanels, kForward, Sizes{3, 6, 5, 4, 1, 3}>>();
+    if constexpr (Engine::kStagesTables && kPanels == 1) {
+      using Tall = Config<Engine, T, kPanels, kForward, kTallForward>;
+      if (is_taller_faster(problem)) return run.template operator()<Tall>();
     }
     run.template operator()<Config<Engine, T, kPanels, kForward>>();
   });

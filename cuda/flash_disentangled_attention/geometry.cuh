@@ -21,9 +21,7 @@ struct Distances {
 
   __device__ Distances(const Problem& problem, SideIndex side, int64_t group)
       : sign(side == kQueries ? 1 : -1), reach(problem.reach) {
-    const auto offset = [&](SideIndex of) {
-      return *problem.sides[of].offset.of(group).as<int32_t>();
-    };
+    const auto offset = [&](SideIndex of) { return problem.sides[of].first_position(group); };
     constexpr int64_t kOutOfReach = 1 << 29;
     centre = max(-kOutOfReach, min(kOutOfReach, int64_t{offset(side)} - offset(opposite(side))));
     first_block =

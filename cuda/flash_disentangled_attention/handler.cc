@@ -57,7 +57,8 @@ Side read_side(const Call& call, const Problem& problem, SideIndex index, Dtype 
       .length = length,
       .tiles = tiles,
       .table = aligned(names.table, table),
-      .offset = call.weight(names.offset, entries, 1, Dtype::kInt32),
+      .offset =
+          call.has(names.offset) ? call.weight(names.offset, entries, 1, Dtype::kInt32) : Weight{},
       .mask = call.optional(names.mask, entries.size() * length, Dtype::kInt32).as<int32_t>(),
       .expanded_table =
           scratch<uint16_t>(call, "expanded_tables", dtype, index * expanded, expanded),

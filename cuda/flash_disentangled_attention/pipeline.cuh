@@ -19,8 +19,10 @@ struct Sizes {
   int table_slots;  // pairs of blocks, one of each table
   int step_slots;
   int blocks_per_multiprocessor = 1;
-  int x = 0;
 };
+
+// Three warpgroups hide each other's waits better than two, if a sequence has work for them all.
+constexpr Sizes kTallForward{3, 6, 5, 4};
 
 constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
   if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 8, 6, 4} : Sizes{2, 3, 3, 3};
@@ -43,8 +45,8 @@ struct Config {
   // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
   static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
   // Several warpgroups need most of the registers of one more, of which one warp produces.
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 224 : kSizes.x & 2 ? 152 : 160;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 56 : kSizes.x & 2 ? 56 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 3 ? 152 : kPass == kForward ? 208 : 224;
+  static constexpr int kProducerRegisters = kGroups == 2 && kPass == kForward ? 88 : 56;
   static constexpr int kThreads =
       kGroups * kGroupThreads + (kGroups > 1 ? kGroupThreads : kWarpSize);
 };
@@ -58,12 +60,17 @@ struct alignas(16) Step {
   enum Kind { kFarBefore = kBefore, kFarAfter = kAfter, kNear, kEmpty, kStop };
   // A run is a sequence of near steps over neighbouring tiles.
   enum Flag { kStartsRun = 1, kEndsRun = 2, kEndsItem = 4 };
-  // Shifted by a warpgroup's index: it may share a text with the tile; it must compare text ids.
-  enum GroupFlag { kActive = 1, kMasked = 1 << kMaxGroups };
 
-  Kind kind;
-  int tile;  // of the other side
-  int flags, group_flags;
+  Kind kind;  // kNear if it is for any warpgroup
+  int tile;   // of the other side
+  int flags;
+  // Four bits a warpgroup: its own Kind, which is kEmpty if it can skip the tile, and kMasked if it
+  // must compare text ids.
+  int by_group;
+
+  static constexpr int kMasked = 4;
+  __device__ Kind kind_for(int group) const { return Kind(by_group >> 4 * group & 3); }
+  __device__ bool is_masked_for(int group) const { return by_group >> 4 * group & kMasked; }
 };
 
 // A step, with what it needs to know about the other side's tokens.
@@ -82,7 +89,6 @@ struct Arguments {
   Source own[C::kOwnArrays], other[2];
   Problem problem;
   Gradients gradients;
-  int stagger;
   int items, items_in_row;  // the latter of one entry and head
 
   __device__ const Side& own_side() const { return problem.sides[C::kOwn]; }

@@ -90,10 +90,10 @@ __device__ uint32_t position_hash(uint32_t position, const uint32_t* seeds) {
 
 // Sums two quantities along each row of a tile, eight lanes a row. `fetch_chunk(offset)` starts a
 // load, `terms(channel)(chunk)` gives that chunk's share, and `use(row, sums)` runs in one lane.
-template <class Fetch, class Terms, class Use>
+template <int kInFlight, class Fetch, class Terms, class Use>
 __device__ __forceinline__ void sum_rows(const Problem& problem, int rows, Fetch fetch_chunk,
                                          Terms terms, Use use) {
-  constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes, kInFlight = 4;
+  constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes;
   const int lane = threadIdx.x % kWarpSize, stride = problem.heads * problem.head_dim;
 #pragma unroll 1
   for (int first = lane / kLanes; first < kTile; first += kInFlight * kRowsAtOnce) {
@@ -145,7 +145,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
     };
     const T *tokens = side.tokens.as<T>() + corner, *before = last_row(kBefore),
             *after = last_row(kAfter);
-    sum_rows(
+    sum_rows<8>(
         problem, rows, [&](int offset) { return fetch<kChunk>(tokens + offset); },
         [&](int channel) {
           return [a = fetch<kChunk>(before + channel).floats(),
@@ -163,7 +163,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
       AnyRaw<kChunk> d_out, out;
       int offset;
     };
-    sum_rows(
+    sum_rows<4>(
         problem, rows,
         [&](int offset) {
           return Chunks{fetch<kChunk>(gradients.d_out, corner + offset),
@@ -186,7 +186,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
   for (int row = lane; row < kTile; row += kWarpSize) {
     if (has_far_tiles && !side.table) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
     if (problem.seeds) {
-      const uint32_t position = uint32_t(*side.offset.of(group).as<int32_t>()) + first_token + row;
+      const uint32_t position = uint32_t(side.first_position(group)) + first_token + row;
       to.hash[row] =
           position_hash(position, problem.seeds + (entry * problem.heads + head) * 4 + 2 * index);
     }
@@ -205,7 +205,7 @@ struct Jobs {
 };
 
 template <class T, bool kIsBackward>
-__global__ __launch_bounds__(kThreads, kIsBackward ? 2 : 4) void run_jobs(
+__global__ __launch_bounds__(kThreads, kIsBackward ? 2 : 3) void run_jobs(
     const __grid_constant__ Problem problem, const __grid_constant__ Gradients gradients,
     Jobs jobs) {
   unsigned job = blockIdx.x;
@@ -224,9 +224,15 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
   const int64_t tiles = problem.entries.size() * (problem.sides[0].tiles + problem.sides[1].tiles);
   require(tiles * problem.heads < 1 << 30, "q and k have too many tiles: ", tiles * problem.heads);
   const int64_t expand = problem.entries.groups * problem.heads * (problem.blocks + 1) * 2;
-  const Jobs jobs{.describe = unsigned(ceil_div(tiles * problem.heads, kWarps)),
-                  .expand = problem.has_tables() ? unsigned(expand) : 0,
-                  .summarise = unsigned(ceil_div(tiles, kWarps))};
+  const auto is_near = [&](const Side& side) {
+    return !side.offset && kTile * (side.tiles - 2) + 1 < problem.reach;
+  };
+  const bool needs_statistics = gradients || problem.seeds || !problem.has_tables() ||
+                                !std::ranges::all_of(problem.sides, is_near);
+  const Jobs jobs{
+      .describe = needs_statistics ? unsigned(ceil_div(tiles * problem.heads, kWarps)) : 0,
+      .expand = problem.has_tables() ? unsigned(expand) : 0,
+      .summarise = unsigned(ceil_div(tiles, kWarps))};
   with_half_type(problem.values.dtype, [&]<class T>() {
     launch(gradients ? run_jobs<T, true> : run_jobs<T, false>,
            {int64_t{jobs.describe} + jobs.expand + jobs.summarise, kThreads}, stream, problem,

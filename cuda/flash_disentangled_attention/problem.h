@@ -42,7 +42,7 @@ struct Side {
   int tiles;
   // The table that these tokens are multiplied by: pos_k for queries, and pos_q for keys.
   Weight table;
-  Weight offset;
+  Weight offset;        // absent if it is 0
   const int32_t* mask;  // [entries, length], or null
 
   // Scratch, which `prepare` fills.
@@ -51,6 +51,10 @@ struct Side {
   TileSummary* summaries;       // [entries, tiles]
   TokenStatistics* statistics;  // [entries, heads, tiles]
   int32_t* work_counter;
+
+  __device__ int first_position(int64_t group) const {
+    return offset ? *offset.of(group).as<int32_t>() : 0;
+  }
 };
 
 struct Problem {

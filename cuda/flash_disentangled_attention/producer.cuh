@@ -60,34 +60,46 @@ class Producer {
   __device__ __forceinline__ Step next_step(const Distances& own) {
     const int tiles = args_.other_side().tiles;
     for (; !pending_ && scanned_ < tiles; scanned_ += kWarpSize) {
-      lane_flags_ = scanned_ + lane() < tiles ? group_flags(scanned_ + lane()) : 0;
-      pending_ = __ballot_sync(kWholeWarp, lane_flags_ % Step::kMasked != 0);
+      lane_step_ = plan(scanned_ + lane(), own);
+      pending_ = __ballot_sync(kWholeWarp, lane_step_.kind != Step::kEmpty);
     }
     if (!pending_) return {.kind = Step::kEmpty};
-    const int index = __ffs(pending_) - 1, tile = scanned_ - kWarpSize + index;
+    const int index = __ffs(pending_) - 1;
     pending_ &= pending_ - 1;
-    const int ahead = tile - item_.first_tile;
-    const Step::Kind kind = !problem_.has_tables() || own.is_far_before(ahead) ? Step::kFarBefore
-                            : own.is_far_after(ahead - C::kGroups + 1)         ? Step::kFarAfter
-                                                                               : Step::kNear;
-    return {.kind = kind, .tile = tile, .group_flags = __shfl_sync(kWholeWarp, lane_flags_, index)};
+    return {.kind = Step::Kind(__shfl_sync(kWholeWarp, int(lane_step_.kind), index)),
+            .tile = scanned_ - kWarpSize + index,
+            .by_group = __shfl_sync(kWholeWarp, lane_step_.by_group, index)};
   }
 
-  __device__ __forceinline__ int group_flags(int tile) const {
+  __device__ __forceinline__ Step plan(int tile, const Distances& own) const {
     const auto summary = [&](const Side& side, int index) {
-      return side.summaries[int64_t{item_.entry} * side.tiles + index];
+      constexpr TileSummary kNoText{.lowest = 1, .highest = 0};
+      return index < side.tiles ? side.summaries[int64_t{item_.entry} * side.tiles + index]
+                                : kNoText;
     };
+    // The kind that own tiles from `first` to `last` have in common.
+    const auto kind_of = [&](int first, int last) {
+      return !problem_.has_tables() || own.is_far_before(tile - first) ? Step::kFarBefore
+             : own.is_far_after(tile - last)                           ? Step::kFarAfter
+                                                                       : Step::kNear;
+    };
+    const Step::Kind common = kind_of(item_.first_tile, item_.first_tile + C::kGroups - 1);
     const TileSummary other = summary(args_.other_side(), tile);
-    int flags = 0;
+    Step step{.kind = Step::kEmpty};
 #pragma unroll
     for (int group = 0; group < C::kGroups; ++group) {
-      const int own_tile = item_.first_tile + group, last = args_.own_side().tiles - 1;
-      const TileSummary own = summary(args_.own_side(), min(own_tile, last));
-      const bool shares_ids = own_tile <= last && max(own.lowest, other.lowest) <= min(own.highest, other.highest);
+      const int own_tile = item_.first_tile + group;
+      const TileSummary own = summary(args_.own_side(), own_tile);
+      const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
       const bool is_one_text = shares_ids && own.is_one_text && other.is_one_text;
-      flags |= ((shares_ids ? Step::kActive : 0) | (is_one_text ? 0 : Step::kMasked)) << group;
+      // In the backward pass a band links a run's steps, so no warpgroup leaves one.
+      const Step::Kind kind = C::kPass != kForward ? common
+                              : shares_ids         ? kind_of(own_tile, own_tile)
+                                                   : Step::kEmpty;
+      step.by_group |= (kind | (is_one_text ? 0 : Step::kMasked)) << 4 * group;
+      if (shares_ids) step.kind = common;
     }
-    return flags;
+    return step;
   }
 
   // Block 0 of each expanded table, which need not exist.
@@ -96,10 +108,17 @@ class Producer {
   };
 
   __device__ __forceinline__ void feed_step(const Step& step, bool is_first, Tables tables) {
-    const bool is_near = step.kind == Step::kNear, needs_ids = step.group_flags >= Step::kMasked;
-    const bool needs_statistics = !is_near || problem_.seeds || C::kPass == kKeyGradients;
+    const bool is_near = step.kind == Step::kNear;
+    bool needs_ids = false, needs_statistics = problem_.seeds || C::kPass == kKeyGradients;
+#pragma unroll
+    for (int group = 0; group < C::kGroups; ++group) {
+      needs_ids |= step.is_masked_for(group);
+      needs_statistics |= step.kind_for(group) < Step::kNear;
+    }
     // The window of kGroups + 1 blocks slides by one a tile, up one table and down the other.
-    const int new_blocks = !is_near || !Engine::kStagesTables ? 0 : step.flags & Step::kStartsRun ? C::kGroups + 1 : 1;
+    const int new_blocks = !is_near || !Engine::kStagesTables ? 0
+                           : step.flags & Step::kStartsRun    ? C::kGroups + 1
+                                                              : 1;
     const int tiles = 2 + 2 * new_blocks + is_first * C::kGroups * C::kOwnArrays;
     StepSlot& slot = announce(step, tiles * sizeof(Tile) + needs_ids * sizeof(StepSlot::text_ids) +
                                         needs_statistics * sizeof(TokenStatistics));
@@ -110,18 +129,23 @@ class Producer {
       Engine::copy_bytes(slot.text_ids, ids, sizeof slot.text_ids, slot.ready);
     }
     if (needs_statistics) {
-      Engine::copy_bytes(&slot.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile),
+      Engine::copy_bytes(&slot.statistics,
+                         statistics_of(problem_, side, item_.entry, item_.head, step.tile),
                          sizeof slot.statistics, slot.ready);
     }
-    for (const auto& source : args_.other) copy_tile(rings_.other.acquire(), source, step.tile, slot.ready);
+    for (const auto& source : args_.other)
+      copy_tile(rings_.other.acquire(), source, step.tile, slot.ready);
     // The forward pass frees the own tiles early, and the backward pass last of all.
     if (is_first && C::kPass == kForward) copy_own_tiles(slot.ready);
     if constexpr (Engine::kStagesTables) {
-      for (int block = step.tile - item_.first_tile - new_blocks + 1; block <= step.tile - item_.first_tile; ++block) {
+      for (int block = step.tile - item_.first_tile - new_blocks + 1;
+           block <= step.tile - item_.first_tile; ++block) {
         constexpr int kBlockSize = C::kPanels * kPanelSize;
         auto& pair = rings_.tables.acquire();
-        Engine::copy_bytes(&pair.own, tables.own + int64_t{block} * kBlockSize, sizeof(Tile), slot.ready);
-        Engine::copy_bytes(&pair.other, tables.other - int64_t{block + 1} * kBlockSize, sizeof(Tile), slot.ready);
+        Engine::copy_bytes(&pair.own, tables.own + int64_t{block} * kBlockSize, sizeof(Tile),
+                           slot.ready);
+        Engine::copy_bytes(&pair.other, tables.other - int64_t{block + 1} * kBlockSize,
+                           sizeof(Tile), slot.ready);
       }
     }
     if (is_first && C::kPass != kForward) copy_own_tiles(slot.ready);
@@ -159,7 +183,8 @@ class Producer {
   const Problem& problem_;
   Rings<C> rings_;
   Item item_{};
-  int scanned_, lane_flags_;
+  Step lane_step_;
+  int scanned_;
   unsigned pending_;  // a bit for each of the last 32 scanned tiles that is yet to be a step
 };
 

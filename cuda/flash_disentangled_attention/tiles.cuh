@@ -15,11 +15,12 @@ constexpr int kPanelBytes = 2 * kPanelSize;
 struct Seat {
   int group, warp, lane;
 
-  // The shuffles tell the compiler that these are the same across a warp.
+  // The shuffles show the compiler which of these are the same across a warp, and stop it from
+  // reading the slow thread index again inside loops.
   __device__ Seat()
       : group(__shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0)),
         warp(__shfl_sync(kWholeWarp, threadIdx.x / kWarpSize % 4, 0)),
-        lane(threadIdx.x % kWarpSize) {}
+        lane(__shfl_sync(kWholeWarp, threadIdx.x % kWarpSize, threadIdx.x)) {}
 
   __device__ int row(int which) const { return warp * 16 + lane / 4 + 8 * which; }
   __device__ int first_column() const { return 2 * (lane % 4); }
@@ -160,12 +161,6 @@ struct RegisterTile {
 
   __device__ const Fragments& panel(int index) const { return panels[index]; }
 };
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
-  return power;
-}
 
 // The four lanes of a quad share two rows.
 __device__ __forceinline__ float quad_max(float x) {

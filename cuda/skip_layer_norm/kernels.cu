@@ -63,7 +63,8 @@ struct Source {
 template <class Body>
 void with_source(const Residual& residual, int64_t width, Body body) {
   with_float_type(residual.x.dtype, [&]<class T>() {
-    residual.bias ? body(Source<T, true>{residual, width}) : body(Source<T, false>{residual, width});
+    residual.bias ? body(Source<T, true>{residual, width})
+                  : body(Source<T, false>{residual, width});
   });
 }
 

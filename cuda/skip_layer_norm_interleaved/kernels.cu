@@ -7,7 +7,7 @@ namespace jaxops::skip_layer_norm_interleaved {
 namespace {
 
 constexpr int kLookahead = 1024;  // tokens
-constexpr int kPiece = 16;  // the channels that a thread loads at once: half a plane
+constexpr int kPiece = 16;        // the channels that a thread loads at once: half a plane
 using Piece = Vector<int, kPiece / 4>;
 
 template <bool kAligned>
@@ -88,7 +88,12 @@ struct Normaliser {
 // A block takes kTokens tokens through all planes, in sweeps of kHeld pieces a thread. With one
 // sweep, the pieces stay in registers between the two passes.
 template <int kTokens, int kPlanesAtOnce, int kHeld, bool kIsMtron, bool kOneSweep, bool kAligned>
-__global__ __launch_bounds__(2 * kTokens * kPlanesAtOnce, (kOneSweep ? (kHeld + kIsMtron < 4 ? 512 : kHeld + kIsMtron < 7 ? 384 : 256) : 256) / (kTokens * kPlanesAtOnce)) void normalise(Arguments args) {
+__global__ __launch_bounds__(2 * kTokens * kPlanesAtOnce,
+                             (kOneSweep ? (kHeld + kIsMtron < 4   ? 512
+                                           : kHeld + kIsMtron < 7 ? 384
+                                                                  : 256)
+                                        : 256) /
+                                 (kTokens * kPlanesAtOnce)) void normalise(Arguments args) {
   constexpr int kThreads = 2 * kTokens * kPlanesAtOnce, kWarps = kThreads / kWarpSize;
   constexpr int kSweep = kHeld * kPlanesAtOnce;
   __shared__ int of_warp[kWarps][kMoments][kTokens];
@@ -139,7 +144,8 @@ __global__ __launch_bounds__(2 * kTokens * kPlanesAtOnce, (kOneSweep ? (kHeld + 
     for (int n = 0; n < kHeld; ++n) {
       const int plane = first + own_plane + n * kPlanesAtOnce;
       if (token + kLookahead >= args.tokens || plane >= planes) continue;
-      const int8_t* later = (half ? args.skip : args.x) + start + plane * plane_stride + kLookahead * kPlane;
+      const int8_t* later =
+          (half ? args.skip : args.x) + start + plane * plane_stride + kLookahead * kPlane;
       asm volatile("prefetch.global.L2 [%0];" ::"l"(later));
     }
     if constexpr (kOneSweep) stage_weights(first);
@@ -191,15 +197,18 @@ __global__ __launch_bounds__(2 * kTokens * kPlanesAtOnce, (kOneSweep ? (kHeld + 
       for (int word = 0; word < kPiece / 4; ++word) {
         const int vector = (held_plane * 2 + half) * 2 + word / 2, lane = word % 2 * 4;
         const auto xs = generate<4>([&](int i) { return convert(x[n], 4 * word + i); });
-        const auto skips = generate<4>([&](int i) { return convert_by_adding(skip[n], 4 * word + i); });
+        const auto skips =
+            generate<4>([&](int i) { return convert_by_adding(skip[n], 4 * word + i); });
         output[word] = quantize(generate<4>([&](int i) {
-          const float normal = fmaf(norm.x_scale, xs[i], fmaf(norm.skip_scale, skips[i], norm.shift));
+          const float normal =
+              fmaf(norm.x_scale, xs[i], fmaf(norm.skip_scale, skips[i], norm.shift));
           return fmaf(normal, gammas[vector][lane + i], betas[vector][lane + i]);
         }));
         if constexpr (kIsMtron) preln[word] = quantize((xs * a + skips * b) * q_skip);
       }
       store_piece<kAligned>(args.output + start + plane * plane_stride, output);
-      if constexpr (kIsMtron) store_piece<kAligned>(args.preln + start + plane * plane_stride, preln);
+      if constexpr (kIsMtron)
+        store_piece<kAligned>(args.preln + start + plane * plane_stride, preln);
     }
   }
 }
@@ -222,7 +231,8 @@ void forward(const Arguments& args, cudaStream_t stream) {
   if (args.planes > 64) return run<8, 16, 4, false>(args, stream);
   if (args.planes > 32) return run<8, 16, 4>(args, stream);
   // Few tokens are spread over more blocks. Many are read in longer runs.
-  if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4) return run<4, 32, 1>(args, stream);
+  if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4)
+    return run<4, 32, 1>(args, stream);
   if (args.planes > 24) return run<16, 8, 4>(args, stream);
   run<16, 8, 3>(args, stream);
 }

@@ -44,6 +44,11 @@ def _mask_pair(mask: Mask) -> tuple[ArrayLike | None, ArrayLike | None]:
     return mask
 
 
+def _unless_zero(offset: ArrayLike) -> ArrayLike | None:
+    """Without offsets, the host can tell which work the kernels may leave out."""
+    return None if type(offset) is int and offset == 0 else offset
+
+
 def _seeds(q: ArrayLike, rate: float, key: ArrayLike | None) -> jax.Array | None:
     shape = read_array(f"{_NAME}: q", q).shape
     # The op itself reports a traced rate, a missing key and a q of another rank.
@@ -131,8 +136,8 @@ def flash_disentangled_attention(
         pos_k=pos_k,
         query_mask=query_mask,
         key_mask=key_mask,
-        q_offset=q_offset,
-        k_offset=k_offset,
+        q_offset=_unless_zero(q_offset),
+        k_offset=_unless_zero(k_offset),
         seeds=_seeds(q, dropout_rate, dropout_key),
         scale=scale,
         max_position=max_position,

@@ -13,6 +13,7 @@ import jaxops
 FLOAT_OPS = [
     "attention_update",
     "bert_emb_layer_norm",
+    "bias_gelu",
     "disentangled_attention",
     "embed_layer_norm",
     "skip_layer_norm",

@@ -1,0 +1,103 @@
+"""The other ways to compute DeBERTa's attention: plain JAX, and two PyTorch libraries if installed.
+
+pip install flashdeberta disentangled-flash
+"""
+
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import plain
+from attention import SHAPES, SPAN, Case, attention_time
+from timing import ON_GPU, REPEATS
+
+import jaxops
+
+
+def _flashdeberta(case: Case) -> Callable[..., Any]:
+    from flashdeberta.ops.flash_attention import flash_attention_with_disentangled as attend
+
+    scale = (3 * case.head_dim) ** -0.5
+    return lambda q, k, v, pos_q, pos_k: attend(
+        q, k, v, None, pos_k, pos_q, False, scale, SPAN, 2 * SPAN
+    )
+
+
+def _disentangled_flash(case: Case) -> Callable[..., Any]:
+    import torch
+    from disentangled_flash.position import SharedPositionPlanCache, pad_position_table
+    from disentangled_flash.training._kernels import training_attention
+
+    plans = SharedPositionPlanCache(
+        position_buckets=SPAN, max_relative_positions=2 * SPAN, position_embedding_size=SPAN
+    )
+    plan = plans.compact(case.length, torch.device("cuda"))
+    mask = torch.ones(case.batch, case.length, dtype=torch.bool, device="cuda")
+
+    def attend(q: Any, k: Any, v: Any, pos_q: Any, pos_k: Any) -> Any:
+        tables = (pad_position_table(table[0, :, plan.active_slots]) for table in (pos_k, pos_q))
+        return training_attention(
+            *(q, k, v, *tables, plan.delta_to_local, mask),
+            score_scale=(3 * case.head_dim) ** -0.5,
+            has_padding=False,
+            strict_fp32=False,
+            gradient_band=plan.gradient_band,
+        )
+
+    return attend
+
+
+_LIBRARIES = {"flashdeberta": _flashdeberta, "disentangled_flash": _disentangled_flash}
+
+
+def _library_time(library: str, case: Case, backward: bool) -> str:
+    if not ON_GPU or not importlib.util.find_spec(library):
+        return "not installed"
+    import torch
+    from jax.experimental.mosaic.gpu import profiler
+
+    attend = _LIBRARIES[library](case)
+    # Both want heads before tokens, so they get that layout for free.
+    shapes = [(case.batch, case.heads, case.length)] * 3 + [(1, case.heads, 2 * SPAN)] * 2
+    normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+    arrays = [normal(*shape, case.head_dim, requires_grad=backward) for shape in shapes]
+    cotangent = normal(arrays[0].shape)
+
+    def run() -> None:
+        out = attend(*arrays)
+        if backward:
+            torch.autograd.grad(out, arrays, cotangent)
+        torch.cuda.synchronize()
+
+    # CUPTI sees every kernel of the process. This stops `measure` from tracing the function.
+    vars(run).update(lower=None, trace=None)
+    times = profiler.Cupti(finalize=False).measure(run, iterations=REPEATS)()[1]
+    return f"{1e3 * statistics.median(times):.0f}"
+
+
+def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
+    yield ["Attention", "Shape", "jaxops", "Plain JAX", "FlashDeBERTa", "DisentangledFlash"]
+    for case in (Case(*shape) for shape in SHAPES):
+        for name, backward in ("forward", False), ("forward and backward", True):
+            if not wanted(f"{name} {case}"):
+                continue
+            time = partial(attention_time, arrays=case.arrays(), backward=backward)
+            # The gradient of the gather takes minutes at the longer lengths.
+            ways = [plain.attention_by_shift] + ([] if backward else [plain.attention_by_gather])
+            times = time(jaxops.flash_disentangled_attention), min(map(time, ways))
+            libraries = (_library_time(library, case, backward) for library in _LIBRARIES)
+            yield [name, str(case), *(f"{t:.0f}" for t in times), *libraries]
+
+    portable = partial(jaxops.flash_disentangled_attention, implementation="xla")
+    for precision in "default", "highest":
+        for case in (Case(*shape) for shape in SHAPES[:3]):
+            name = f"float32 forward, portable, {precision} precision"
+            if wanted(f"{name} {case}"):
+                time = partial(attention_time, arrays=case.arrays(jnp.float32), backward=False)
+                with jax.default_matmul_precision(precision):
+                    times = time(portable), time(plain.attention_by_gather)
+                yield [name, str(case), *(f"{t:.0f}" for t in times), "", ""]
