@@ -3,7 +3,9 @@
     pip install 'jaxops[models]'
     python examples/deberta_layer.py [FOLDER]
 
-The same weights then go through a layer in plain jax.numpy, to compare results and times.
+The layer runs twice: with flash attention, and with `output_attentions=True`, which builds the
+scores with `disentangled_attention` and returns their softmax too. The same weights then go
+through a layer in plain jax.numpy, to compare results and times.
 """
 
 import argparse
@@ -44,8 +46,8 @@ Weights = dict[str, jax.Array]
 
 
 def with_jaxops(
-    layer: DebertaLayer, weights: Weights, ids: jax.Array, mask: jax.Array
-) -> jax.Array:
+    layer: DebertaLayer, weights: Weights, ids: jax.Array, mask: jax.Array, **options: bool
+) -> Any:
     hidden = jaxops.embed_layer_norm(
         ids,
         weights["embeddings.word_embeddings.weight"],
@@ -54,7 +56,7 @@ def with_jaxops(
         mask=mask,
         eps=layer.config.layer_norm_eps,
     )
-    return layer(hidden, relative_table(layer.config, weights), mask)
+    return layer(hidden, relative_table(layer.config, weights), mask, **options)
 
 
 def with_plain_jax(
@@ -168,14 +170,20 @@ def tokenize(file: Path) -> tuple[jax.Array, jax.Array]:
     return jnp.asarray(ids), jnp.asarray(mask)
 
 
-def run(function: Callable[..., jax.Array], *arguments: Any) -> tuple[np.ndarray, float]:
+def run(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
     """The jitted function's result, and the milliseconds that a call takes."""
     # Flattened once, so that the time is not that of walking a pytree.
     leaves, tree = jax.tree.flatten(arguments)
     jitted = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
-    result = np.asarray(jitted(*leaves), np.float32)
-    calls, seconds = timeit.Timer(lambda: jitted(*leaves).block_until_ready()).autorange()
+    result = jax.tree.map(lambda array: np.asarray(array, np.float32), jitted(*leaves))
+    calls, seconds = timeit.Timer(lambda: jax.block_until_ready(jitted(*leaves))).autorange()
     return result, 1e3 * seconds / calls
+
+
+def path_taken(function: Callable[..., Any], *arguments: Any) -> str:
+    program = jax.jit(function).lower(*arguments).as_text()
+    kernels = sorted(set(re.findall(r"custom_call @(jaxops_\w+)", program)))
+    return f"cuda ({', '.join(kernels)})" if kernels else "xla (portable)"
 
 
 def main() -> None:
@@ -195,12 +203,13 @@ def main() -> None:
     print(f"input: {len(SENTENCES)} sentences padded to {LENGTH} tokens, in {dtype}")
     print(f"device: {jax.devices()[0].device_kind}")
 
-    program = jax.jit(with_jaxops).lower(layer, weights, ids, mask).as_text()
-    kernels = sorted(set(re.findall(r"custom_call @(jaxops_\w+)", program)))
-    print(f"path: cuda ({', '.join(kernels)})" if kernels else "path: xla (portable)")
+    with_weights = partial(with_jaxops, output_attentions=True)
+    print(f"path: {path_taken(with_jaxops, layer, weights, ids, mask)}")
+    print(f"path with weights: {path_taken(with_weights, layer, weights, ids, mask)}")
 
     plain_layer = partial(with_plain_jax, config)
     ours, our_time = run(with_jaxops, layer, weights, ids, mask)
+    (unfused, attention), unfused_time = run(with_weights, layer, weights, ids, mask)
     plain, plain_time = run(plain_layer, weights, ids, mask)
     with jax.default_matmul_precision("highest"):
         exact = np.asarray(jax.jit(plain_layer)(exact_weights, ids, mask))
@@ -209,9 +218,12 @@ def main() -> None:
         return np.abs(result - exact)[np.asarray(mask) != 0].max()
 
     print(f"largest difference from plain jax.numpy in float32: {difference(ours):.1e}")
+    print(f"largest difference with weights: {difference(unfused):.1e}")
     if dtype != jnp.float32:
         print(f"  (plain jax.numpy in {dtype} differs from it by {difference(plain):.1e})")
+    print(f"attention weights: {attention.shape}, of which the largest is {attention.max():.2f}")
     print(f"jaxops: {our_time:.3f} ms")
+    print(f"jaxops with weights: {unfused_time:.3f} ms")
     print(f"plain jax.numpy: {plain_time:.3f} ms")
 
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 _erf_gelu = partial(jax.nn.gelu, approximate=False)
 _tanh_gelu = partial(jax.nn.gelu, approximate=True)
 
+ERF_GELUS = ("gelu", "gelu_python")
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "gelu": _erf_gelu,
-    "gelu_python": _erf_gelu,
+    **dict.fromkeys(ERF_GELUS, _erf_gelu),
     "gelu_fast": _tanh_gelu,
     "gelu_new": _tanh_gelu,
     "gelu_pytorch_tanh": _tanh_gelu,

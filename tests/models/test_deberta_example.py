@@ -29,6 +29,9 @@ def test_example_runs_offline_from_a_filled_cache():
     path, tolerance = ("cuda", 0.25) if jax.default_backend() == "gpu" else ("xla", 1e-4)
     assert report["path"].startswith(path)
     assert float(report["largest difference from plain jax.numpy in float32"]) < tolerance
+    assert report["path with weights"].startswith(path)
+    assert float(report["largest difference with weights"]) < tolerance
+    assert report["attention weights"].startswith("(8, 6, 128, 128)")
     assert report["jaxops"].endswith(" ms")
     assert report["plain jax.numpy"].endswith(" ms")
 

@@ -1,0 +1,35 @@
+"""LayerNorm, with the parameters of an `nnx.LayerNorm` and the arithmetic of the ops."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxops.models._projections import whole
+from jaxops.models._settings import Settings
+from jaxops.ops._numerics import layer_norm, widen
+from jaxops.ops.skip_layer_norm import skip_layer_norm
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, settings: Settings) -> None:
+        self.settings = settings
+        self.scale = nnx.Param(jnp.ones(width, settings.param_dtype))
+        self.bias = nnx.Param(jnp.zeros(width, settings.param_dtype))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale, bias = whole(self.scale[...]), whole(self.bias[...])
+        normalised = layer_norm(widen(x), scale, bias, self.settings.config.layer_norm_eps)
+        return normalised.astype(self.settings.dtype)
+
+    def of_sum(self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None) -> jax.Array:
+        """The norm of `x + skip + x_bias`, in one kernel."""
+        settings = self.settings
+        return skip_layer_norm(
+            x,
+            skip,
+            settings.readable(self.scale[...]),
+            settings.readable(self.bias[...]),
+            bias=None if x_bias is None else settings.readable(x_bias),
+            eps=settings.config.layer_norm_eps,
+            implementation=settings.implementation,
+        )

@@ -1,0 +1,46 @@
+"""Calls to projections, which a user may have replaced or sharded."""
+
+from typing import Any, TypeVar
+
+import jax
+from flax import nnx
+
+T = TypeVar("T")
+
+
+def project(projection: Any, x: jax.Array) -> jax.Array:
+    """`projection(x)`, in the dtype of `x` whatever a replaced projection returns."""
+    return gathered(projection)(x).astype(x.dtype)
+
+
+def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """The product, and a bias that the next kernel must add, if the two can be had apart."""
+    # The exact type, since a subclass such as nnx.LoRALinear computes more than its kernel says.
+    if type(projection) is not nnx.Linear or projection.bias is None:
+        return project(projection, x), None
+    operands = (x, whole(projection.kernel[...]))
+    product = projection.dot_general(
+        *projection.promote_dtype(operands, dtype=projection.dtype),
+        (((x.ndim - 1,), (0,)), ((), ())),
+        precision=projection.precision,
+    )
+    return product.astype(x.dtype), projection.bias[...]
+
+
+def gathered(module: T) -> T:
+    """The module with `whole` parameters. Its other variables are shared with the original."""
+    if not isinstance(module, nnx.Module) or not any(map(_is_split, jax.tree.leaves(module))):
+        return module
+    graph, parameters, rest = nnx.split(module, nnx.Param, ...)
+    return nnx.merge(graph, jax.tree.map(whole, parameters), rest)
+
+
+def whole(parameter: jax.Array) -> jax.Array:
+    """Gathers a parameter along Explicit mesh axes, where JAX will not choose how to multiply."""
+    if not _is_split(parameter):
+        return parameter
+    return jax.reshard(parameter, jax.typeof(parameter).sharding.update(spec=jax.P()))
+
+
+def _is_split(array: jax.Array) -> bool:
+    return any(jax.typeof(array).sharding.spec)

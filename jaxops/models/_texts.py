@@ -1,0 +1,32 @@
+"""The mask that numbers a row's texts: 0 is padding, and 1, 2, ... are the texts."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def read_mask(subject: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
+    """The mask as the kernels take it, in bool or int32."""
+    if mask is None:
+        return None
+    mask = jnp.asarray(mask)
+    if mask.shape != shape:
+        raise ValueError(
+            f"{subject} must have shape [B, S] = {shape}, but got {mask.shape}. "
+            "Pass the tokenizer's attention_mask as it is."
+        )
+    if not jnp.isdtype(mask.dtype, ("bool", "integral")):
+        raise TypeError(
+            f"{subject} must be bool or integer, but got {mask.dtype}. "
+            "It is not added to the scores: 0 is padding, and 1, 2, ... number the texts."
+        )
+    return mask if mask.dtype == bool else mask.astype(jnp.int32)
+
+
+def absolute_positions(mask: jax.Array) -> jax.Array:
+    """Counts from each text's first token in a packed row, and as transformers does in others."""
+    mask = mask.astype(jnp.int32)
+    real = mask != 0
+    is_packed = (real & (mask != mask.max(1, keepdims=True))).any(1, keepdims=True)
+    first_token = (mask[:, :, None] == mask[:, None, :]).argmax(2)
+    return jnp.arange(mask.shape[1])[None] - jnp.where(is_packed, first_token, 0)
