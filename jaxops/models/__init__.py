@@ -8,6 +8,21 @@ except ModuleNotFoundError as error:
     ) from error
 
 from jaxops.models._config import DebertaConfig
+from jaxops.models._heads import (
+    DebertaForMaskedLM,
+    DebertaForQuestionAnswering,
+    DebertaForSequenceClassification,
+    DebertaForTokenClassification,
+)
 from jaxops.models._layer import DebertaLayer
+from jaxops.models._model import DebertaModel
 
-__all__ = ["DebertaConfig", "DebertaLayer"]
+__all__ = [
+    "DebertaConfig",
+    "DebertaForMaskedLM",
+    "DebertaForQuestionAnswering",
+    "DebertaForSequenceClassification",
+    "DebertaForTokenClassification",
+    "DebertaLayer",
+    "DebertaModel",
+]

@@ -1,11 +1,13 @@
 """The architecture of a DeBERTa checkpoint, as its config.json states it."""
 
 import dataclasses
+import difflib
 import json
 from typing import Any
 
 from jaxops.models._activations import ACTIVATIONS
-from jaxops.models._fields import flag, fraction, integer, one_of, read, some_of
+from jaxops.models._fields import flag, fraction, integer, one_of, or_null, read, some_of
+from jaxops.models._labels import DEFAULT_LABEL_COUNT, with_labels
 
 # Far above any real model, so that a damaged config fails here and not in an allocation.
 _MAX_WIDTH = 2**16
@@ -15,6 +17,12 @@ _MAX_POSITION = 2**20
 
 # Ignoring one of these would give wrong answers.
 _UNSUPPORTED = ("talking_head", "quantization_config")
+
+# These describe a file and not the model in it. Saving writes them anew.
+_FILE_FIELDS = ("architectures", "dtype", "torch_dtype", "transformers_version")
+
+# What a caller may set besides the checked fields.
+_LABEL_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
 
 _V1_DEFAULTS = {
     "vocab_size": 50265,
@@ -30,15 +38,17 @@ class DebertaConfig:
     """The fields of a config.json, checked, frozen and hashable: `DebertaConfig(**json.load(f))`.
 
     Names and defaults are those of transformers. `model_type` is "deberta" for v1, and "deberta-v2"
-    for v2 and v3. As in transformers, `attention_head_size`, `position_buckets`, `share_att_key`
-    and `norm_rel_ebd` have no effect on v1. Labels and fields that are not listed here are kept,
-    and come back from `to_dict`. `dataclasses.replace` makes a changed copy.
+    for v2 and v3. As in transformers, `attention_head_size`, `position_buckets`, `share_att_key`,
+    `norm_rel_ebd` and the convolution have no effect on v1. Labels and fields that are not listed
+    here are kept, and come back from `to_dict`. `dataclasses.replace` makes a changed copy, in
+    which a new `num_labels` renames the labels LABEL_0, LABEL_1, ...
     """
 
     model_type: str = one_of("deberta-v2", ("deberta", "deberta-v2"))
 
     vocab_size: int = integer(128100, 1, _MAX_VOCABULARY)
     type_vocab_size: int = integer(0, 0, _MAX_VOCABULARY)
+    pad_token_id: int | None = or_null(integer(0, -1, _MAX_VOCABULARY))
     embedding_size: int | None = integer(None, 1, _MAX_WIDTH)
     position_biased_input: bool = flag(True)
     max_position_embeddings: int = integer(512, 1, _MAX_POSITION)
@@ -58,8 +68,18 @@ class DebertaConfig:
     share_att_key: bool = flag(False)
     norm_rel_ebd: str = one_of("none", ("none", "layer_norm"))
 
+    conv_kernel_size: int = integer(0, 0, _MAX_COUNT)
+    conv_groups: int = integer(1, 1, _MAX_WIDTH)
+    conv_act: str = one_of("tanh", ACTIVATIONS)
+
+    pooler_hidden_act: str = one_of("gelu", ACTIVATIONS)
+    tie_word_embeddings: bool = flag(True)
+    legacy: bool = flag(True)
+
     hidden_dropout_prob: float = fraction(0.1)
     attention_probs_dropout_prob: float = fraction(0.1)
+    pooler_dropout: float = fraction(0.0)
+    cls_dropout: float | None = fraction(None)
     initializer_range: float = fraction(0.02)
 
     # As JSON text, which is hashable whatever it holds.
@@ -71,19 +91,23 @@ class DebertaConfig:
         for field in _CHECKED_FIELDS:
             value = given.pop(field.name, field.default)
             object.__setattr__(self, field.name, read(f"DebertaConfig: {field.name}", field, value))
-        others = json.loads(_other_fields) | {
-            name: _as_json(name, value) for name, value in given.items()
-        }
+        stated = {name: _as_json(name, given[name]) for name in given if name not in _FILE_FIELDS}
+        _refuse_unsupported(stated)
+        others = with_labels(json.loads(_other_fields), stated)
         object.__setattr__(self, "_other_fields", json.dumps(others, sort_keys=True))
-        _check_other_fields(others)
+        self._check_padding()
         self._check_heads()
         self._check_buckets()
+        self._check_convolution()
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json, which transformers reads too."""
-        values = {field.name: getattr(self, field.name) for field in _CHECKED_FIELDS}
         # To transformers, only an absent size means "derive it".
-        stated = {name: value for name, value in values.items() if value is not None}
+        stated = {
+            field.name: getattr(self, field.name)
+            for field in _CHECKED_FIELDS
+            if field.default is not None or getattr(self, field.name) is not None
+        }
         return stated | {"pos_att_type": list(self.pos_att_type)} | json.loads(self._other_fields)
 
     @property
@@ -91,6 +115,22 @@ class DebertaConfig:
         """The names of a classifier's outputs. Empty if the config has none."""
         labels = json.loads(self._other_fields).get("id2label") or {}
         return dict(sorted((int(index), label) for index, label in labels.items()))
+
+    @property
+    def label2id(self) -> dict[str, int]:
+        return {label: index for index, label in self.id2label.items()}
+
+    @property
+    def num_labels(self) -> int:
+        return len(self.id2label) or DEFAULT_LABEL_COUNT
+
+    @property
+    def embedding_width(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def has_convolution(self) -> bool:
+        return not self.is_v1 and self.conv_kernel_size > 0
 
     @property
     def is_v1(self) -> bool:
@@ -122,6 +162,13 @@ class DebertaConfig:
         """Half the number of rows in the table of relative positions."""
         return self.position_buckets if self.log_buckets else self.max_position
 
+    def _check_padding(self) -> None:
+        if self.pad_token_id is not None and self.pad_token_id >= self.vocab_size:
+            raise ValueError(
+                f"DebertaConfig: pad_token_id must be below vocab_size, "
+                f"but got {self.pad_token_id} and {self.vocab_size}."
+            )
+
     def _check_heads(self) -> None:
         heads = self.num_attention_heads
         if self.hidden_size % heads:
@@ -144,8 +191,32 @@ class DebertaConfig:
                 f"but got {self.max_position}."
             )
 
+    def _check_convolution(self) -> None:
+        if self.has_convolution and self.conv_kernel_size % 2 == 0:
+            raise ValueError(
+                f"DebertaConfig: conv_kernel_size must be odd, but got {self.conv_kernel_size}."
+            )
+        if self.has_convolution and self.hidden_size % self.conv_groups:
+            raise ValueError(
+                f"DebertaConfig: hidden_size must be a multiple of conv_groups, "
+                f"but got {self.hidden_size} and {self.conv_groups}."
+            )
+
 
 _CHECKED_FIELDS = [field for field in dataclasses.fields(DebertaConfig) if field.metadata]
+
+
+def override(config: DebertaConfig, overrides: dict[str, Any]) -> DebertaConfig:
+    """`dataclasses.replace`, which would keep a misspelt name as one more field."""
+    known = {*config.to_dict(), *_LABEL_FIELDS, *(field.name for field in _CHECKED_FIELDS)}
+    for name in overrides:
+        if name not in known and name not in _UNSUPPORTED:
+            close = difflib.get_close_matches(name, [*known, "dtype"], n=1)
+            raise TypeError(
+                f"{name!r} is neither an argument of from_pretrained nor a field of the config."
+                + (f" Did you mean {close[0]!r}?" if close else "")
+            )
+    return dataclasses.replace(config, **overrides)
 
 
 def _as_json(name: str, value: Any) -> Any:
@@ -156,10 +227,7 @@ def _as_json(name: str, value: Any) -> Any:
         raise ValueError(f"DebertaConfig: {name} must be a JSON value. {error}.") from error
 
 
-def _check_other_fields(others: dict[str, Any]) -> None:
+def _refuse_unsupported(others: dict[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if others.get(name):
             raise ValueError(f"DebertaConfig: {name} is not supported, but got {others[name]!r}.")
-    labels = others.get("id2label") or {}
-    if not isinstance(labels, dict) or not all(index.isdecimal() for index in labels):
-        raise ValueError(f"DebertaConfig: id2label must map indices to names, but got {labels!r}.")

@@ -9,7 +9,7 @@ from typing import Any
 
 def read(subject: str, field: dataclasses.Field[Any], value: Any) -> Any:
     """The value in its one hashable spelling, or a ValueError that says what was expected."""
-    if value is None and field.default is None:
+    if value is None and field.metadata.get("nullable", field.default is None):
         return None
     if not field.metadata["accepts"](value):
         raise ValueError(
@@ -27,7 +27,7 @@ def integer(default: int | None, lowest: int, highest: int) -> Any:
     )
 
 
-def fraction(default: float) -> Any:
+def fraction(default: float | None) -> Any:
     return _field(
         default,
         "a number of at least 0 and below 1",
@@ -69,6 +69,11 @@ def some_of(choices: Collection[str]) -> Any:
         accepts,
         lambda value: tuple(sorted(names(value))),
     )
+
+
+def or_null(field: Any) -> Any:
+    """Accepts null too, as every field does whose default it is."""
+    return dataclasses.field(default=field.default, metadata=field.metadata | {"nullable": True})
 
 
 def _field(

@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops.core.call import Implementation
 from jaxops.models._activations import ERF_GELUS, activate
 from jaxops.models._attention import SelfAttention
-from jaxops.models._checkpoint import restore
+from jaxops.models._checkpoint import Checkpoint
 from jaxops.models._config import DebertaConfig
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._norm import LayerNorm
 from jaxops.models._projections import project, project_before_bias, whole
+from jaxops.models._restore import restore
 from jaxops.models._settings import Settings
 from jaxops.models._texts import read_mask
 from jaxops.ops.bias_gelu import bias_gelu
@@ -86,7 +87,7 @@ class DebertaLayer(nnx.Module):
         build = partial(
             cls, config, dtype=dtype, param_dtype=param_dtype, implementation=implementation
         )
-        return restore(build, config, tensors, prefix, nnx.Rngs(0) if rngs is None else rngs)
+        return restore(build, Checkpoint(config, tensors, prefix), rngs=rngs)
 
     def __call__(
         self,

@@ -30,3 +30,10 @@ def absolute_positions(mask: jax.Array) -> jax.Array:
     is_packed = (real & (mask != mask.max(1, keepdims=True))).any(1, keepdims=True)
     first_token = (mask[:, :, None] == mask[:, None, :]).argmax(2)
     return jnp.arange(mask.shape[1])[None] - jnp.where(is_packed, first_token, 0)
+
+
+def first_tokens(mask: jax.Array, count: int | None) -> tuple[jax.Array, jax.Array]:
+    """Where texts 1 to `count` start, and whether each is there. None asks for the leftmost."""
+    numbers = mask.astype(jnp.int32)[:, None, :]
+    belongs = numbers != 0 if count is None else numbers == jnp.arange(1, count + 1)[None, :, None]
+    return belongs.argmax(2), belongs.any(2)

@@ -1,0 +1,209 @@
+"""What all five models can do besides being called: load, save, resize and freeze."""
+
+import dataclasses
+import numbers
+import os
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxops.core.call import Implementation
+from jaxops.models import _files
+from jaxops.models._checkpoint import Checkpoint, to_tensors
+from jaxops.models._config import DebertaConfig, override
+from jaxops.models._encoder import Encoder
+from jaxops.models._plain_parameters import plain_parameters
+from jaxops.models._restore import ShardingRule, parameters_of, restore
+from jaxops.models._settings import Settings
+
+
+class Pretrained(nnx.Module):
+    # How transformers' name for the class ends, and the attributes that are not the encoder.
+    _architecture: ClassVar[str]
+    _heads: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(
+        self,
+        config: DebertaConfig,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
+        remat: bool = False,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """A model with random parameters, which applies dropout until `eval()` is called.
+
+        Args:
+            config: the architecture.
+            dtype: what the model computes in, and what hidden states come out in.
+            param_dtype: what it stores, trains and saves.
+            remat: whether gradients recompute each layer instead of keeping its activations.
+            implementation: "cuda", "xla", or None for the kernels wherever they can run.
+            rngs: for the initial parameters, and for dropout in calls that bring no `rngs`.
+        """
+        self.settings = Settings(config, jnp.dtype(dtype), jnp.dtype(param_dtype), implementation)
+        self._build(remat, rngs)
+
+    def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
+        raise NotImplementedError
+
+    @property
+    def config(self) -> DebertaConfig:
+        return self.settings.config
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.settings.dtype
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
+        remat: bool = False,
+        implementation: Implementation = None,
+        sharding: ShardingRule | None = None,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        rngs: nnx.Rngs | None = None,
+        **config_overrides: Any,
+    ) -> Self:
+        """A model in eval mode, from a transformers checkpoint.
+
+        A head that the checkpoint lacks, or a classifier with a new number of labels, is
+        initialised with a warning. Arguments that are not listed here are the constructor's.
+
+        Args:
+            name_or_folder: a repository on the Hugging Face Hub, or a folder.
+            sharding: gives each parameter's `Sharding`, from its path, which is a tuple such as
+                `("encoder", "layer", 0, "output", "dense", "kernel")`, and its shape.
+            revision: a branch, tag or commit of the repository.
+            subfolder: where in the repository or folder the checkpoint lies.
+            rngs: for new heads and for dropout, by default `nnx.Rngs(0)`.
+            **config_overrides: fields of the config to change, such as `num_labels`.
+        """
+        source = _files.Source(name_or_folder, revision, subfolder)
+        stored = DebertaConfig(**source.read_config())
+        config = override(stored, config_overrides)
+        return cls._restore(
+            Checkpoint(config, source.read_tensors()),
+            sharding,
+            rngs,
+            discarded=() if config.num_labels == stored.num_labels else ("classifier",),
+            dtype=dtype,
+            param_dtype=param_dtype,
+            remat=remat,
+            implementation=implementation,
+        )
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        config: DebertaConfig,
+        tensors: Mapping[str, Any],
+        *,
+        prefix: str = "",
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
+        remat: bool = False,
+        implementation: Implementation = None,
+        sharding: ShardingRule | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> Self:
+        """`from_pretrained` for NumPy, JAX or PyTorch tensors under transformers' names.
+
+        `prefix` picks the model out of a larger checkpoint, as "text_encoder." would.
+        """
+        return cls._restore(
+            Checkpoint(config, tensors, prefix),
+            sharding,
+            rngs,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            remat=remat,
+            implementation=implementation,
+        )
+
+    @classmethod
+    def _restore(
+        cls,
+        checkpoint: Checkpoint,
+        sharding: ShardingRule | None,
+        rngs: nnx.Rngs | None,
+        discarded: Collection[str] = (),
+        **options: Any,
+    ) -> Self:
+        build = partial(cls, checkpoint.config, **options)
+        return restore(
+            build, checkpoint, rngs=rngs, sharding=sharding, heads=cls._heads, discarded=discarded
+        )
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a config.json and a model.safetensors that transformers loads.
+
+        An `nnx.LoRALinear` is saved as the one kernel that it amounts to. If saving fails, the
+        folder's old files stay as they were.
+        """
+        config = self.config
+        as_built = nnx.eval_shape(lambda: type(self)(config, rngs=nnx.Rngs(0)))
+        tensors = to_tensors(config, plain_parameters(self, as_built))
+        file_fields = {
+            "architectures": [("Deberta" if config.is_v1 else "DebertaV2") + self._architecture],
+            "dtype": self.settings.param_dtype.name,
+        }
+        _files.write(Path(folder).expanduser(), config.to_dict() | file_fields, tensors)
+
+    def resize_token_embeddings(self, n: int, *, rngs: nnx.Rngs) -> None:
+        """Gives the vocabulary `n` tokens, in place. New ones start as in a new model."""
+        if not isinstance(n, numbers.Integral) or n < 1:
+            raise ValueError(f"resize_token_embeddings: n must be at least 1, but got {n!r}.")
+        config = dataclasses.replace(self.config, vocab_size=n)
+        added = max(n - self.config.vocab_size, 0)
+        for path, node in nnx.iter_graph(self):
+            if path[-1:] == ("word_embeddings",):
+                rows = self.settings.initializer(rngs.params(), (added, node.features), jnp.float32)
+                _resize(node.embedding, rows, n)
+                node.num_embeddings = config.vocab_size
+            elif path[-2:] == ("predictions", "bias"):
+                _resize(node, jnp.zeros(added), n)
+        self._change_settings(config=config)
+
+    def for_inference(self) -> Self:
+        """A copy with its parameters cast to `dtype` and its position tables projected, once.
+
+        The copy has no dropout keys, and its tables do not follow later changes to its parameters.
+        Train the original.
+        """
+        frozen = nnx.clone(self)
+        frozen.eval()
+        for parameter in parameters_of(frozen).values():
+            parameter.set_value(parameter[...].astype(self.dtype))
+        frozen._change_settings(param_dtype=self.dtype)
+        for _, node in nnx.iter_graph(frozen):
+            if isinstance(node, nnx.Dropout):
+                node.rngs = None
+            elif isinstance(node, Encoder):
+                node.freeze_positions()
+        return frozen
+
+    def _change_settings(self, **changes: Any) -> None:
+        for _, node in nnx.iter_graph(self):
+            if isinstance(node, nnx.Module) and isinstance(vars(node).get("settings"), Settings):
+                node.settings = dataclasses.replace(node.settings, **changes)
+
+
+def _resize(parameter: nnx.Param, new_rows: jax.Array, length: int) -> None:
+    """Joined on the host, which works however the parameter is sharded."""
+    old = parameter[...]
+    resized = np.concatenate([np.asarray(old)[:length], np.asarray(new_rows, old.dtype)])
+    parameter.set_value(jax.device_put(resized, old.sharding if old.committed else None))

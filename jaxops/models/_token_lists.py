@@ -1,0 +1,79 @@
+"""Many tokenised texts, checked and laid end to end, so that NumPy can do the rest."""
+
+import array
+import dataclasses
+import reprlib
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenLists:
+    """Text `i` is `tokens[starts[i] : starts[i] + lengths[i]]`."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def read(cls, name: str, lists: Iterable[Any], bound: int = 2**31) -> Self:
+        """Reads non-empty lists of ids below `bound`. Errors begin with `name`."""
+
+        def out_of_range(index: int, ids: Iterable[int]) -> ValueError:
+            stray = next(value for value in ids if not 0 <= value < bound)
+            return ValueError(f"{name}[{index}] must hold ids in [0, {bound}), but holds {stray}.")
+
+        # Unlike NumPy's constructors, this never turns a float or a string into an id.
+        buffer, sizes = array.array("I"), []
+        for index, ids in enumerate(lists):
+            values = ids if isinstance(ids, list) else _as_list(ids)
+            try:
+                buffer.fromlist(values)
+            except TypeError:
+                raise TypeError(
+                    f"{name}[{index}] must be a flat list of integers, but got "
+                    f"{reprlib.repr(ids)}. Pass one list for each text, as a tokenizer gives it."
+                ) from None
+            except OverflowError:
+                raise out_of_range(index, values) from None
+            sizes.append(len(values))
+
+        tokens, lengths = np.frombuffer(buffer, np.uint32), np.array(sizes, np.int64)
+        starts = lengths.cumsum() - lengths
+        if not lengths.all():
+            raise ValueError(
+                f"{name}[{lengths.argmin()}] is empty, but a text needs at least one token."
+            )
+        if tokens.size and tokens.max() >= bound:
+            index = int(starts.searchsorted((tokens >= bound).argmax(), "right")) - 1
+            raise out_of_range(index, tokens[starts[index] :])
+        return cls(tokens.view(np.int32), starts, lengths)
+
+    def __getitem__(self, texts: np.ndarray) -> Self:
+        return dataclasses.replace(self, starts=self.starts[texts], lengths=self.lengths[texts])
+
+    def truncated(self, limit: int) -> Self:
+        """Cuts longer texts to `limit` tokens, of which the last stays the last: the separator."""
+        long = self[self.lengths > limit]
+        tokens = self.tokens.copy()
+        tokens[long.starts + limit - 1] = tokens[long.starts + long.lengths - 1]
+        return dataclasses.replace(self, tokens=tokens, lengths=np.minimum(self.lengths, limit))
+
+    def joined(self) -> np.ndarray:
+        return self.tokens[ranges(self.starts, self.lengths)]
+
+
+def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
+    """Every `arange(start, start + length)`, concatenated."""
+    indices = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    indices += np.arange(indices.size)
+    return indices
+
+
+def _as_list(ids: Any) -> Any:
+    """A tuple, range or array as a list. Anything else as it is, for `fromlist` to refuse."""
+    if isinstance(ids, tuple | range):
+        return list(ids)
+    return ids.tolist() if hasattr(ids, "tolist") else ids
