@@ -16,6 +16,8 @@ from jaxops.models._heads import (
 )
 from jaxops.models._layer import DebertaLayer
 from jaxops.models._model import DebertaModel
+from jaxops.models._packing import pack
+from jaxops.models._predictor import Predictor
 
 __all__ = [
     "DebertaConfig",
@@ -25,4 +27,6 @@ __all__ = [
     "DebertaForTokenClassification",
     "DebertaLayer",
     "DebertaModel",
+    "Predictor",
+    "pack",
 ]

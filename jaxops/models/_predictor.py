@@ -1,0 +1,276 @@
+"""Runs a model over many texts of mixed length, in a few fixed shapes."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm  # type: ignore[import-untyped]
+
+from jaxops.models._config import DebertaConfig
+from jaxops.models._heads import (
+    DebertaForMaskedLM,
+    DebertaForQuestionAnswering,
+    DebertaForSequenceClassification,
+    DebertaForTokenClassification,
+)
+from jaxops.models._model import DebertaModel
+from jaxops.models._packing import IdLists, Layout, is_count
+from jaxops.models._token_lists import TokenLists
+
+T = TypeVar("T")
+Model = (
+    DebertaModel
+    | DebertaForSequenceClassification
+    | DebertaForTokenClassification
+    | DebertaForQuestionAnswering
+    | DebertaForMaskedLM
+)
+
+_SMALL_SHAPES = ((1, 128), (2, 512))
+_LARGE_SHAPES = ((8, 512), (32, 512))
+
+# The device has this many batches queued while the host unpacks one and builds the next.
+_BATCHES_AHEAD = 2
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.length
+
+    @property
+    def max_texts(self) -> int:
+        """A classifier pools this many texts a row. Few have fewer than four tokens."""
+        return -(-self.length // 4)
+
+    def lay_out(self, lengths: np.ndarray) -> Layout:
+        return Layout.first_fit(lengths, self.length, self.max_texts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    shape: Shape
+    texts: np.ndarray
+    layout: Layout
+
+
+class Predictor:
+    """Packs tokenised texts into batches, runs a model on them, and unpacks the results.
+
+        predictor = Predictor(model)
+        logits = np.stack(predictor([[1, 2977, 2], [1, 325, 26480, 260, 2]]))
+
+    A text gives what it gives alone, up to rounding. Each shape compiles once, whatever the texts.
+
+    Args:
+        model: a `DebertaModel` or one of the four heads. The predictor keeps its `for_inference()`
+            copy, so later changes to the model do not reach it.
+        shapes: the `(rows, length)` that a batch may have. A text goes to the shape with the most
+            tokens whose rows can hold it, and a last, partly filled batch to the smallest that
+            will do. By default (1, 128) and (2, 512), and on an accelerator (8, 512) and (32, 512)
+            as well, except for a masked LM, whose logits would fill its memory. Rows are
+            shortened to the model's table of absolute positions, if it has one.
+        too_long: for a text that is longer than every shape: "error", or "truncate" to keep its
+            beginning and its last token, the separator.
+        progress: whether calls show a progress bar on standard error.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        shapes: Iterable[tuple[int, int]] | None = None,
+        *,
+        too_long: Literal["error", "truncate"] = "error",
+        progress: bool = False,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(
+                "Predictor: model must be a DebertaModel or one of its four heads, "
+                f"but got {type(model).__name__}."
+            )
+        if too_long not in ("error", "truncate"):
+            raise ValueError(
+                f'Predictor: too_long must be "error" or "truncate", but got {too_long!r}.'
+            )
+        self._config = model.config
+        shapes = _default_shapes(model) if shapes is None else shapes
+        self._shapes = _read_shapes(shapes, model.config)
+        self._max_length = max(shape.length for shape in self._shapes)
+        self._truncates = too_long == "truncate"
+        self._progress = progress
+        self._pools = isinstance(model, DebertaForSequenceClassification)
+        # Flattened once: walking the module on each call takes as long as a small batch.
+        self._leaves, tree = jax.tree.flatten(model.for_inference())
+        self._forward = jax.jit(partial(_forward, tree))
+
+    def warmup(self) -> None:
+        """Compiles and runs every shape, so that no later call waits for the compiler."""
+        ids = types = TokenLists.read("warmup", [[0]])
+        for shape in self._shapes:
+            batch = Batch(shape, np.arange(1), shape.lay_out(ids.lengths))
+            self._launch(batch, ids, types).block_until_ready()
+
+    def __call__(self, texts: IdLists, token_type_ids: IdLists | None = None) -> list[np.ndarray]:
+        """Returns one NumPy array for each text, in input order. For a text of T tokens:
+
+            DebertaForSequenceClassification    [labels]            logits
+            DebertaForTokenClassification       [T, labels]         logits
+            DebertaForMaskedLM                  [T, vocab_size]     logits
+            DebertaForQuestionAnswering         [T, 2]              start and end logits
+            DebertaModel                        [T, hidden_size]    last hidden state
+
+        All texts are checked before the first one runs.
+
+        Args:
+            texts: a list of ids for each text, with its special tokens and without padding.
+            token_type_ids: lists of the same lengths, by default of zeros. As in the model, they
+                have no effect if `type_vocab_size` is 0.
+        """
+        ids = TokenLists.read("Predictor: texts", texts, self._config.vocab_size)
+        types = self._read_types(token_type_ids, ids)
+        if (ids.lengths > self._max_length).any():
+            if not self._truncates:
+                raise self._too_long_error(ids.lengths)
+            ids = ids.truncated(self._max_length)
+            types = types and types.truncated(self._max_length)
+
+        launched = (
+            (batch, self._launch(batch, ids, types)) for batch in _plan(ids.lengths, self._shapes)
+        )
+        results = np.empty(ids.lengths.size, object)
+        with tqdm(total=results.size, unit="text", disable=not self._progress) as bar:
+            for batch, output in _running_ahead(launched, _BATCHES_AHEAD):
+                results[batch.texts] = np.fromiter(self._unpack(batch, output), object)
+                bar.update(batch.texts.size)
+        return results.tolist()
+
+    def _too_long_error(self, lengths: np.ndarray) -> ValueError:
+        limit = self._max_length
+        index = (lengths > limit).argmax()
+        if self._config.position_biased_input and limit == self._config.max_position_embeddings:
+            cause, fix = f"the model has {limit} absolute positions", "Split the text"
+        else:
+            cause, fix = f"the longest shape holds {limit}", "Add a longer one to shapes"
+        return ValueError(
+            f"Predictor: texts[{index}] has {lengths[index]} tokens, but {cause}. "
+            f'{fix}, or pass too_long="truncate".'
+        )
+
+    def _read_types(self, lists: IdLists | None, ids: TokenLists) -> TokenLists | None:
+        if lists is None or not self._config.type_vocab_size:
+            return None
+        name = "Predictor: token_type_ids"
+        types = TokenLists.read(name, lists, self._config.type_vocab_size)
+        if types.lengths.size != ids.lengths.size:
+            raise ValueError(
+                f"{name} must have a list for each of the {ids.lengths.size} texts, "
+                f"but has {types.lengths.size}."
+            )
+        if (differs := types.lengths != ids.lengths).any():
+            index = differs.argmax()
+            raise ValueError(
+                f"{name}[{index}] must be as long as its text, {ids.lengths[index]} tokens, "
+                f"but has {types.lengths[index]}."
+            )
+        return types
+
+    def _launch(self, batch: Batch, ids: TokenLists, types: TokenLists | None) -> jax.Array:
+        """Queues the batch and the copy of its output to the host, and waits for neither."""
+        # One array is one transfer, and one signature with or without token types.
+        inputs = np.zeros((3, *batch.shape), np.int32)
+        inputs[0] = batch.layout.fill(batch.shape, ids[batch.texts].joined())
+        inputs[1] = batch.layout.mask(batch.shape)
+        if types is not None:
+            inputs[2] = batch.layout.fill(batch.shape, types[batch.texts].joined())
+        output = self._forward(self._leaves, inputs)
+        output.copy_to_host_async()
+        return output
+
+    def _unpack(self, batch: Batch, output: jax.Array) -> Iterable[np.ndarray]:
+        layout, values = batch.layout, np.asarray(output)
+        if self._pools:
+            return values[layout.rows, layout.ranks]
+        # Copied, so that keeping one text's result does not keep its whole batch.
+        spans = zip(layout.rows, layout.starts, layout.starts + layout.lengths, strict=True)
+        return (values[row, start:stop].copy() for row, start, stop in spans)
+
+
+def _forward(tree: jax.tree_util.PyTreeDef, leaves: list[Any], inputs: jax.Array) -> jax.Array:
+    model = jax.tree.unflatten(tree, leaves)
+    ids, mask, types = inputs
+    run = partial(model, ids, mask, types, deterministic=True)
+    match model:
+        case DebertaModel():
+            return run().last_hidden_state
+        case DebertaForSequenceClassification():
+            return run(max_texts=Shape(*ids.shape).max_texts).logits
+        case DebertaForQuestionAnswering():
+            output = run()
+            return jnp.stack([output.start_logits, output.end_logits], axis=-1)
+        case _:
+            return run().logits
+
+
+def _plan(lengths: np.ndarray, shapes: list[Shape]) -> Iterator[Batch]:
+    """Batches that hold every text once. `shapes` run from the fewest tokens to the most."""
+    waiting = np.arange(lengths.size)
+    for shape in sorted(shapes, key=lambda shape: (-shape.tokens, shape.length)):
+        fits = lengths[waiting] <= shape.length
+        texts, waiting = waiting[fits], waiting[~fits]
+        if not texts.size:
+            continue
+        for members, layout in shape.lay_out(lengths[texts]).split(shape.rows):
+            yield _shrink(Batch(shape, texts[members], layout), shapes)
+
+
+def _shrink(batch: Batch, shapes: list[Shape]) -> Batch:
+    """The same texts in the smallest shape that holds them all."""
+    lengths = batch.layout.lengths
+    for shape in shapes:
+        if lengths.sum() <= shape.tokens < batch.shape.tokens and lengths.max() <= shape.length:
+            layout = shape.lay_out(lengths)
+            if layout.row_count <= shape.rows:
+                return Batch(shape, batch.texts, layout)
+    return batch
+
+
+def _running_ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Yields each item only once the next `count` have been made."""
+    queue: collections.deque[T] = collections.deque()
+    for item in items:
+        queue.append(item)
+        if len(queue) > count:
+            yield queue.popleft()
+    yield from queue
+
+
+def _default_shapes(model: Model) -> Iterable[tuple[int, int]]:
+    if jax.default_backend() == "cpu" or isinstance(model, DebertaForMaskedLM):
+        return _SMALL_SHAPES
+    return _SMALL_SHAPES + _LARGE_SHAPES
+
+
+def _read_shapes(shapes: Any, config: DebertaConfig) -> list[Shape]:
+    """The shapes that the model can run, from the fewest tokens to the most."""
+
+    def is_shape(pair: Any) -> bool:
+        return np.shape(pair) == (2,) and all(map(is_count, pair))
+
+    pairs = list(shapes) if isinstance(shapes, Iterable) else []
+    if not pairs or not all(map(is_shape, pairs)):
+        raise ValueError(
+            "Predictor: shapes must be a list of (rows, length) pairs of positive integers, "
+            f"such as [(1, 128), (32, 512)], but got {shapes!r}."
+        )
+    if config.position_biased_input:
+        pairs = [(rows, min(length, config.max_position_embeddings)) for rows, length in pairs]
+    distinct = {Shape(int(rows), int(length)) for rows, length in pairs}
+    return sorted(distinct, key=lambda shape: (shape.tokens, shape.length))

@@ -1,0 +1,196 @@
+"""`Predictor` gives each text what transformers gives it alone, in input order."""
+
+import functools
+import logging
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxops import models
+from jaxops.models import Predictor
+
+V3 = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "intermediate_size": 32,
+    "max_position_embeddings": 16,
+    "position_biased_input": False,
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_buckets": 6,
+    "share_att_key": True,
+    "initializer_range": 0.2,
+}
+# Everything through which a text could notice its place in a row, or its neighbours.
+ABSOLUTE = {"position_biased_input": True, "type_vocab_size": 2, "conv_kernel_size": 3}
+CLASSIFIER = "ForSequenceClassification"
+
+
+def random_lists(lengths, bound=50):
+    random = np.random.default_rng(0)
+    return [random.integers(0, bound, length).tolist() for length in lengths]
+
+
+def small_classifier(**fields):
+    config = models.DebertaConfig(**V3 | fields)
+    return models.DebertaForSequenceClassification(config, rngs=nnx.Rngs(0))
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """Makes a random model, and a function that runs one text through it in transformers."""
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+
+    @functools.cache
+    def load(head, **fields):
+        torch.manual_seed(0)
+        config = transformers.DebertaV2Config(**V3 | fields)
+        theirs = getattr(transformers, f"DebertaV2{head}")(config).eval()
+        folder = tmp_path_factory.mktemp(head)
+        theirs.save_pretrained(folder)
+
+        @torch.no_grad()
+        def alone(ids, types=None):
+            output = theirs(torch.tensor([ids]), token_type_ids=types and torch.tensor([types]))
+            if head == "ForQuestionAnswering":
+                return np.stack([output.start_logits[0], output.end_logits[0]], axis=-1)
+            return output[0][0].numpy()
+
+        return getattr(models, f"Deberta{head}").from_pretrained(folder), alone
+
+    return load
+
+
+@pytest.fixture
+def compilations(caplog):
+    """Lists the input shape of each program that has been compiled for a predictor."""
+    with jax.log_compiles(), caplog.at_level(logging.WARNING):
+        yield lambda: [
+            tuple(map(int, shape))
+            for shape in re.findall(r"Compiling .*int32\[3,(\d+),(\d+)\]", caplog.text)
+        ]
+
+
+def assert_all_close(results, expected):
+    assert len(results) == len(expected)
+    for result, value in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, value, atol=1e-4, strict=True)
+
+
+@pytest.mark.parametrize(
+    "head", ["Model", CLASSIFIER, "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"]
+)
+def test_every_head_gives_a_text_what_it_gives_alone(load, head):
+    model, alone = load(head)
+    texts = random_lists([5, 24, 1, 9, 3, 17, 9, 2, 12, 23, 7, 7, 4, 20, 11, 16, 6])
+    assert_all_close(Predictor(model, [(2, 24)])(texts), [alone(text) for text in texts])
+
+
+@pytest.mark.parametrize("lengths", [[3], [1] * 50, [40, 2, 16, 17, 5], [*range(1, 30), 4, 4]])
+def test_texts_return_in_order_from_several_shapes(load, several_shapes, lengths):
+    _, alone = load(CLASSIFIER)
+    texts = random_lists(lengths)
+    assert_all_close(several_shapes(iter(texts)), [alone(text) for text in texts])
+
+
+@pytest.fixture(scope="module")
+def several_shapes(load):
+    return Predictor(load(CLASSIFIER)[0], [(1, 8), (4, 16), (1, 40)])
+
+
+def test_token_types_absolute_positions_and_truncation(load):
+    model, alone = load("ForTokenClassification", **ABSOLUTE)
+    lengths = [5, 16, 30, 9, 17, 2]
+    texts, types = random_lists(lengths), random_lists(lengths, bound=2)
+    predictor = Predictor(model, [(2, 40)], too_long="truncate")
+
+    def cut(text):
+        return text if len(text) <= 16 else text[:15] + text[-1:]
+
+    assert_all_close(predictor(texts, types), list(map(alone, map(cut, texts), map(cut, types))))
+    assert_all_close(predictor(texts), [alone(cut(text)) for text in texts])
+    assert list(map(len, texts)) == lengths
+
+
+def test_types_are_ignored_by_a_model_without_them(load, several_shapes):
+    _, alone = load(CLASSIFIER)
+    assert_all_close(several_shapes([[1, 7, 2]], [[0, 1, 1]]), [alone([1, 7, 2])])
+
+
+def test_nothing_compiles_after_warmup(compilations):
+    predictor = Predictor(small_classifier(type_vocab_size=2), [(3, 16), (1, 8), (1, 8)])
+    predictor.warmup()
+    assert compilations() == [(1, 8), (3, 16)]
+    for lengths in [], [1], [16], [2] * 40, range(1, 17):
+        assert len(predictor(random_lists(lengths))) == len(lengths)
+        assert len(predictor(random_lists(lengths), random_lists(lengths, 2))) == len(lengths)
+    assert len(compilations()) == 2
+
+
+def test_a_short_text_takes_the_smallest_default_shape_without_dropout(compilations):
+    model = small_classifier(hidden_dropout_prob=0.5)
+    model.train()
+    first, second = Predictor(model)([[1, 7, 2], [1, 7, 2]])
+    np.testing.assert_allclose(first, second, atol=1e-5)
+    assert compilations() == [(1, 128)]
+
+
+@pytest.mark.parametrize("progress", [False, True])
+def test_progress_counts_texts_on_standard_error(capsys, progress):
+    Predictor(small_classifier(), [(1, 8)], progress=progress)(random_lists([5] * 7))
+    out, err = capsys.readouterr()
+    assert not out
+    assert "7/7" in err if progress else not err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ([[[1], []]], ValueError, r"texts\[1\] is empty"),
+        ([[[1], [50, 2]]], ValueError, r"texts\[1\] must hold ids in \[0, 50\), but holds 50"),
+        ([[[1, -1]]], ValueError, r"texts\[0\] must hold ids in \[0, 50\), but holds -1"),
+        ([["It rained."]], TypeError, r"texts\[0\] must be a flat list .* 'It rained.'"),
+        ([[1, 7, 2]], TypeError, r"texts\[0\] must be a flat list .* one list for each text"),
+        ([[[[1, 7, 2]]]], TypeError, r"texts\[0\] must be a flat list"),
+        ([[[1], [1] * 9]], ValueError, r"texts\[1\] has 9 tokens, .* shape holds 8.*truncate"),
+        ([[[1], [1]], [[0]]], ValueError, "a list for each of the 2 texts, but has 1"),
+        ([[[1, 2]], [[0]]], ValueError, r"token_type_ids\[0\] must be as long as its text"),
+        ([[[1]], [[2]]], ValueError, r"token_type_ids\[0\] must hold ids in \[0, 2\)"),
+    ],
+)
+def test_bad_texts_are_named(arguments, error, message):
+    with pytest.raises(error, match=f"Predictor: .*{message}"):
+        Predictor(small_classifier(type_vocab_size=2), [(1, 8)])(*arguments)
+
+
+def test_a_text_cannot_outrun_absolute_positions():
+    with pytest.raises(ValueError, match="has 17 tokens, but the model has 16 absolute positions"):
+        Predictor(small_classifier(position_biased_input=True))([[1] * 17])
+
+
+@pytest.mark.parametrize("shapes", [[], 512, (32, 512), [(0, 8)], [(1, 8.0)], [(1, 2, 3)], "1x8"])
+def test_bad_shapes_are_refused(shapes):
+    with pytest.raises(ValueError, match=r"shapes must be a list of \(rows, length\) pairs"):
+        Predictor(small_classifier(), shapes)
+
+
+def test_bad_options_are_refused():
+    with pytest.raises(ValueError, match=r"too_long must be .* but got 'cut'"):
+        Predictor(small_classifier(), too_long="cut")
+    with pytest.raises(TypeError, match=r"model must be a DebertaModel .* but got str"):
+        Predictor("cross-encoder/nli-deberta-v3-xsmall")
+
+
+def test_the_manual_page_runs():
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["labels"] == ["contradiction", "entailment"]
+    np.testing.assert_allclose(names["in_input_order"], names["logits"], atol=1e-3)
