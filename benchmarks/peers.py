@@ -58,7 +58,6 @@ def _library_time(library: str, case: Case, backward: bool) -> str:
     if not ON_GPU or not importlib.util.find_spec(library):
         return "not installed"
     import torch
-    from jax.experimental.mosaic.gpu import profiler
 
     attend = _LIBRARIES[library](case)
     # Both want heads before tokens, so they get that layout for free.
@@ -71,12 +70,18 @@ def _library_time(library: str, case: Case, backward: bool) -> str:
         out = attend(*arrays)
         if backward:
             torch.autograd.grad(out, arrays, cotangent)
-        torch.cuda.synchronize()
 
-    # CUPTI sees every kernel of the process. This stops `measure` from tracing the function.
-    vars(run).update(lower=None, trace=None)
-    times = profiler.Cupti(finalize=False).measure(run, iterations=REPEATS)()[1]
-    return f"{1e3 * statistics.median(times):.0f}"
+    times = []
+    for _ in range(1 + REPEATS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        # The GPU waits here while Python queues the call, so the events time its kernels alone.
+        torch.cuda._sleep(10_000_000)
+        start.record()
+        run()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return f"{1e3 * statistics.median(times[1:]):.0f}"
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:

@@ -6,7 +6,7 @@ import re
 
 import jax
 
-SUITES = ("memory_bound", "attention", "peers")
+SUITES = ("memory_bound", "attention", "peers", "model")
 
 
 def main() -> None:

@@ -14,16 +14,6 @@ ON_GPU = jax.default_backend() == "gpu"
 REPEATS = 9
 
 
-def kernel_times(function: Callable[..., Any], *arguments: Any) -> list[tuple[str, float]]:
-    """Each kernel that a call launches, with its median time in microseconds, by CUPTI."""
-    cupti = profiler.Cupti(finalize=False)
-    runs = cupti.measure(function, aggregate=False, iterations=REPEATS)(*arguments)[1]
-    return [
-        (launches[0][0], 1e3 * statistics.median(milliseconds for _, milliseconds in launches))
-        for launches in zip(*runs, strict=True)
-    ]
-
-
 def wall_time(function: Callable[..., Any], *arguments: Any, repeats: int = REPEATS) -> float:
     """The median microseconds from a warmed-up call to its result."""
     times = []
@@ -36,9 +26,12 @@ def wall_time(function: Callable[..., Any], *arguments: Any, repeats: int = REPE
 
 def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
     """The sum of a jitted call's kernel times on a GPU, and its wall time elsewhere."""
-    if ON_GPU:
-        return sum(duration for _, duration in kernel_times(function, *arguments))
-    return wall_time(jax.jit(function), *arguments)
+    if not isinstance(function, jax.stages.Compiled):
+        function = jax.jit(function)
+    if not ON_GPU:
+        return wall_time(function, *arguments)
+    measure = profiler.Cupti(finalize=False).measure(function, iterations=REPEATS)
+    return 1e3 * statistics.median(measure(*arguments)[1])
 
 
 def copy_rate() -> float:

@@ -66,7 +66,8 @@ def test_signature_agrees_with_the_spec(name):
         key: inspect.Parameter.empty if attribute.required else attribute.default
         for key, attribute in op.spec.attributes.items()
     }
-    expected |= {key: None for key, t in op.spec.inputs.items() if t.optional and key in keywords}
+    optional = [key for key, t in op.spec.inputs.items() if t.optional and key in keywords]
+    expected |= {key: 0 if key.endswith("_offset") else None for key in optional}
     expected |= dict(renamed.values()) | {"implementation": None}
     assert defaults.keys() == {*op.spec.inputs, *expected} - renamed.keys()
     assert {key: defaults[key] for key in expected} == expected

@@ -19,7 +19,8 @@ struct Normal {
 // instructions of erff, which would limit the 16-bit kernels, and gives the density too.
 __device__ __forceinline__ Normal standard_normal(float z) {
   const float density = 0.39894228f * fast_exp2(-0.72134752f * z * z);
-  const float t = __fdividef(1, 1 + 0.2316419f * fabsf(z));
+  float t;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(1 + 0.2316419f * fabsf(z)));
   const float series =
       0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f)));
   const float tail = density * t * series;

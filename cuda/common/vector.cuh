@@ -127,8 +127,23 @@ __device__ __forceinline__ Raw<T, N> fetch_if(bool wanted, const T* from) {
   return raw;
 }
 
+// For global memory. Plain assignment would let the compiler split a wide store into words.
+template <class Value>
+__device__ __forceinline__ void store_whole(void* to, const Value& value) {
+  if constexpr (sizeof(Value) % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < sizeof(Value) / 16; ++i) {
+      const uint4 words = reinterpret_cast<const uint4*>(&value)[i];
+      asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(static_cast<uint4*>(to) + i),
+                   "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+    }
+  } else {
+    *static_cast<Value*>(to) = value;
+  }
+}
+
 template <int N, class T>
-__device__ __forceinline__ void store(T* to, const Floats<N>& values) {
+__device__ __forceinline__ Raw<T, N> round_all(const Floats<N>& values) {
   Raw<T, N> raw;
   if constexpr (Raw<T, N>::kPaired) {
 #pragma unroll
@@ -137,7 +152,12 @@ __device__ __forceinline__ void store(T* to, const Floats<N>& values) {
 #pragma unroll
     for (int i = 0; i < N; ++i) raw.bits[i] = round_to<T>(values[i]);
   }
-  *reinterpret_cast<Raw<T, N>*>(to) = raw;
+  return raw;
+}
+
+template <int N, class T>
+__device__ __forceinline__ void store(T* to, const Floats<N>& values) {
+  store_whole(to, round_all<N, T>(values));
 }
 
 // N elements of a float type that is known at run time. N is 1 or 8.

@@ -29,7 +29,9 @@ class Backward : Consumer<C> {
       Rows d_own = {}, d_values = {};
       if (step_.kind != Step::kEmpty) {
         locate_item();
-        this->for_each_step([&] { take_step(d_own, d_values); });
+        do {
+          take_step(d_own, d_values);
+        } while (this->next_step());
         add_far_terms(d_own);
         rings_.own.release();
       }
@@ -113,13 +115,13 @@ class Backward : Consumer<C> {
 
     const int ahead = step_.tile - this->tile_;
     use_band(d_own, ahead);
-    this->release_tables(1);
+    this->slide_window();
     band_.template store<kUpper>(seat_, rounded);
     if (step_.flags & Step::kEndsRun) {
       // No tile follows to complete the last block.
       band_.template store<kLower>(seat_, Fragments{});
       use_band(d_own, ahead + 1);
-      this->release_tables(C::kGroups);
+      this->close_window();
     }
   }
 

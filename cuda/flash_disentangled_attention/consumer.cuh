@@ -23,15 +23,12 @@ class Consumer {
     step_ = slot.step;
   }
 
-  // Calls `body()` for each step of the current item, which must not be empty.
-  template <class Body>
-  __device__ __forceinline__ void for_each_step(Body body) {
-    while (true) {
-      body();
-      rings_.steps.release();
-      if (step_.flags & Step::kEndsItem) return;
-      wait_for_step();
-    }
+  // Leaves the current step, and waits for the item's next one. False if there is none.
+  __device__ __forceinline__ bool next_step() {
+    rings_.steps.release();
+    if (step_.flags & Step::kEndsItem) return false;
+    wait_for_step();
+    return true;
   }
 
   // Waits for the first step of the next item. False if there is none.
@@ -82,6 +79,7 @@ class Consumer {
     if (kind() == Step::kNear) {
       near_bias(scores, own, other);
     } else {
+      if constexpr (C::kPass == kForward) pass_over_tables();
       far_bias(scores);
     }
     Engine::template multiply_transposed<T, kPanels>(scores, own, other, true);
@@ -113,7 +111,7 @@ class Consumer {
   __device__ __forceinline__ auto table_block(Half half, int ahead) const {
     constexpr bool kIsOwn = kSide == C::kOwn;
     if constexpr (Engine::kStagesTables) {
-      const auto& pair = rings_.tables[C::kGroups - 1 - seat_.group + (kIsOwn ? half : 1 - half)];
+      const auto& pair = rings_.tables[kIsOwn ? half : 1 - half];
       return (kIsOwn ? pair.own : pair.other).tile();
     } else {
       const int64_t group = problem_.entries.group_of(entry_);
@@ -124,12 +122,29 @@ class Consumer {
     }
   }
 
-  // After a near step, the window's oldest blocks are done with. After a run of them, all are.
+  // A run starts with kGroups + 1 blocks in the ring, and each step brings one more. A warpgroup
+  // passes over those that only others need, so that its window is the oldest two that it holds.
+  __device__ __forceinline__ void open_window() {
+    if (step_.flags & Step::kStartsRun) release_tables(C::kGroups - 1 - seat_.group);
+  }
+  __device__ __forceinline__ void slide_window() { release_tables(1); }
+  __device__ __forceinline__ void close_window() {
+    if (step_.flags & Step::kEndsRun) release_tables(1 + seat_.group);
+  }
+
   __device__ __forceinline__ void release_tables(int count) {
     if constexpr (Engine::kStagesTables) {
-#pragma unroll
+#pragma unroll 1
       for (int i = 0; i < count; ++i) rings_.tables.release();
     }
+  }
+
+  // For a step in which this warpgroup has no use for the tables.
+  __device__ __forceinline__ void pass_over_tables() {
+    if (step_.kind != Step::kNear) return;
+    open_window();
+    slide_window();
+    close_window();
   }
 
   // rows += left x the tile `right`
@@ -214,6 +229,7 @@ class Consumer {
     const auto carried = [&](int part) { return carried_.parts[part]; };
 
     Accumulator first, second;
+    open_window();
     // The own tokens stay, so one step's upper product is the next step's lower one.
     if (carried_for_ != step_.tile) {
       start(first, own, table_block<C::kOwn>(kLower, ahead));
@@ -234,6 +250,7 @@ class Consumer {
     carried_ = round_tile<T>(first, shrink);
     carried_for_ = step_.tile + 1;
     own_band.store<kUpper>(seat_, carried);
+    if constexpr (C::kPass == kForward) slide_window(), close_window();
     seat_.sync_group();
 
     bias.each([&](float& element, int row, int column) {
@@ -268,7 +285,7 @@ __global__ __launch_bounds__(C::kThreads, C::kSizes.blocks_per_multiprocessor) v
     const __grid_constant__ Arguments<C> arguments) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
-  shared.init();
+  Rings<C>::init(shared);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4 * C::kGroups) {
     if constexpr (C::kGroups > 1)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <utility>
 
 #include "flash_disentangled_attention/consumer.cuh"
 
@@ -20,18 +21,7 @@ class Forward : Consumer<C> {
     while (this->begin_item()) {
       Rows out = {};
       origin_ = {kNoScore, kNoScore}, sum_ = {};
-      if (step_.kind != Step::kEmpty) {
-        const RegisterTile<C::kPanels> queries(rings_.own[0][seat_.group][0].tile(), seat_.warp);
-        rings_.own.release();
-        this->for_each_step([&] {
-          if (this->kind() != Step::kEmpty) {
-            take_step(out, queries);
-          } else {
-            release_keys();
-          }
-          rings_.other.release();
-        });
-      }
+      if (step_.kind != Step::kEmpty) attend_to_keys(out);
       finish_item(out);
     }
   }
@@ -39,23 +29,30 @@ class Forward : Consumer<C> {
  private:
   static constexpr float kNoScore = -1e30f;  // finite, so that a masked score less it is not NaN
 
-  __device__ __forceinline__ void take_step(Rows& out, const RegisterTile<C::kPanels>& queries) {
-    Accumulator scores;
-    this->start_scores(scores, queries, rings_.other[0].tile());
-    Engine::await(scores);
-    release_keys();
-    if (this->is_masked()) this->mask(scores, -INFINITY);
-    to_weights(scores, out);
-    if (problem_.seeds) this->drop(scores);
-    this->accumulate(out, round_tile<T>(scores), rings_.other[0].tile());
-    this->await(out);
-  }
-
-  __device__ __forceinline__ void release_keys() {
-    rings_.other.release();
-    if (step_.kind != Step::kNear) return;
-    this->release_tables(1);
-    if (step_.flags & Step::kEndsRun) this->release_tables(C::kGroups);
+  __device__ __forceinline__ void attend_to_keys(Rows& out) {
+    static_assert(C::kSizes.other_slots >= 3,
+                  "the next step must arrive while these values are held");
+    const RegisterTile<C::kPanels> queries(rings_.own[0][seat_.group][0].tile(), seat_.warp);
+    rings_.own.release();
+    for (bool has_next = true, is_first = true; has_next; rings_.other.release()) {
+      if (this->kind() == Step::kEmpty) {
+        this->pass_over_tables();
+        rings_.other.release();
+        has_next = this->next_step();
+        continue;
+      }
+      Accumulator scores;
+      this->start_scores(scores, queries, rings_.other[0].tile());
+      const SharedTile values = rings_.other[1].tile();
+      Engine::await(scores);
+      rings_.other.release();
+      if (this->is_masked()) this->mask(scores, -INFINITY);
+      Accumulator weights = to_weights(scores, out, std::exchange(is_first, false));
+      if (problem_.seeds) this->drop(weights);
+      this->accumulate(out, round_tile<T>(weights), values);
+      has_next = this->next_step();
+      this->await(out);
+    }
   }
 
   __device__ __forceinline__ float weight(float score, float origin) const {
@@ -65,27 +62,37 @@ class Forward : Consumer<C> {
                                              : fmaf(score, scale, -origin * scale));
   }
 
-  // Turns scores into weights relative to `origin_`. That follows the largest score only when it
-  // has fallen far behind, so most steps need not rescale what came before.
-  __device__ __forceinline__ void to_weights(Accumulator& scores, Rows& out) {
-    constexpr float kSlack = 5;  // weights stay below e^5, which float16 holds
-    const auto largest = generate<2>(
-        [&](int row) { return scores.fold(row, [](float a, float b) { return fmaxf(a, b); }); });
-    const float lead = fmaxf(largest[0] - origin_[0], largest[1] - origin_[1]);
-    if (__any_sync(kWholeWarp, lead * problem_.scale > kSlack)) {
-      const auto origin =
-          generate<2>([&](int row) { return fmaxf(origin_[row], quad_max(largest[row])); });
-      const auto shrink = generate<2>([&](int row) {
-        return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]);
+  // Weights are relative to `origin_`, which need only be near the largest score. So a step looks
+  // for the maximum, and rescales what came before, only if its weights turn out large.
+  __device__ __forceinline__ Accumulator to_weights(Accumulator& scores, Rows& out, bool is_first) {
+    constexpr float kLargeSum = 1024;  // well within float16
+    Accumulator weights;
+    Floats<2> sums;
+    for (bool moves_origin = is_first;; moves_origin = true) {
+      if (moves_origin) move_origin(scores, out);
+      weights.each([&](float& element, int row, int column) {
+        element = weight(scores.at(row, column), origin_[row]);
       });
-      origin_ = origin;
-      sum_ = sum_ * shrink;
-#pragma unroll
-      for (Accumulator& panel : out)
-        panel.each([&](float& element, int row, int) { element *= shrink[row]; });
+      sums = generate<2>([&](int row) { return weights.fold(row, std::plus<float>()); });
+      if (moves_origin || !__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > kLargeSum)) break;
     }
-    scores.each([&](float& score, int row, int) { score = weight(score, origin_[row]); });
-    sum_ = sum_ + generate<2>([&](int row) { return scores.fold(row, std::plus<float>()); });
+    sum_ = sum_ + sums;
+    return weights;
+  }
+
+  __device__ __forceinline__ void move_origin(Accumulator& scores, Rows& out) {
+    const auto origin = generate<2>([&](int row) {
+      return fmaxf(origin_[row],
+                   quad_max(scores.fold(row, [](float a, float b) { return fmaxf(a, b); })));
+    });
+    const auto shrink = generate<2>([&](int row) {
+      return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]);
+    });
+    origin_ = origin;
+    sum_ = sum_ * shrink;
+#pragma unroll
+    for (Accumulator& panel : out)
+      panel.each([&](float& element, int row, int) { element *= shrink[row]; });
   }
 
   __device__ __forceinline__ void finish_item(Rows& out) {

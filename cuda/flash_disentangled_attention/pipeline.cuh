@@ -134,29 +134,29 @@ struct Shared {
   Barriers<C::kSizes.other_slots> other_barriers;
   Barriers<kTableSlots> table_barriers;
   Barriers<C::kSizes.step_slots> step_barriers;
-
-  __device__ void init() {
-    if (threadIdx.x == 0) {
-      constexpr int kWarps = 4 * C::kGroups;
-      own_barriers.init(kWarps);
-      other_barriers.init(kWarps);
-      table_barriers.init(kWarps);
-      step_barriers.init(kWarps);
-      for (StepSlot& slot : steps) slot.ready.init(C::Engine::kProducerArrivals);
-      C::Engine::publish_barriers();
-    }
-    __syncthreads();
-  }
 };
 
 // One warp's places in the four rings.
 template <class C>
 struct Rings {
   using S = Shared<C>;
-  Ring<typename S::OwnTiles, 1> own;
-  Ring<typename S::Tile, C::kSizes.other_slots> other;
-  Ring<typename S::TableSlot, S::kTableSlots> tables;
-  Ring<StepSlot, C::kSizes.step_slots> steps;
+  Ring<typename S::OwnTiles, 1, true> own;
+  Ring<typename S::Tile, C::kSizes.other_slots, !S::kStagesTables> other;
+  Ring<typename S::TableSlot, S::kTableSlots, false> tables;
+  Ring<StepSlot, C::kSizes.step_slots, true> steps;
+
+  __device__ static void init(S& shared) {
+    if (threadIdx.x == 0) {
+      constexpr int kWarps = 4 * C::kGroups;
+      shared.own_barriers.init(kWarps * decltype(own)::kArrivalsPerWarp);
+      shared.other_barriers.init(kWarps * decltype(other)::kArrivalsPerWarp);
+      shared.table_barriers.init(kWarps * decltype(tables)::kArrivalsPerWarp);
+      shared.step_barriers.init(kWarps * decltype(steps)::kArrivalsPerWarp);
+      for (StepSlot& slot : shared.steps) slot.ready.init(C::Engine::kProducerArrivals);
+      C::Engine::publish_barriers();
+    }
+    __syncthreads();
+  }
 
   __device__ explicit Rings(S& shared)
       : own(shared.own, shared.own_barriers),

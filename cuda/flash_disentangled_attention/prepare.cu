@@ -90,10 +90,10 @@ __device__ uint32_t position_hash(uint32_t position, const uint32_t* seeds) {
 
 // Sums two quantities along each row of a tile, eight lanes a row. `fetch_chunk(offset)` starts a
 // load, `terms(channel)(chunk)` gives that chunk's share, and `use(row, sums)` runs in one lane.
-template <int kInFlight, class Fetch, class Terms, class Use>
+template <class Fetch, class Terms, class Use>
 __device__ __forceinline__ void sum_rows(const Problem& problem, int rows, Fetch fetch_chunk,
                                          Terms terms, Use use) {
-  constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes;
+  constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes, kInFlight = 4;
   const int lane = threadIdx.x % kWarpSize, stride = problem.heads * problem.head_dim;
 #pragma unroll 1
   for (int first = lane / kLanes; first < kTile; first += kInFlight * kRowsAtOnce) {
@@ -120,7 +120,7 @@ __device__ __forceinline__ void sum_rows(const Problem& problem, int rows, Fetch
 }
 
 // A warp fills in what is needed of one tile's statistics.
-template <class T, bool kIsBackward>
+template <class T>
 __device__ void describe_tile(const Problem& problem, const Gradients& gradients, unsigned job) {
   const unsigned query_tiles = problem.sides[kQueries].tiles,
                  tiles = query_tiles + problem.sides[kKeys].tiles;
@@ -145,7 +145,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
     };
     const T *tokens = side.tokens.as<T>() + corner, *before = last_row(kBefore),
             *after = last_row(kAfter);
-    sum_rows<8>(
+    sum_rows(
         problem, rows, [&](int offset) { return fetch<kChunk>(tokens + offset); },
         [&](int channel) {
           return [a = fetch<kChunk>(before + channel).floats(),
@@ -157,13 +157,13 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
           to.far_bias[kBefore][row] = bias[0], to.far_bias[kAfter][row] = bias[1];
         });
   }
-  const bool has_cotangent = kIsBackward && index == kQueries;
+  const bool has_cotangent = gradients.d_out && index == kQueries;
   if (has_cotangent) {
     struct Chunks {
       AnyRaw<kChunk> d_out, out;
       int offset;
     };
-    sum_rows<4>(
+    sum_rows(
         problem, rows,
         [&](int offset) {
           return Chunks{fetch<kChunk>(gradients.d_out, corner + offset),
@@ -172,8 +172,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
         [&](int) {
           return [&](const Chunks& chunks) {
             // The same rounded d_out as the tensor cores get, so that each row of dS sums to zero.
-            Raw<T, kChunk> d_out;
-            store(reinterpret_cast<T*>(&d_out), chunks.d_out.floats());
+            const auto d_out = round_all<kChunk, T>(chunks.d_out.floats());
             if (gradients.d_out.dtype == Dtype::kFloat32) {
               store(gradients.rounded_d_out.as<T>() + corner + chunks.offset, d_out.floats());
             }
@@ -204,15 +203,16 @@ struct Jobs {
   unsigned describe, expand, summarise;
 };
 
-template <class T, bool kIsBackward>
-__global__ __launch_bounds__(kThreads, kIsBackward ? 2 : 3) void run_jobs(
+// Without statistics the kernel needs few registers, and all its blocks run at once.
+template <class T, bool kDescribes>
+__global__ __launch_bounds__(kThreads, kDescribes ? 2 : 6) void run_jobs(
     const __grid_constant__ Problem problem, const __grid_constant__ Gradients gradients,
     Jobs jobs) {
   unsigned job = blockIdx.x;
   const unsigned warp = threadIdx.x / kWarpSize;
   if (job == 0 && threadIdx.x < 2) *problem.sides[threadIdx.x].work_counter = 0;
-  if (job < jobs.describe)
-    return describe_tile<T, kIsBackward>(problem, gradients, job * kWarps + warp);
+  if (kDescribes && job < jobs.describe)
+    return describe_tile<T>(problem, gradients, job * kWarps + warp);
   job -= jobs.describe;
   if (job < jobs.expand) return expand_block<T>(problem, gradients, job);
   summarise_tile(problem, (job - jobs.expand) * kWarps + warp);
@@ -234,7 +234,7 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
       .expand = problem.has_tables() ? unsigned(expand) : 0,
       .summarise = unsigned(ceil_div(tiles, kWarps))};
   with_half_type(problem.values.dtype, [&]<class T>() {
-    launch(gradients ? run_jobs<T, true> : run_jobs<T, false>,
+    launch(needs_statistics ? run_jobs<T, true> : run_jobs<T, false>,
            {int64_t{jobs.describe} + jobs.expand + jobs.summarise, kThreads}, stream, problem,
            gradients ? *gradients : Gradients{}, jobs);
   });

@@ -44,9 +44,14 @@ struct Barriers {
 
 // One warp's place in a ring. The producer acquires each slot in turn, and every consumer warp
 // releases each in turn. That a slot is filled is for the ring's user to signal.
-template <class Slot, int kSlots>
+//
+// With kReadByLanes each lane releases for itself, which is the order that racecheck can follow.
+// Slots that only wgmma reads need one arrival a warp.
+template <class Slot, int kSlots, bool kReadByLanes>
 class Ring {
  public:
+  static constexpr int kArrivalsPerWarp = kReadByLanes ? kWarpSize : 1;
+
   __device__ Ring(Slot (&slots)[kSlots], Barriers<kSlots>& released)
       : slots_(slots), released_(released) {}
 
@@ -63,8 +68,7 @@ class Ring {
   }
 
   __device__ __forceinline__ void release() {
-    __syncwarp();
-    if (threadIdx.x % kWarpSize == 0) released_.items[index_].arrive();
+    if (kReadByLanes || threadIdx.x % kWarpSize == 0) released_.items[index_].arrive();
     advance();
   }
 

@@ -6,7 +6,7 @@
 namespace jaxops::skip_layer_norm_interleaved {
 namespace {
 
-constexpr int kLookahead = 1024;  // tokens
+constexpr int kLookahead = 1024;  // tokens from those that a block loads to those it prefetches
 constexpr int kPiece = 16;        // the channels that a thread loads at once: half a plane
 using Piece = Vector<int, kPiece / 4>;
 
@@ -24,7 +24,7 @@ __device__ __forceinline__ Piece load_piece(const int8_t* from) {
 template <bool kAligned>
 __device__ __forceinline__ void store_piece(int8_t* to, const Piece& piece) {
   if constexpr (kAligned) {
-    *reinterpret_cast<Piece*>(to) = piece;
+    store_whole(to, piece);
   } else {
     memcpy(to, &piece, sizeof piece);
   }
@@ -88,12 +88,9 @@ struct Normaliser {
 // A block takes kTokens tokens through all planes, in sweeps of kHeld pieces a thread. With one
 // sweep, the pieces stay in registers between the two passes.
 template <int kTokens, int kPlanesAtOnce, int kHeld, bool kIsMtron, bool kOneSweep, bool kAligned>
-__global__ __launch_bounds__(2 * kTokens * kPlanesAtOnce,
-                             (kOneSweep ? (kHeld + kIsMtron < 4   ? 512
-                                           : kHeld + kIsMtron < 7 ? 384
-                                                                  : 256)
-                                        : 256) /
-                                 (kTokens * kPlanesAtOnce)) void normalise(Arguments args) {
+__global__ __maxnreg__(!kOneSweep             ? 128
+                       : kHeld + kIsMtron < 4 ? 64
+                                              : 80) void normalise(Arguments args) {
   constexpr int kThreads = 2 * kTokens * kPlanesAtOnce, kWarps = kThreads / kWarpSize;
   constexpr int kSweep = kHeld * kPlanesAtOnce;
   __shared__ int of_warp[kWarps][kMoments][kTokens];
@@ -233,8 +230,8 @@ void forward(const Arguments& args, cudaStream_t stream) {
   // Few tokens are spread over more blocks. Many are read in longer runs.
   if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4)
     return run<4, 32, 1>(args, stream);
-  if (args.planes > 24) return run<16, 8, 4>(args, stream);
-  run<16, 8, 3>(args, stream);
+  if (args.planes > 24) return run<8, 8, 4>(args, stream);
+  run<8, 8, 3>(args, stream);
 }
 
 }  // namespace jaxops::skip_layer_norm_interleaved
