@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops.models._dropout import DropoutMode
-from jaxops.models._projections import project
+from jaxops.models._projections import project, project_in_turn
 from jaxops.models._scores import attention_weights, score_scale
 from jaxops.models._settings import Settings
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
@@ -42,7 +42,10 @@ class SelfAttention(nnx.Module):
 
     def freeze_positions(self, table: jax.Array) -> None:
         """Projects the relative table now, for all later calls."""
-        self.frozen_positions = nnx.Cache(self._project_table(table))
+        projections = self._position_projections()
+        self.frozen_positions = nnx.Cache(
+            {name: self._heads(project(p, table)) for name, p in projections.items()}
+        )
 
     def __call__(
         self,
@@ -53,10 +56,9 @@ class SelfAttention(nnx.Module):
         output_attentions: bool,
     ) -> tuple[jax.Array, jax.Array | None]:
         """The context `[B, S, H * D]`, and the weights if they are asked for."""
-        q = self._heads(self.query_proj, hidden)
-        k = self._heads(self.key_proj, hidden)
-        v = self._heads(self.value_proj, hidden)
-        positions = self._positions(table, mode)
+        operands = self._operands(hidden, table, mode)
+        q, k, v = operands["q"], operands["k"], operands["v"]
+        positions = operands.get("pos_q"), operands.get("pos_k")
         if not output_attentions:
             return jax.lax.collapse(self._attend(q, k, v, positions, mask, mode), 2), None
         weights = attention_weights(q, k, *positions, mask, self.settings)
@@ -87,24 +89,28 @@ class SelfAttention(nnx.Module):
             implementation=self.settings.implementation,
         )
 
-    def _positions(self, table: jax.Array | None, mode: DropoutMode) -> Positions:
-        if self.frozen_positions is not None:
-            return self.frozen_positions.get_value()
-        if table is None:
-            return None, None
-        return self._project_table(mode.apply(self.pos_dropout, table))
+    def _operands(
+        self, hidden: jax.Array, table: jax.Array | None, mode: DropoutMode
+    ) -> dict[str, jax.Array]:
+        """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
+        content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
+        calls = {name: (projection, hidden) for name, projection in content.items()}
+        if self.needs_table and table is not None:
+            table = mode.apply(self.pos_dropout, table)
+            calls |= {name: (p, table) for name, p in self._position_projections().items()}
+        projected = map(self._heads, project_in_turn(*calls.values()))
+        frozen = {} if self.frozen_positions is None else self.frozen_positions.get_value()
+        return dict(zip(calls, projected, strict=True)) | frozen
 
-    def _project_table(self, table: jax.Array) -> Positions:
+    def _position_projections(self) -> dict[str, nnx.Linear]:
         terms, shared = self.settings.config.position_terms, self.shares_projections
-        pos_q = pos_k = None
+        projections = {}
         if "p2c" in terms:
-            pos_q = self._heads(self.query_proj if shared else self.pos_query_proj, table)
+            projections["pos_q"] = self.query_proj if shared else self.pos_query_proj
         if "c2p" in terms:
-            pos_k = self._heads(self.key_proj if shared else self.pos_key_proj, table)
-        return pos_q, pos_k
+            projections["pos_k"] = self.key_proj if shared else self.pos_key_proj
+        return projections
 
-    def _heads(self, projection: nnx.Module, x: jax.Array) -> jax.Array:
+    def _heads(self, x: jax.Array) -> jax.Array:
         config = self.settings.config
-        return project(projection, x).reshape(
-            *x.shape[:-1], config.num_attention_heads, config.head_dim
-        )
+        return x.reshape(*x.shape[:-1], config.num_attention_heads, config.head_dim)

@@ -13,6 +13,20 @@ def project(projection: Any, x: jax.Array) -> jax.Array:
     return gathered(projection)(x).astype(x.dtype)
 
 
+def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
+    """`project(projection, x)` for each pair, as separate products.
+
+    XLA merges independent products that share an operand, and pays for it by copying each result
+    out of the merged one. So each is made to depend on the one before, which moves no data.
+    """
+    results: list[jax.Array] = []
+    for projection, x in calls:
+        if results:
+            results[-1], x = jax.lax.optimization_barrier((results[-1], x))
+        results.append(project(projection, x))
+    return results
+
+
 def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """The product, and a bias that the next kernel must add, if the two can be had apart."""
     # The exact type, since a subclass such as nnx.LoRALinear computes more than its kernel says.
