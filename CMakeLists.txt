@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxops LANGUAGES CXX)
 
+option(JAXOPS_CUDA "Compile the kernels. Without them every op takes the portable path." ${LINUX})
+if(NOT JAXOPS_CUDA)
+  return()
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
 

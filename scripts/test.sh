@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Sets everything up in .venv, and runs the tests. Arguments go to pytest, with paths under tests/.
+# VENV names another folder, JAX adds requirements such as jax==0.10.2, and ORACLES="" leaves out
+# the comparisons with transformers.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+venv=${VENV:-.venv}
+read -ra requirements <<<"${ORACLES-torch==2.13.0 transformers} ${JAX:-}"
+scripts/install.sh "$venv" test "${requirements[@]}"
+
+if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
+  # With no GPU, jax's CUDA plugin still compiles for H100s, but must not be the back end.
+  version=$("$venv/bin/python" -c "import jaxlib; print(jaxlib.__version__)")
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "jax-cuda13-plugin==$version"
+  export JAX_PLATFORMS=cpu
+fi
+pytest=$(realpath "$venv")/bin/pytest
+# In the root, jaxops/ would shadow the installed wheel, which is the one with the kernels.
+cd tests
+exec "$pytest" --quiet --numprocesses auto --maxprocesses 8 "$@"
