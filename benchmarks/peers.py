@@ -64,7 +64,7 @@ def _library_time(library: str, case: Case, backward: bool) -> str:
     shapes = [(case.batch, case.heads, case.length)] * 3 + [(1, case.heads, 2 * SPAN)] * 2
     normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     arrays = [normal(*shape, case.head_dim, requires_grad=backward) for shape in shapes]
-    cotangent = normal(arrays[0].shape)
+    cotangent = normal(attend(*arrays).shape)
 
     def run() -> None:
         out = attend(*arrays)
