@@ -15,19 +15,7 @@ class Convolution(nnx.Module):
     def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
         config = settings.config
         self.settings = settings
-        # Each token brings a window of its own, so the stride is a whole window.
-        self.conv = nnx.Conv(
-            config.hidden_size,
-            config.hidden_size,
-            kernel_size=config.conv_kernel_size,
-            strides=config.conv_kernel_size,
-            padding="VALID",
-            feature_group_count=config.conv_groups,
-            dtype=settings.dtype,
-            param_dtype=settings.param_dtype,
-            kernel_init=settings.initializer,
-            rngs=rngs,
-        )
+        self.conv = WindowProjection(settings, rngs)
         self.dropout = nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
         self.LayerNorm = LayerNorm(config.hidden_size, settings)
 
@@ -39,8 +27,26 @@ class Convolution(nnx.Module):
         if mask is not None:
             same_text = _windows(mask, config.conv_kernel_size) == mask[:, :, None]
             windows = jnp.where(same_text[..., None], windows, 0)
-        convolved = mode.apply(self.dropout, project(self.conv, jax.lax.collapse(windows, 1, 3)))
+        convolved = mode.apply(self.dropout, project(self.conv, windows))
         return self.LayerNorm.of_sum(activate(config.conv_act, convolved), skip)
+
+
+class WindowProjection(nnx.Module):
+    """The parameters of an `nnx.Conv`, applied to windows that the caller has cut and masked."""
+
+    def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
+        config, dtype = settings.config, settings.param_dtype
+        self.groups = config.conv_groups
+        shape = (config.conv_kernel_size, config.hidden_size // self.groups, config.hidden_size)
+        self.kernel = nnx.Param(settings.initializer(rngs.params(), shape, dtype))
+        self.bias = nnx.Param(jnp.zeros(config.hidden_size, dtype))
+
+    def __call__(self, windows: jax.Array) -> jax.Array:
+        taps, width, _ = self.kernel.shape
+        kernel = self.kernel[...].astype(windows.dtype).reshape(taps, width, self.groups, width)
+        windows = windows.reshape(*windows.shape[:-1], self.groups, width)
+        product = jax.lax.collapse(jnp.einsum("bstgi,tigo->bsgo", windows, kernel), 2)
+        return product + self.bias[...].astype(windows.dtype)[None, None]
 
 
 def _windows(x: jax.Array, size: int) -> jax.Array:

@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jaxops.core.arguments import read_array
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._embeddings import Embeddings
 from jaxops.models._encoder import Encoder
@@ -82,7 +84,8 @@ class DebertaModel(Pretrained):
 
 def _read_ids(name: str, ids: ArrayLike, *shapes: tuple[int, ...]) -> jax.Array:
     """Integers in one of `shapes`, if there are any."""
-    array = jnp.asarray(ids)
+    given = ids if isinstance(ids, jax.Array) else np.asarray(ids)
+    array = jnp.asarray(read_array(f"DebertaModel: {name}", given))
     if not jnp.isdtype(array.dtype, "integral"):
         raise TypeError(f"DebertaModel: {name} must be integers, but got {array.dtype}.")
     if shapes and array.shape not in shapes:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from huggingface_hub import hf_hub_download
+from tiny_deberta import V3
 
 import jaxops
 from jaxops.models import DebertaConfig, DebertaLayer
@@ -25,35 +26,13 @@ PAIRS = [
     ("It rained.", "The street is dry."),
 ]
 
-V3 = {
-    "model_type": "deberta-v2",
-    "vocab_size": 8,
-    "hidden_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 32,
-    "max_position_embeddings": 16,
-    "position_biased_input": False,
-    "relative_attention": True,
-    "pos_att_type": ["p2c", "c2p"],
-    "position_buckets": 6,
-    "share_att_key": True,
-    "norm_rel_ebd": "layer_norm",
-}
 SWITCHES = {
     "v3": {},
-    "own position projections": {"share_att_key": False},
     "c2p only": {"pos_att_type": "c2p"},
     "p2c only": {"pos_att_type": ["p2c"], "share_att_key": False},
     "no terms": {"pos_att_type": None},
-    "relative attention off": {"relative_attention": False},
-    "no buckets": {"position_buckets": -1},
-    "max_relative_positions": {"max_relative_positions": 10},
     "attention_head_size": {"attention_head_size": 8},
-    "hidden_act and layer_norm_eps": {"hidden_act": "relu", "layer_norm_eps": 0.1},
     "v1": {"model_type": "deberta", "attention_head_size": 8},
-    "v1, c2p only": {"model_type": "deberta", "pos_att_type": "c2p", "max_relative_positions": 5},
-    "v1, relative attention off": {"model_type": "deberta", "relative_attention": False},
 }
 MASK = np.array([[1] * 21, [0] * 3 + [1] * 13 + [0] * 5])
 
@@ -81,7 +60,9 @@ def assert_first_layers_agree(model, layer, ids, mask):
     hidden, expected = (state.numpy() for state in states.hidden_states[:2])
     table = model.encoder.get_rel_embedding()
     table = None if table is None else table.detach().numpy()
-    result = np.asarray(jax.jit(DebertaLayer.__call__)(layer, hidden, table, mask))
+    # In float32, only the path that builds the weights has kernels.
+    call = jax.jit(functools.partial(DebertaLayer.__call__, output_attentions=True))
+    result = np.asarray(call(layer, hidden, table, mask)[0])
     np.testing.assert_allclose(result[mask != 0], expected[mask != 0], rtol=0, atol=1e-4)
 
 

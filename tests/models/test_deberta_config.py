@@ -12,9 +12,9 @@ from jaxops.models import DebertaConfig
 
 
 def test_equal_spellings_give_equal_configs():
-    one = DebertaConfig(pos_att_type="P2C | c2p", id2label={2: "b", 10: "a"}, share_att_key=1)
+    one = DebertaConfig(pos_att_type="P2C | c2p", id2label={0: "b", 1: "a"}, share_att_key=1)
     other = DebertaConfig(
-        pos_att_type=["c2p", "p2c"], id2label={"10": "a", "2": "b"}, share_att_key=True
+        pos_att_type=["c2p", "p2c"], id2label={"1": "a", "0": "b"}, share_att_key=True
     )
     assert one == other
     assert hash(one) == hash(other)
@@ -38,6 +38,15 @@ def test_labels_and_unknown_fields_are_kept():
     assert written.items() >= (kept | {"hidden_size": 48}).items()
     assert DebertaConfig(**written) == config
     assert config.id2label == {0: "no", 1: "yes"}
+
+
+def test_labels_stay_in_agreement():
+    config = DebertaConfig(id2label={0: "no", 1: "yes"}, pad_token_id=None)
+    assert DebertaConfig(**config.to_dict()) == config == dataclasses.replace(config, num_labels=2)
+    renamed = dataclasses.replace(config, id2label={0: "a"})
+    assert (renamed.num_labels, renamed.to_dict()["label2id"]) == (1, {"a": 0})
+    recounted = dataclasses.replace(config, num_labels=3)
+    assert recounted.to_dict()["label2id"] == {"LABEL_0": 0, "LABEL_1": 1, "LABEL_2": 2}
 
 
 @pytest.mark.parametrize("model_type", ["deberta", "deberta-v2"])
@@ -70,6 +79,12 @@ def test_defaults_are_those_of_transformers(model_type):
         ({"layer_norm_eps": float("nan")}, "layer_norm_eps must be"),
         ({"relative_attention": "false"}, "relative_attention must be true or false"),
         ({"id2label": ["no", "yes"]}, "id2label must map indices to names"),
+        ({"id2label": {1: "yes"}}, "id2label must map indices to names, from 0 on"),
+        ({"num_labels": 0}, "num_labels must be an integer from 1"),
+        ({"num_labels": 3, "id2label": {0: "a"}}, "num_labels is 3, but id2label names 1"),
+        ({"conv_kernel_size": 4}, "conv_kernel_size must be odd"),
+        ({"conv_kernel_size": 3, "conv_groups": 7}, "multiple of conv_groups"),
+        ({"vocab_size": 5, "pad_token_id": 5}, "pad_token_id must be below vocab_size"),
         ({"callback": print}, "callback must be a JSON value"),
         (
             {"relative_attention": True, "pos_att_type": "c2p", "position_buckets": 1022},

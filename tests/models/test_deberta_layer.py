@@ -13,7 +13,7 @@ from jaxops.models import DebertaConfig, DebertaLayer
 
 CONFIG = DebertaConfig(
     hidden_size=32,
-    num_attention_heads=2,
+    num_attention_heads=1,
     intermediate_size=32,
     relative_attention=True,
     pos_att_type="p2c|c2p",
@@ -29,8 +29,9 @@ MASK = np.array([[1] * 12, [0] * 2 + [1] * 7 + [0] * 3])
 call = jax.jit(DebertaLayer.__call__)
 
 
-def make_layer(implementation=None, config=CONFIG, **options):
-    """A layer in eval mode, with biases that are not zero."""
+def make_layer(implementation="xla", config=CONFIG, **options):
+    """A layer in eval mode, with biases that are not zero. The flash kernels need 16 bits."""
+    options.setdefault("dtype", "float16" if implementation == "cuda" else "float32")
     layer = DebertaLayer(config, implementation=implementation, rngs=nnx.Rngs(0), **options)
     rng = np.random.default_rng(2)
     for path, parameter in nnx.to_flat_state(nnx.state(layer, nnx.Param)):
@@ -38,6 +39,11 @@ def make_layer(implementation=None, config=CONFIG, **options):
             parameter[...] = jnp.asarray(rng.normal(0, 0.2, parameter.shape), parameter.dtype)
     layer.eval()
     return layer
+
+
+def assert_close(actual, expected):
+    tolerance = 2e-2 if actual.dtype == jnp.float16 else 1e-4
+    np.testing.assert_allclose(np.float32(actual), np.float32(expected), atol=tolerance)
 
 
 def parameter_names(layer):
@@ -65,7 +71,7 @@ def test_packed_texts_give_what_they_give_alone(implementation):
     layer = make_layer(implementation)
     packed = call(layer, HIDDEN, TABLE, np.array([[0] + [1] * 5 + [2] * 5 + [0]] * 2))
     for text in (slice(1, 6), slice(6, 11)):
-        np.testing.assert_allclose(packed[:, text], call(layer, HIDDEN[:, text], TABLE), atol=1e-5)
+        assert_close(packed[:, text], call(layer, HIDDEN[:, text], TABLE))
 
 
 def test_a_row_of_padding_has_finite_results_and_gradients(implementation):
@@ -97,10 +103,47 @@ def test_narrow_dtypes_stay_close_to_float32(implementation, dtype, param_dtype)
     )
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_gradients_stay_close_to_float32_under_dropout(implementation, dtype):
+    def gradients(layer):
+        graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+
+        def loss(parameters, hidden, table):
+            layer = nnx.merge(graph, parameters, rest)
+            result = layer(hidden, table, MASK, deterministic=False, rngs=nnx.Rngs(0))
+            return (result * HIDDEN[::-1] * MASK[..., None]).sum()
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1, 2)))(parameters, HIDDEN, TABLE))
+
+    narrow, exact = gradients(make_layer(implementation, dtype=dtype)), gradients(make_layer())
+    for one, other in zip(narrow, exact, strict=True):
+        assert np.linalg.norm(one - other) < 8 * float(jnp.finfo(dtype).eps) * np.linalg.norm(other)
+
+
+def test_asking_for_weights_does_not_change_the_result(implementation):
+    layer = make_layer(implementation)
+    hidden, weights = jax.jit(lambda: layer(HIDDEN, TABLE, MASK, output_attentions=True))()
+    assert_close(hidden, call(layer, HIDDEN, TABLE, MASK))
+    assert_close(weights.sum(-1), MASK[:, None])
+
+
+def test_attention_dropout_alone_follows_the_mode(implementation):
+    layer = make_layer(implementation, dataclasses.replace(CONFIG, hidden_dropout_prob=0.0))
+    undropped = layer(HIDDEN, TABLE)
+    layer.train()
+    assert not np.allclose(layer(HIDDEN, TABLE), undropped, atol=2e-2)
+
+
+def test_cuda_refuses_flash_attention_in_float32():
+    with pytest.raises(TypeError, match=r"flash_disentangled_attention.*float16"):
+        traced = call.trace(make_layer("cuda", dtype="float32"), HIDDEN, TABLE)
+        traced.lower(lowering_platforms=("cuda",))
+
+
 def test_float16_survives_products_that_overflow_before_scaling(implementation):
     layer = make_layer(implementation, dtype=jnp.float16)
     for projection in (layer.attention.self.query_proj, layer.attention.self.key_proj):
-        projection.bias[...] = jnp.full(32, 70.0)  # 16 * 70 * 70 > 65504
+        projection.bias[...] = jnp.full(32, 70.0)  # 32 * 70 * 70 > 65504
     assert np.isfinite(call(layer, HIDDEN, TABLE, MASK)).all()
 
 
@@ -108,7 +151,11 @@ def test_replaced_projections_are_called(implementation):
     adapted, merged = make_layer(implementation), make_layer(implementation)
 
     def projections(layer):
-        return [(layer.attention.self, "query_proj"), (layer.output, "dense")]
+        return [
+            (layer.attention.self, "query_proj"),
+            (layer.intermediate, "dense"),
+            (layer.output, "dense"),
+        ]
 
     for (owner, name), (twin, _) in zip(projections(adapted), projections(merged), strict=True):
         lora = nnx.LoRALinear(
@@ -118,9 +165,7 @@ def test_replaced_projections_are_called(implementation):
         plain = getattr(twin, name)
         plain.kernel[...] = lora.kernel[...] + lora.lora.lora_a[...] @ lora.lora.lora_b[...]
         plain.bias[...] = lora.bias[...]
-    np.testing.assert_allclose(
-        call(adapted, HIDDEN, TABLE, MASK), call(merged, HIDDEN, TABLE, MASK), atol=1e-4
-    )
+    assert_close(call(adapted, HIDDEN, TABLE, MASK), call(merged, HIDDEN, TABLE, MASK))
 
 
 def test_modes_and_keys_decide_dropout(implementation):

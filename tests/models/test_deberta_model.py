@@ -1,0 +1,167 @@
+"""The models as Flax modules: packing, dropout, remat, freezing, resizing and errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from tiny_deberta import EXTRAS, IDS, MASK, V3, assert_trees_close, ours, parameters, run
+
+from jaxops.models import DebertaConfig, DebertaForMaskedLM, DebertaModel
+
+CLASSIFIER = "ForSequenceClassification"
+
+
+def test_new_parameters_are_drawn_as_transformers_draws_them():
+    config = DebertaConfig(**V3 | EXTRAS | {"initializer_range": 0.05, "pad_token_id": 3})
+    model = DebertaForMaskedLM(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    for path, parameter in parameters(model).items():
+        value = np.float32(parameter[...])
+        assert parameter.dtype == jnp.bfloat16
+        if path[-1] in ("scale", "bias"):
+            assert (value == (path[-1] == "scale")).all()
+        else:
+            assert 0.035 < value.std() < 0.065
+    assert not model.deberta.embeddings.word_embeddings.embedding[3].any()
+
+
+@pytest.mark.parametrize("embedding_size", [16, 32])
+def test_packed_texts_give_what_they_give_alone(implementation, embedding_size):
+    dtype, tolerance = ("float16", 2e-2) if implementation == "cuda" else ("float32", 1e-5)
+    fields = EXTRAS | {"num_attention_heads": 1, "embedding_size": embedding_size}
+    model = ours(CLASSIFIER, fields, implementation, dtype=dtype)
+    mask = np.array([[0] + [1] * 6 + [2] * 6 + [0] * 2 + [3] * 6])
+    texts = IDS[:1][mask != 0].reshape(3, 6)
+    packed = run(model, IDS[:1], mask, max_texts=4, output_hidden_states=True)
+    alone = run(model, texts, output_hidden_states=True)
+    assert_trees_close(packed.logits[0], np.pad(alone.logits, [(0, 1), (0, 0)]), tolerance)
+    hidden = packed.hidden_states[-1][mask != 0].reshape(3, 6, -1)
+    assert_trees_close(hidden, alone.hidden_states[-1], tolerance)
+
+
+def test_a_classifier_pools_the_first_real_token():
+    mask = np.array([[1] * 9 + [0] * 12, [0] * 12 + [1] * 9, [0] * 3 + [1] * 9 + [2] * 9])
+    ids = np.stack([np.roll(IDS[0], shift) for shift in (0, 12, 3)])
+    logits = run(ours(CLASSIFIER), ids, mask).logits
+    assert_trees_close(logits[1:], np.stack([logits[0]] * 2), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "rate", ["hidden_dropout_prob", "attention_probs_dropout_prob", "pooler_dropout", "cls_dropout"]
+)
+def test_each_dropout_follows_the_mode(rate):
+    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, rate: 0.5}
+    model = ours(CLASSIFIER, rates)
+    undropped = model(IDS).logits
+    dropped = model(IDS, deterministic=False, rngs=nnx.Rngs(0)).logits
+    assert not np.allclose(dropped, undropped, atol=1e-3)
+    model.train()
+    assert_trees_close(model(IDS, deterministic=True).logits, undropped)
+    assert_trees_close(model(IDS, rngs=nnx.Rngs(0)).logits, dropped)
+    assert not np.allclose(model(IDS).logits, model(IDS).logits, atol=1e-3)
+
+
+@pytest.mark.parametrize("own_keys", [True, False])
+def test_remat_changes_neither_gradients_nor_keys(own_keys):
+    def step(remat):
+        model, rngs = ours(CLASSIFIER, remat=remat), None if own_keys else nnx.Rngs(1)
+        model.train()
+        gradient = nnx.grad(lambda model, rngs: model(IDS, MASK, rngs=rngs).logits.sum())
+        return nnx.jit(gradient)(model, rngs), nnx.state((model, rngs), nnx.RngCount)
+
+    assert_trees_close(step(remat=True), step(remat=False), 1e-5)
+
+
+def test_remat_recomputes_a_model_that_a_function_closes_over():
+    model = ours(remat=True)
+    gradient = jax.grad(lambda x: model(inputs_embeds=x).last_hidden_state.sum())
+    assert "prevent_cse=True" in str(jax.make_jaxpr(gradient)(jnp.ones((1, 4, 32))))
+    assert not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model))
+
+
+@pytest.mark.parametrize("fields", [{}, {"model_type": "deberta", "pos_att_type": "c2p"}])
+def test_for_inference_gives_the_same_without_the_relative_table(fields):
+    model = ours(CLASSIFIER, fields)
+    model.train()
+    frozen = model.for_inference()
+    frozen.deberta.encoder.rel_embeddings.embedding[...] *= np.nan
+    expected = run(model, IDS, MASK, deterministic=True)
+    assert_trees_close(run(frozen, IDS, MASK), expected, 1e-5)
+    assert not model.dropout.deterministic
+    with pytest.raises(ValueError, match=r"for_inference\(\) cannot be trained"):
+        frozen(IDS, deterministic=False)
+
+
+def test_for_inference_casts_only_the_copy():
+    model = ours(dtype=jnp.bfloat16)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(model.for_inference())} == {"bfloat16"}
+    assert {parameter.dtype.name for parameter in parameters(model).values()} == {"float32"}
+
+
+def test_outputs_survive_a_serialised_export():
+    pytest.importorskip("flatbuffers")
+    model, ids = ours(CLASSIFIER).for_inference(), np.int32(IDS)
+    exported = jax.export.export(jax.jit(lambda ids: model(ids)))(ids)
+    assert_trees_close(jax.export.deserialize(exported.serialize()).call(ids), model(ids), 1e-5)
+
+
+@pytest.mark.parametrize("size", [10, 25])
+def test_resizing_keeps_the_old_words(size, tmp_path):
+    model, ids = ours("ForMaskedLM"), IDS % 10
+    before = model(ids).logits
+    model.resize_token_embeddings(size, rngs=nnx.Rngs(0))
+    model.save_pretrained(tmp_path)
+    loaded = DebertaForMaskedLM.from_pretrained(tmp_path, implementation="xla")
+    after = loaded(ids).logits
+    assert after.shape[-1] == model.deberta.config.vocab_size == size
+    assert_trees_close(after[..., :20], before[..., :size], 1e-5)
+    assert loaded.config == model.config
+
+
+@pytest.mark.parametrize("fields", [{}, {"embedding_size": 16}])
+def test_an_id_outside_the_vocabulary_spoils_only_its_row(fields):
+    ids = np.array([[1, 20, 2], [1, -1, 2], [1, 2, 99]])
+    hidden = run(ours(fields=fields), ids, ids != 99).last_hidden_state
+    assert np.isnan(hidden[:2]).all()
+    assert np.isfinite(hidden[2]).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"input_ids": None}, ValueError, "exactly one of input_ids and inputs_embeds"),
+        ({"inputs_embeds": np.ones((2, 21, 16))}, ValueError, "exactly one of"),
+        ({"input_ids": None, "inputs_embeds": np.ones((2, 21, 32))}, ValueError, r"\[B, S, 16\]"),
+        ({"input_ids": IDS[0]}, ValueError, r"input_ids must have shape \[B, S\]"),
+        ({"input_ids": np.float32(IDS)}, TypeError, "input_ids must be integers"),
+        ({"input_ids": IDS + 2**32}, ValueError, "input_ids .*int32"),
+        ({"input_ids": np.ones((1, 25), int)}, ValueError, "absolute positions for 24 tokens"),
+        ({"attention_mask": MASK[:1]}, ValueError, "attention_mask must have shape"),
+        ({"attention_mask": np.float32(MASK)}, TypeError, "attention_mask must be bool or integer"),
+        ({"token_type_ids": MASK[:, :3]}, ValueError, "token_type_ids must have shape"),
+        ({"position_ids": MASK[:, :3]}, ValueError, "position_ids must have shape"),
+        ({"max_texts": 0}, ValueError, "max_texts must be"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, error, message):
+    model = ours(CLASSIFIER, EXTRAS)
+    with pytest.raises(error, match=message):
+        model(**{"input_ids": IDS} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"config": V3}, TypeError, "config must be a jaxops.models.DebertaConfig"),
+        ({"dtype": "int8"}, TypeError, "dtype must be float32"),
+        ({"implementation": "triton"}, ValueError, "implementation must be"),
+    ],
+)
+def test_bad_options_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        DebertaModel(**{"config": DebertaConfig(**V3)} | options, rngs=nnx.Rngs(0))
+
+
+def test_an_untied_decoder_is_refused():
+    with pytest.raises(ValueError, match="tie_word_embeddings"):
+        ours("ForMaskedLM", {"tie_word_embeddings": False})
