@@ -1,6 +1,5 @@
 """The encoder under each of its four task heads."""
 
-import dataclasses
 import numbers
 from typing import Any
 
@@ -10,6 +9,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops.models._activations import activate
+from jaxops.models._config import override
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._layer import Intermediate
 from jaxops.models._model import DebertaModel
@@ -115,7 +115,7 @@ class DebertaForQuestionAnswering(_WithHead):
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         if self.config.num_labels != 2:  # transformers sizes this head by the labels.
-            self._change_settings(config=dataclasses.replace(self.config, **{"num_labels": 2}))
+            self._change_settings(config=override(self.config, {"num_labels": 2}))
         super()._build(remat, rngs)
         self.qa_outputs = self._scorer(2, rngs)
 

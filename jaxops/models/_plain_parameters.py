@@ -33,7 +33,7 @@ def plain_parameters(model: nnx.Module, as_built: nnx.Module) -> dict[ParameterP
 
 
 def _merge_lora(values: dict[ParameterPath, np.ndarray], owner: ParameterPath) -> None:
-    a, b = (np.float32(values.pop((*owner, "lora", name))) for name in ("lora_a", "lora_b"))
+    a, b = (values.pop((*owner, "lora", name)).astype(np.float32) for name in ("lora_a", "lora_b"))
     kernel = values[*owner, "kernel"]
     values[*owner, "kernel"] = (kernel + a @ b).astype(kernel.dtype)
 

@@ -198,7 +198,7 @@ class Pretrained(nnx.Module):
 
     def _change_settings(self, **changes: Any) -> None:
         for _, node in nnx.iter_graph(self):
-            if isinstance(node, nnx.Module) and isinstance(vars(node).get("settings"), Settings):
+            if isinstance(getattr(node, "settings", None), Settings):
                 node.settings = dataclasses.replace(node.settings, **changes)
 
 

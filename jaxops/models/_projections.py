@@ -45,8 +45,8 @@ def gathered(module: T) -> T:
     """The module with `whole` parameters. Its other variables are shared with the original."""
     if not isinstance(module, nnx.Module) or not any(map(_is_split, jax.tree.leaves(module))):
         return module
-    graph, parameters, rest = nnx.split(module, nnx.Param, ...)
-    return nnx.merge(graph, jax.tree.map(whole, parameters), rest)
+    graph, parameters, *rest = nnx.split(module, nnx.Param, ...)
+    return nnx.merge(graph, jax.tree.map(whole, parameters), *rest)
 
 
 def whole(parameter: jax.Array) -> jax.Array:

@@ -11,7 +11,8 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from tiny_deberta import V3
 
-import jaxops
+import jaxopsfrom tiny_deberta import quick_jit
+
 from jaxops.models import DebertaConfig, DebertaLayer
 from jaxops.models._activations import ACTIVATIONS, activate
 
@@ -61,7 +62,7 @@ def assert_first_layers_agree(model, layer, ids, mask):
     table = model.encoder.get_rel_embedding()
     table = None if table is None else table.detach().numpy()
     # In float32, only the path that builds the weights has kernels.
-    call = jax.jit(functools.partial(DebertaLayer.__call__, output_attentions=True))
+    call = quick_jit(functools.partial(DebertaLayer.__call__, output_attentions=True))
     result = np.asarray(call(layer, hidden, table, mask)[0])
     np.testing.assert_allclose(result[mask != 0], expected[mask != 0], rtol=0, atol=1e-4)
 

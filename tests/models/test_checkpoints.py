@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 from huggingface_hub.errors import EntryNotFoundError
-from tiny_deberta import IDS, assert_trees_close, ours
+from tiny_deberta import IDS, assert_trees_close, filled, ours, run
 
 from jaxops.models import (
     DebertaForMaskedLM,
@@ -235,12 +235,10 @@ def test_a_failed_save_leaves_the_old_files(folder, monkeypatch, failing_step):
 def test_lora_is_saved_merged_and_other_replacements_are_refused(tmp_path):
     model = ours(fields={"model_type": "deberta"})
     attention = model.encoder.layer[0].attention.self
-    attention.query_proj = nnx.LoRALinear(
-        32, 32, lora_rank=2, b_initializer=nnx.initializers.normal(0.2), rngs=nnx.Rngs(1)
-    )
+    attention.query_proj = filled(lambda: nnx.LoRALinear(32, 32, lora_rank=2, rngs=nnx.Rngs(0)))
     model.save_pretrained(tmp_path)
     loaded = DebertaModel.from_pretrained(tmp_path, implementation="xla")
-    assert_trees_close(loaded(IDS), model(IDS), 1e-4)
+    assert_trees_close(run(loaded, IDS), run(model, IDS), 1e-4)
 
     attention.query_proj = nnx.Sequential(attention.query_proj)
     with pytest.raises(ValueError, match="query_proj is a Sequential"):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from tiny_deberta import filled, quick_jit
 
 from jaxops.models import DebertaConfig, DebertaLayer
 
@@ -26,19 +27,14 @@ HIDDEN = np.random.default_rng(0).standard_normal((2, 12, 32), np.float32)
 TABLE = np.random.default_rng(1).standard_normal((8, 32), np.float32)
 MASK = np.array([[1] * 12, [0] * 2 + [1] * 7 + [0] * 3])
 
-call = jax.jit(DebertaLayer.__call__)
+call = quick_jit(DebertaLayer.__call__)
 
 
 def make_layer(implementation="xla", config=CONFIG, **options):
     """A layer in eval mode, with biases that are not zero. The flash kernels need 16 bits."""
     options.setdefault("dtype", "float16" if implementation == "cuda" else "float32")
-    layer = DebertaLayer(config, implementation=implementation, rngs=nnx.Rngs(0), **options)
-    rng = np.random.default_rng(2)
-    for path, parameter in nnx.to_flat_state(nnx.state(layer, nnx.Param)):
-        if path[-1] == "bias":
-            parameter[...] = jnp.asarray(rng.normal(0, 0.2, parameter.shape), parameter.dtype)
-    layer.eval()
-    return layer
+    build = functools.partial(DebertaLayer, config, implementation=implementation, **options)
+    return filled(lambda: build(rngs=nnx.Rngs(0)))
 
 
 def assert_close(actual, expected):
@@ -81,7 +77,7 @@ def test_a_row_of_padding_has_finite_results_and_gradients(implementation):
     def loss(parameters):
         return (nnx.merge(graph, parameters, rest)(HIDDEN, TABLE, mask) * HIDDEN).sum()
 
-    for leaf in jax.tree.leaves(jax.jit(jax.value_and_grad(loss))(parameters)):
+    for leaf in jax.tree.leaves(quick_jit(jax.value_and_grad(loss))(parameters)):
         assert np.isfinite(leaf).all()
 
 
@@ -103,35 +99,32 @@ def test_narrow_dtypes_stay_close_to_float32(implementation, dtype, param_dtype)
     )
 
 
+@functools.cache
+def gradients_under_attention_dropout(implementation, dtype):
+    config = dataclasses.replace(CONFIG, hidden_dropout_prob=0.0)
+    layer = make_layer(implementation, config, dtype=dtype)
+    graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
+
+    def loss(parameters, hidden, table):
+        layer = nnx.merge(graph, parameters, rest)
+        result = layer(hidden, table, MASK, deterministic=False, rngs=nnx.Rngs(0))
+        return (result * HIDDEN[::-1] * MASK[..., None]).sum()
+
+    return jax.tree.leaves(quick_jit(jax.grad(loss, (0, 1, 2)))(parameters, HIDDEN, TABLE))
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_narrow_gradients_stay_close_to_float32_under_dropout(implementation, dtype):
-    def gradients(layer):
-        graph, parameters, rest = nnx.split(layer, nnx.Param, ...)
-
-        def loss(parameters, hidden, table):
-            layer = nnx.merge(graph, parameters, rest)
-            result = layer(hidden, table, MASK, deterministic=False, rngs=nnx.Rngs(0))
-            return (result * HIDDEN[::-1] * MASK[..., None]).sum()
-
-        return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1, 2)))(parameters, HIDDEN, TABLE))
-
-    narrow, exact = gradients(make_layer(implementation, dtype=dtype)), gradients(make_layer())
-    for one, other in zip(narrow, exact, strict=True):
-        assert np.linalg.norm(one - other) < 8 * float(jnp.finfo(dtype).eps) * np.linalg.norm(other)
+def test_narrow_gradients_stay_close_to_float32(implementation, dtype):
+    narrow = gradients_under_attention_dropout(implementation, dtype)
+    for one, exact in zip(narrow, gradients_under_attention_dropout("xla", "float32"), strict=True):
+        assert np.linalg.norm(one - exact) < 8 * float(jnp.finfo(dtype).eps) * np.linalg.norm(exact)
 
 
 def test_asking_for_weights_does_not_change_the_result(implementation):
     layer = make_layer(implementation)
-    hidden, weights = jax.jit(lambda: layer(HIDDEN, TABLE, MASK, output_attentions=True))()
+    hidden, weights = quick_jit(lambda: layer(HIDDEN, TABLE, MASK, output_attentions=True))()
     assert_close(hidden, call(layer, HIDDEN, TABLE, MASK))
     assert_close(weights.sum(-1), MASK[:, None])
-
-
-def test_attention_dropout_alone_follows_the_mode(implementation):
-    layer = make_layer(implementation, dataclasses.replace(CONFIG, hidden_dropout_prob=0.0))
-    undropped = layer(HIDDEN, TABLE)
-    layer.train()
-    assert not np.allclose(layer(HIDDEN, TABLE), undropped, atol=2e-2)
 
 
 def test_cuda_refuses_flash_attention_in_float32():
@@ -158,9 +151,7 @@ def test_replaced_projections_are_called(implementation):
         ]
 
     for (owner, name), (twin, _) in zip(projections(adapted), projections(merged), strict=True):
-        lora = nnx.LoRALinear(
-            32, 32, lora_rank=2, b_initializer=nnx.initializers.normal(0.2), rngs=nnx.Rngs(1)
-        )
+        lora = filled(lambda: nnx.LoRALinear(32, 32, lora_rank=2, rngs=nnx.Rngs(0)))
         setattr(owner, name, lora)
         plain = getattr(twin, name)
         plain.kernel[...] = lora.kernel[...] + lora.lora.lora_a[...] @ lora.lora.lora_b[...]

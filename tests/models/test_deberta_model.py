@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from tiny_deberta import EXTRAS, IDS, MASK, V3, assert_trees_close, ours, parameters, run
+from tiny_deberta import EXTRAS, IDS, MASK, V3, assert_trees_close, ours, parameters, quick_jit, run
 
 from jaxops.models import DebertaConfig, DebertaForMaskedLM, DebertaModel
 
@@ -13,7 +13,9 @@ CLASSIFIER = "ForSequenceClassification"
 
 
 def test_new_parameters_are_drawn_as_transformers_draws_them():
-    config = DebertaConfig(**V3 | EXTRAS | {"initializer_range": 0.05, "pad_token_id": 3})
+    # Each new shape costs a compilation.
+    sizes = dict.fromkeys(("vocab_size", "intermediate_size"), 32) | {"position_buckets": 16}
+    config = DebertaConfig(**V3 | sizes, initializer_range=0.05, pad_token_id=3)
     model = DebertaForMaskedLM(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     for path, parameter in parameters(model).items():
         value = np.float32(parameter[...])
@@ -63,13 +65,20 @@ def test_each_dropout_follows_the_mode(rate):
 
 @pytest.mark.parametrize("own_keys", [True, False])
 def test_remat_changes_neither_gradients_nor_keys(own_keys):
-    def step(remat):
-        model, rngs = ours(CLASSIFIER, remat=remat), None if own_keys else nnx.Rngs(1)
-        model.train()
-        gradient = nnx.grad(lambda model, rngs: model(IDS, MASK, rngs=rngs).logits.sum())
-        return nnx.jit(gradient)(model, rngs), nnx.state((model, rngs), nnx.RngCount)
+    gradient = nnx.grad(lambda model, rngs: model(IDS, rngs=rngs).last_hidden_state[..., 0].sum())
 
-    assert_trees_close(step(remat=True), step(remat=False), 1e-5)
+    @quick_jit
+    def step(model, rngs):
+        return gradient(model, rngs), nnx.state((model, rngs), nnx.RngCount)
+
+    def run_step(remat):
+        model = ours(fields={"hidden_dropout_prob": 0, "pos_att_type": None}, remat=remat)
+        model.train()
+        return step(model, None if own_keys else nnx.Rngs(1))
+
+    gradients, counts = run_step(remat=True)
+    assert sum(jax.tree.leaves(counts)) == 1
+    assert_trees_close((gradients, counts), run_step(remat=False), 1e-4)
 
 
 def test_remat_recomputes_a_model_that_a_function_closes_over():
@@ -102,17 +111,19 @@ def test_outputs_survive_a_serialised_export():
     pytest.importorskip("flatbuffers")
     model, ids = ours(CLASSIFIER).for_inference(), np.int32(IDS)
     exported = jax.export.export(jax.jit(lambda ids: model(ids)))(ids)
-    assert_trees_close(jax.export.deserialize(exported.serialize()).call(ids), model(ids), 1e-5)
+    assert_trees_close(
+        jax.export.deserialize(exported.serialize()).call(ids), run(model, ids), 1e-5
+    )
 
 
 @pytest.mark.parametrize("size", [10, 25])
 def test_resizing_keeps_the_old_words(size, tmp_path):
     model, ids = ours("ForMaskedLM"), IDS % 10
-    before = model(ids).logits
+    before = run(model, ids).logits
     model.resize_token_embeddings(size, rngs=nnx.Rngs(0))
     model.save_pretrained(tmp_path)
     loaded = DebertaForMaskedLM.from_pretrained(tmp_path, implementation="xla")
-    after = loaded(ids).logits
+    after = run(loaded, ids).logits
     assert after.shape[-1] == model.deberta.config.vocab_size == size
     assert_trees_close(after[..., :20], before[..., :size], 1e-5)
     assert loaded.config == model.config

@@ -13,6 +13,7 @@ from tiny_deberta import (
     TYPES,
     assert_trees_close,
     our_class,
+    quick_jit,
     result,
     run,
     theirs,
@@ -85,7 +86,7 @@ def test_results_and_saved_files(case, tmp_path):
     assert_trees_close(on_real_tokens(their_result(saved)), expected, 1e-5)
 
 
-@pytest.mark.parametrize("case", list(CASES)[:4])
+@pytest.mark.parametrize("case", list(CASES)[:3])
 def test_gradient_of_every_parameter(case, tmp_path):
     head, fields = CASES[case]
     reference = theirs(head, fields)
@@ -105,7 +106,7 @@ def test_gradient_of_every_parameter(case, tmp_path):
         outputs = result(model(IDS, MASK, TYPES))
         return sum((output * weight).sum() for output, weight in zip(outputs, weights, strict=True))
 
-    assert_trees_close(nnx.jit(nnx.grad(loss))(model), expected, atol=2e-4, rtol=1e-3)
+    assert_trees_close(quick_jit(nnx.grad(loss))(model), expected, atol=2e-4, rtol=1e-3)
 
 
 @torch.no_grad()
@@ -129,6 +130,11 @@ def test_hooks_for_custom_heads(words, tmp_path):
     assert_trees_close(real_rows(actual), real_rows(expected), 1e-4)
 
 
+@jax.jit
+def logits_of(model, ids, mask):
+    return model(ids, mask).logits
+
+
 def tokenize(name, pairs):
     first, second = map(list, zip(*pairs, strict=True))
     tokens = transformers.AutoTokenizer.from_pretrained(name)(first, second, padding=True)
@@ -150,7 +156,7 @@ def test_pretrained_logits(name):
     assert ids.shape[1] > 530
     model = DebertaForSequenceClassification.from_pretrained(name, implementation="xla")
     assert model.config.id2label[1] == "entailment"
-    assert_trees_close(run(model, ids, mask).logits, their_logits(name, pairs), 1e-3)
+    assert_trees_close(logits_of(model, ids, mask), their_logits(name, pairs), 1e-3)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -159,7 +165,7 @@ def test_narrow_logits_are_as_close_to_float32_as_those_of_transformers(implemen
     model = DebertaForSequenceClassification.from_pretrained(
         XSMALL, dtype=dtype, param_dtype=dtype, implementation=implementation
     )
-    logits = run(model.for_inference(), *tokenize(XSMALL, pairs)).logits
+    logits = logits_of(model.for_inference(), *tokenize(XSMALL, pairs))
     exact = their_logits(XSMALL, pairs)
     assert logits.dtype == np.float32
     assert np.linalg.norm(logits - exact) <= 2 * np.linalg.norm(

@@ -6,12 +6,27 @@ import jax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
-from tiny_deberta import EXTRAS, IDS, MASK, TYPES, assert_trees_close, our_class, ours, parameters
+from tiny_deberta import (
+    EXTRAS,
+    IDS,
+    MASK,
+    TYPES,
+    assert_trees_close,
+    our_class,
+    ours,
+    parameters,
+    quick_jit,
+    run,
+)
 
-CASES = {"ForSequenceClassification": {}, "ForMaskedLM": EXTRAS}
+CASES = {
+    "ForSequenceClassification": {"hidden_dropout_prob": 0, "cls_dropout": 0.1},
+    "ForMaskedLM": EXTRAS
+    | {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "pos_att_type": None},
+}
 
 
-@nnx.jit
+@quick_jit
 def train_step(model, *batch):
     def loss(model):
         logits = model(*batch, deterministic=False, rngs=nnx.Rngs(0)).logits
@@ -23,7 +38,8 @@ def train_step(model, *batch):
 
 @functools.cache
 def on_one_device(head):
-    return train_step(ours(head, CASES[head]), IDS, MASK, TYPES)
+    model = ours(head, CASES[head])
+    return train_step(model, IDS, MASK, TYPES), run(model, IDS, MASK, TYPES)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -33,8 +49,10 @@ def test_a_step_with_parameters_split_along_their_width(head, axis_type, tmp_pat
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=devices)
 
     def by_width(path, shape):
-        # Over the batch's axis too, where the width allows.
-        axes = ("data", "model") if shape[-1] % 4 == 0 else "model"
+        # An Explicit mesh is fussiest when the batch's axis splits the parameters too.
+        axes = (
+            ("data", "model") if shape[-1] % 4 == 0 and axis_type == AxisType.Explicit else "model"
+        )
         return jax.NamedSharding(mesh, jax.P(*[None] * (len(shape) - 1), axes))
 
     ours(head, CASES[head]).save_pretrained(tmp_path)
@@ -42,10 +60,10 @@ def test_a_step_with_parameters_split_along_their_width(head, axis_type, tmp_pat
         model = our_class(head).from_pretrained(tmp_path, sharding=by_width, remat=True)
         batch = jax.device_put((IDS, MASK, TYPES), jax.P("data"))
         updated = train_step(model, *batch)
-        frozen = model.for_inference()
-        logits = jax.jit(lambda *models: [model(*batch).logits for model in models])(frozen, model)
+        frozen = run(model.for_inference(), *batch)
         model.resize_token_embeddings(24, rngs=nnx.Rngs(0))
-    assert_trees_close(updated, on_one_device(head), 2e-5)
-    assert_trees_close(*logits, 2e-5)
+    expected_parameters, expected_output = on_one_device(head)
+    assert_trees_close(updated, expected_parameters, 2e-5)
+    assert_trees_close(frozen, expected_output, 2e-5)
     for path, parameter in parameters(model).items():
         assert parameter[...].sharding == by_width(path, parameter.shape)

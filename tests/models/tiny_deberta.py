@@ -1,7 +1,8 @@
 """Small DeBERTas, ours and transformers', and inputs for them."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -36,6 +37,9 @@ IDS = np.random.default_rng(0).integers(1, 20, size=(2, 21))
 TYPES = np.random.default_rng(1).integers(2, size=(2, 21))
 MASK = np.array([[1] * 21, [1] * 6 + [0] + [1] * 9 + [0] * 5])
 
+# Tiny programs spend their time in the compiler.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
 
 def our_class(head):
     return getattr(jaxops.models, f"Deberta{head}")
@@ -44,13 +48,21 @@ def our_class(head):
 def ours(head="Model", fields=None, implementation="xla", **options):
     """A model in eval mode, none of whose parameters is 0 or 1."""
     config = DebertaConfig(**V3 | (fields or {}))
-    model = our_class(head)(config, implementation=implementation, rngs=nnx.Rngs(0), **options)
-    rng = np.random.default_rng(0)
-    for path, parameter in parameters(model).items():
+    build = functools.partial(our_class(head), config, implementation=implementation, **options)
+    return filled(lambda: build(rngs=nnx.Rngs(0)))
+
+
+def filled(build):
+    """What `build` returns, with values from NumPy, which has nothing to compile."""
+    module, rng = nnx.eval_shape(build), np.random.default_rng(0)
+    for path, parameter in parameters(module).items():
         value = rng.normal(path[-1] == "scale", 0.2, parameter.shape)
-        parameter.set_value(jnp.asarray(value.astype(parameter.dtype)))
-    model.eval()
-    return model
+        parameter.set_value(jax.device_put(value.astype(parameter.dtype)))
+    for seed, (_, node) in enumerate(nnx.iter_modules(module)):
+        if isinstance(node, nnx.Dropout):
+            node.rngs = nnx.Rngs(seed).dropout
+    module.eval()
+    return module
 
 
 def theirs(head="Model", fields=None):
@@ -76,7 +88,7 @@ def result(output):
 
 def run(model, *arguments, **options):
     arrays = {name: value for name, value in options.items() if isinstance(value, np.ndarray)}
-    jitted = jax.jit(lambda model, arguments, arrays: model(*arguments, **options | arrays))
+    jitted = quick_jit(lambda model, arguments, arrays: model(*arguments, **options | arrays))
     return jitted(model, arguments, arrays)
 
 

@@ -1,0 +1,40 @@
+"""What the XLA:GPU compiler puts between the kernels of a model shaped like deberta-v3-base."""
+
+import math
+import re
+import runpy
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from tiny_deberta import V3
+
+from jaxops.core import backend
+from jaxops.models import DebertaConfig, DebertaModel
+
+h100 = runpy.run_path(str(Path(__file__).parents[1] / "transformations" / "h100.py"))
+BASE = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
+POSITIONS = {"position_buckets": 256, "max_position_embeddings": 512}
+
+
+@pytest.mark.skipif(not backend.extension, reason="needs the compiled kernels")
+def test_only_products_and_kernels_write_activations():
+    config = DebertaConfig(**V3 | BASE | POSITIONS)
+    model = nnx.eval_shape(lambda: DebertaModel(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    model.eval()
+    device = jax.sharding.SingleDeviceSharding(h100["devices"](1)[0])
+    arguments = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device),
+        (model, *[jax.ShapeDtypeStruct((32, 512), jnp.int32)] * 2),
+    )
+    with jax.default_matmul_precision("default"):
+        hlo = jax.jit(DebertaModel.__call__).lower(*arguments).compile().as_text()
+
+    launches = re.findall(
+        r"(\S+) = \w+\[([\d,]+)\]\S* (?:fusion|copy|transpose|slice)\(", hlo[hlo.index("\nENTRY") :]
+    )
+    large = [name for name, shape in launches if math.prod(map(int, shape.split(","))) >= 2**23]
+    assert launches
+    assert [name for name in large if "gemm" not in name] == []
