@@ -17,6 +17,7 @@ from jaxops.ops.skip_layer_norm_interleaved import (
     interleave,
     skip_layer_norm_interleaved,
 )
+from jaxops.ring import ring_disentangled_attention
 
 #: What `jax.export.export` needs as `disabled_checks` to let the kernels' custom calls through.
 EXPORT_CHECKS = tuple(
@@ -35,6 +36,7 @@ __all__ = [
     "embed_layer_norm",
     "flash_disentangled_attention",
     "interleave",
+    "ring_disentangled_attention",
     "skip_layer_norm",
     "skip_layer_norm_interleaved",
 ]

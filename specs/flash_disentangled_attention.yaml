@@ -57,6 +57,11 @@ attributes:
   log_buckets: {type: flag, default: true, doc: Whether far distances share slots.}
   dropout_rate: {type: float, range: {min: 0, below: 1}, default: 0.0, doc: The share dropped.}
   out_dtype: {type: dtype, default: null, doc: The dtype of q or float32.}
+  key_splits:
+    type: int
+    range: {min: 1, max: 128}
+    default: null
+    doc: How many chunks of the keys to attend to side by side. By default enough to fill an H100.
   repeatable:
     type: flag
     default: false

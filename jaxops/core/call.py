@@ -46,6 +46,20 @@ class Slot(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Options:
+    """An op's checked arguments that are not arrays, in a form that `jit` takes as static."""
+
+    attributes: tuple[tuple[str, Any], ...]
+    implementation: Implementation
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.attributes)[name]
+
+    def updated(self, **attributes: Any) -> "Options":
+        return Options(tuple((dict(self.attributes) | attributes).items()), self.implementation)
+
+
+@dataclass(frozen=True)
 class Call:
     spec: Spec
     operands: tuple[Slot, ...]

@@ -1,7 +1,7 @@
 """The factory: a spec and a definition in plain JAX make an op."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxops.core import arguments, autodiff, backend
 from jaxops.core.alignment import bind_aligned
 from jaxops.core.batching import batch
-from jaxops.core.call import Call, Implementation, Slot, flatten
+from jaxops.core.call import Call, Implementation, Options, Slot, flatten, nest
 from jaxops.core.frame import Frame
 from jaxops.core.kernel import Constants, automatic_devices, kernel_function
 from jaxops.core.portable import Definition, Gradients, Portable, Rule, evaluate
@@ -56,6 +56,7 @@ class Op:
             backward = _primitive(f"jaxops_{name}_backward", portable.backward)
             self._attach_kernel(backward, portable.backward, f"{name}_backward", self.spec.backward)
             ad.primitive_transposes[tangent] = partial(autodiff.tangent_transpose, backward)
+            self._backward = backward
 
         # Jitted, so that an eager call is one dispatch and a model's layers are traced once.
         def traced(call: Call, *operands: jax.Array) -> dict[str, jax.Array]:
@@ -66,20 +67,56 @@ class Op:
         OPS[name] = self
 
     def __call__(self, *, implementation: Implementation, **given: Any) -> dict[str, jax.Array]:
+        return self.apply(*self.read(implementation=implementation, **given))
+
+    def read(
+        self, *, implementation: Implementation, **given: Any
+    ) -> tuple[Options, dict[str, Any]]:
+        """Checks each argument by itself, and parts the options from the inputs that were given."""
         if implementation not in (None, "cuda", "xla"):
             raise ValueError(
                 f'{self.spec.name}: implementation must be None, "cuda" or "xla", '
                 f"but got {implementation!r}."
             )
         attributes = tuple(arguments.read_attributes(self.spec, given).items())
-        inputs = flatten(arguments.read_inputs(self.spec, given))
-        call = Call(self.spec, tuple(inputs), (), attributes, implementation)
-        return self._jitted(call, *inputs.values())
+        return Options(attributes, implementation), arguments.read_inputs(self.spec, given)
+
+    def apply(self, options: Options, inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
+        operands = self._operands(inputs)
+        return self._jitted(self._call(options, operands), *operands.values())
+
+    def gradients(
+        self,
+        options: Options,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, jax.Array],
+        cotangents: Mapping[str, jax.Array],
+    ) -> dict[str, Any]:
+        """Runs the backward kernel alone, which trusts `outputs`. Gives gradients by input."""
+        kernel = self.spec.backward
+        assert kernel is not None
+        operands = {
+            slot: arguments.narrow(self.spec.inputs[slot.tensor], x)
+            for slot, x in self._operands(inputs).items()
+        }
+        wrt = [slot for slot in operands if slot.tensor in kernel.gradients]
+        operands |= {Slot(name): outputs[name] for name in kernel.saves}
+        operands |= {Slot(name).d: x for name, x in cotangents.items()}
+        call = self._call(options, operands, tuple(slot.d for slot in wrt))
+        return nest(wrt, bind_aligned(self._backward, call, list(operands.values())))
 
     def public(self, function: Callable[_Parameters, _Result]) -> PublicOp[_Parameters, _Result]:
         """Decorates the function that users call."""
         vars(function).update(spec=self.spec, primitive=self.primitive)
         return cast(PublicOp[_Parameters, _Result], function)
+
+    def _operands(self, inputs: Mapping[str, Any]) -> dict[Slot, Any]:
+        return flatten({name: inputs[name] for name in self.spec.inputs if name in inputs})
+
+    def _call(
+        self, options: Options, operands: Mapping[Slot, Any], results: tuple[Slot, ...] = ()
+    ) -> Call:
+        return Call(self.spec, tuple(operands), results, options.attributes, options.implementation)
 
     def _bind(self, call: Call, given: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
         inputs = {

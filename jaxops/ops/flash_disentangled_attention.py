@@ -1,47 +1,13 @@
 """DeBERTa's attention as one op."""
 
-from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxops.core.arguments import read_array, read_flag
+from jaxops.core.arguments import read_flag
 from jaxops.core.call import Implementation
-from jaxops.core.op import Op
-from jaxops.ops import _blockwise_attention, _dropout
-from jaxops.ops._positions import FAR, Buckets
-
-_NAME = "flash_disentangled_attention"
-Mask = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
-
-
-def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    if not scope["span"]:
-        return {"slot_table": np.zeros(1, np.int32), "starts": np.zeros(1, np.int32)}
-    buckets = Buckets(scope["span"], scope["max_position"], scope["log_buckets"])
-    return {"slot_table": buckets.slots(FAR), "starts": buckets.starts(FAR)}
-
-
-_op = Op(
-    _NAME,
-    _blockwise_attention.forward,
-    gradients=_blockwise_attention.gradients,
-    constants=_constants,
-)
-
-
-def _mask_pair(mask: Mask) -> tuple[ArrayLike | None, ArrayLike | None]:
-    if not isinstance(mask, tuple | list):
-        return mask, mask
-    if len(mask) != 2:
-        raise ValueError(
-            f"{_NAME}: mask must be an array or a pair (query mask, key mask), "
-            f"but got a {type(mask).__name__} of {len(mask)}."
-        )
-    return mask
+from jaxops.ops import _key_splitting
+from jaxops.ops._flash_op import Mask, draw_seeds, mask_pair, op
 
 
 def _unless_zero(offset: ArrayLike) -> ArrayLike | None:
@@ -49,25 +15,7 @@ def _unless_zero(offset: ArrayLike) -> ArrayLike | None:
     return None if type(offset) is int and offset == 0 else offset
 
 
-def _seeds(q: ArrayLike, rate: float, key: ArrayLike | None) -> jax.Array | None:
-    shape = read_array(f"{_NAME}: q", q).shape
-    # The op itself reports a traced rate, a missing key and a q of another rank.
-    if isinstance(rate, jax.core.Tracer) or not rate or key is None or len(shape) != 4:
-        return None
-    dtype = getattr(key, "dtype", None)
-    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-    fix = "Make one with jax.random.key(seed)."
-    if not is_typed and dtype != np.uint32:
-        came = type(key).__name__ if dtype is None else f"dtype {dtype}"
-        raise TypeError(f"{_NAME}: dropout_key must be a PRNG key, but got {came}. {fix}")
-    if np.ndim(key) != (0 if is_typed else 1):
-        raise ValueError(
-            f"{_NAME}: dropout_key must be a single key, but got shape {np.shape(key)}. {fix}"
-        )
-    return _dropout.draw_seeds(key, shape[0], shape[2])
-
-
-@_op.public
+@op.public
 def flash_disentangled_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -85,6 +33,7 @@ def flash_disentangled_attention(
     dropout_key: ArrayLike | None = None,
     return_lse: bool = False,
     out_dtype: DTypeLike | None = None,
+    key_splits: int | None = None,
     repeatable: bool = False,
     use_wgmma: bool = True,
     implementation: Implementation = None,
@@ -117,6 +66,8 @@ def flash_disentangled_attention(
             the batch index, the head and the two positions, on every path.
         return_lse: whether to return the natural log of each softmax denominator too.
         out_dtype: the dtype of `q`, which is the default, or float32.
+        key_splits: how many chunks of the keys to attend to side by side, from 1 to 128. By default
+            enough to fill an H100 when few queries meet thousands of keys, and otherwise 1.
         repeatable: makes the kernels' gradients of the two tables the same in every run, at some
             cost in time and memory. All their other results always are.
         use_wgmma: False runs on an H100 the kernels that other cards run.
@@ -126,9 +77,9 @@ def flash_disentangled_attention(
         The output `[B, Q, H, D]`. With `return_lse`, the output and float32 lse `[B, Q, H]`, which
         `attention_update` takes as they are.
     """
-    return_lse = read_flag(f"{_NAME}: return_lse", return_lse)
-    query_mask, key_mask = _mask_pair(mask)
-    results = _op(
+    return_lse = read_flag(f"{op.spec.name}: return_lse", return_lse)
+    query_mask, key_mask = mask_pair(mask)
+    options, inputs = op.read(
         q=q,
         k=k,
         v=v,
@@ -138,14 +89,16 @@ def flash_disentangled_attention(
         key_mask=key_mask,
         q_offset=_unless_zero(q_offset),
         k_offset=_unless_zero(k_offset),
-        seeds=_seeds(q, dropout_rate, dropout_key),
+        seeds=draw_seeds(q, dropout_rate, dropout_key),
         scale=scale,
         max_position=max_position,
         log_buckets=log_buckets,
         dropout_rate=dropout_rate,
         out_dtype=out_dtype,
+        key_splits=key_splits,
         repeatable=repeatable,
         use_wgmma=use_wgmma,
         implementation=implementation,
     )
+    results = _key_splitting.attend(options, inputs)
     return (results["out"], results["lse"]) if return_lse else results["out"]

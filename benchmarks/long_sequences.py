@@ -1,0 +1,60 @@
+"""What splitting the keys costs or saves on one GPU, in bfloat16 with 12 heads of 64."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from timing import microseconds, random
+
+import jaxops
+from jaxops import ring
+from jaxops.ops._flash_op import op
+
+HEAD, SPAN = (12, 64), 256
+LENGTH, BLOCKS = 32_768, 8
+FEW_QUERIES, MANY_KEYS = 64, 65_536
+
+
+def arrays(queries: int, keys: int) -> list[jax.Array]:
+    """q, k, v, pos_q and pos_k."""
+    shapes = [(1, queries), (1, keys), (1, keys), (2 * SPAN,), (2 * SPAN,)]
+    return [random((*shape, *HEAD), jnp.bfloat16) for shape in shapes]
+
+
+def ring_steps(
+    q: jax.Array, k: list[jax.Array], v: list[jax.Array], pos_q: jax.Array, pos_k: jax.Array
+) -> jax.Array:
+    """What a device of a ring computes, with every block of keys already in its memory."""
+    defaults: dict[str, Any] = dict.fromkeys(op.spec.inputs)
+    defaults |= {name: attribute.default for name, attribute in op.spec.attributes.items()}
+    total = None
+    for index, (keys, values) in enumerate(zip(k, v, strict=True)):
+        given = {"q": q, "k": keys, "v": values, "pos_q": pos_q, "pos_k": pos_k}
+        offsets = {"q_offset": 0, "k_offset": index * keys.shape[1]}
+        options, inputs = op.read(**defaults | given | offsets, implementation=None)
+        total = ring._forward_step(options, total, inputs, is_last=index == len(k) - 1)
+    return total["out"]
+
+
+def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
+    yield ["Long sequences", "Queries x keys", "Split", "Unsplit", "Split/unsplit"]
+    unsplit = partial(jaxops.flash_disentangled_attention, key_splits=1)
+
+    def row(name: str, shape: str, split_time: float, unsplit_time: float) -> list[str]:
+        ratio = split_time / unsplit_time
+        return [name, shape, f"{split_time:.0f}", f"{unsplit_time:.0f}", f"{ratio:.3f}"]
+
+    name, shape = f"ring steps over {BLOCKS} blocks", f"{LENGTH}x{LENGTH}"
+    if wanted(f"{name} {shape}"):
+        q, k, v, *tables = whole = arrays(LENGTH, LENGTH)
+        blocks = (jnp.split(x, BLOCKS, axis=1) for x in (k, v))
+        steps_time = microseconds(ring_steps, q, *blocks, *tables)
+        yield row(name, shape, steps_time, microseconds(unsplit, *whole))
+
+    name, shape = "key splitting", f"{FEW_QUERIES}x{MANY_KEYS}"
+    if wanted(f"{name} {shape}"):
+        whole = arrays(FEW_QUERIES, MANY_KEYS)
+        split_time = microseconds(jaxops.flash_disentangled_attention, *whole)
+        yield row(name, shape, split_time, microseconds(unsplit, *whole))

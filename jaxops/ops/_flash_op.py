@@ -1,0 +1,64 @@
+"""The op behind flash and ring attention, and the arguments that both read alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxops.core.arguments import read_array
+from jaxops.core.op import Op
+from jaxops.ops import _blockwise_attention, _dropout
+from jaxops.ops._positions import FAR, Buckets
+
+_NAME = "flash_disentangled_attention"
+Mask = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
+
+
+def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not scope["span"]:
+        return {"slot_table": np.zeros(1, np.int32), "starts": np.zeros(1, np.int32)}
+    buckets = Buckets(scope["span"], scope["max_position"], scope["log_buckets"])
+    return {"slot_table": buckets.slots(FAR), "starts": buckets.starts(FAR)}
+
+
+op = Op(
+    _NAME,
+    _blockwise_attention.forward,
+    gradients=_blockwise_attention.gradients,
+    constants=_constants,
+)
+
+
+def mask_pair(mask: Mask) -> tuple[ArrayLike | None, ArrayLike | None]:
+    if not isinstance(mask, tuple | list):
+        return mask, mask
+    if len(mask) != 2:
+        raise ValueError(
+            f"{_NAME}: mask must be an array or a pair (query mask, key mask), "
+            f"but got a {type(mask).__name__} of {len(mask)}."
+        )
+    return mask
+
+
+def draw_seeds(
+    q: ArrayLike, rate: float, key: ArrayLike | None, batch_shards: int = 1
+) -> jax.Array | None:
+    """Dropout's seeds for a batch of which `q` is one of `batch_shards` equal parts."""
+    shape = read_array(f"{_NAME}: q", q).shape
+    # The op itself reports a traced rate, a missing key and a q of another rank.
+    if isinstance(rate, jax.core.Tracer) or not rate or key is None or len(shape) != 4:
+        return None
+    dtype = getattr(key, "dtype", None)
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    fix = "Make one with jax.random.key(seed)."
+    if not is_typed and dtype != np.uint32:
+        came = type(key).__name__ if dtype is None else f"dtype {dtype}"
+        raise TypeError(f"{_NAME}: dropout_key must be a PRNG key, but got {came}. {fix}")
+    if np.ndim(key) != (0 if is_typed else 1):
+        raise ValueError(
+            f"{_NAME}: dropout_key must be a single key, but got shape {np.shape(key)}. {fix}"
+        )
+    return _dropout.draw_seeds(key, batch_shards * shape[0], shape[2])
