@@ -1,6 +1,7 @@
 """Disentangled self-attention, from the hidden states to the context."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ from flax import nnx
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._projections import project, project_in_turn
 from jaxops.models._scores import attention_weights, score_scale
+from jaxops.models._sequence import on_slices
 from jaxops.models._settings import Settings
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
+from jaxops.ring import ring_disentangled_attention
 
 # The position queries and keys, `[2*span, H, D]`, each None if no term reads it.
 Positions = tuple[jax.Array | None, jax.Array | None]
@@ -75,19 +78,26 @@ class SelfAttention(nnx.Module):
         mode: DropoutMode,
     ) -> jax.Array:
         config, drops = self.settings.config, mode.drops(self.dropout)
-        return flash_disentangled_attention(
-            q,
-            k,
-            v,
-            *positions,
-            mask=mask,
-            scale=score_scale(config),
-            max_position=config.max_position,
-            log_buckets=config.log_buckets,
-            dropout_rate=self.dropout.rate if drops else 0.0,
-            dropout_key=mode.key(self.dropout) if drops else None,
-            implementation=self.settings.implementation,
-        )
+        axis, key = self.settings.sequence_axis, mode.key(self.dropout) if drops else None
+        options: dict[str, Any] = {
+            "scale": score_scale(config),
+            "max_position": config.max_position,
+            "log_buckets": config.log_buckets,
+            "dropout_rate": self.dropout.rate if drops else 0.0,
+            "implementation": self.settings.implementation,
+        }
+        if axis is None:
+            return flash_disentangled_attention(
+                q, k, v, *positions, mask=mask, dropout_key=key, **options
+            )
+
+        def in_ring(shared: Any, mask: jax.Array | None, *tokens: jax.Array) -> jax.Array:
+            positions, key = shared
+            return ring_disentangled_attention(
+                *tokens, *positions, axis_name=axis, mask=mask, dropout_key=key, **options
+            )
+
+        return on_slices(axis, in_ring, (positions, key), mask, q, k, v)
 
     def _operands(
         self, hidden: jax.Array, table: jax.Array | None, mode: DropoutMode

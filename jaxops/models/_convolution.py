@@ -1,5 +1,7 @@
 """The convolution of the embeddings that v2-xlarge adds to its first layer's output."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -8,6 +10,7 @@ from jaxops.models._activations import activate
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._norm import LayerNorm
 from jaxops.models._projections import project
+from jaxops.models._sequence import across_slices
 from jaxops.models._settings import Settings
 
 
@@ -23,9 +26,11 @@ class Convolution(nnx.Module):
         self, embedded: jax.Array, skip: jax.Array, mask: jax.Array | None, mode: DropoutMode
     ) -> jax.Array:
         config = self.settings.config
-        windows = _windows(embedded, config.conv_kernel_size)
+        cut = partial(_windows, size=config.conv_kernel_size)
+        windows_of = partial(across_slices, self.settings.sequence_axis, cut, stays_split=True)
+        windows = windows_of(embedded)
         if mask is not None:
-            same_text = _windows(mask, config.conv_kernel_size) == mask[:, :, None]
+            same_text = windows_of(mask) == mask[:, :, None]
             windows = jnp.where(same_text[..., None], windows, 0)
         convolved = mode.apply(self.dropout, project(self.conv, windows))
         return self.LayerNorm.of_sum(activate(config.conv_act, convolved), skip)

@@ -1,5 +1,7 @@
 """From token ids to the first hidden states."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,6 +9,7 @@ from flax import nnx
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._norm import LayerNorm
 from jaxops.models._projections import gathered, project, whole
+from jaxops.models._sequence import on_slices, split_rows, whole_rows
 from jaxops.models._settings import Settings
 from jaxops.models._texts import absolute_positions
 from jaxops.ops._numerics import widen
@@ -53,7 +56,13 @@ class Embeddings(nnx.Module):
         are_plain = all(table is None or type(table) is nnx.Embed for table in tables)
         fits_kernel = are_plain and tokens.ndim == 2 and self.embed_proj is None
         embed = self._in_one_kernel if fits_kernel else self._step_by_step
-        return mode.apply(self.dropout, embed(tokens, mask, type_ids, position_ids))
+        axis = self.settings.sequence_axis
+        if fits_kernel and axis is not None:
+            if position_ids is not None:
+                position_ids = jnp.broadcast_to(position_ids, tokens.shape)
+            embed = partial(on_slices, axis, Embeddings._in_one_kernel, self)
+        embedded = embed(tokens, mask, type_ids, position_ids)
+        return mode.apply(self.dropout, split_rows(axis, embedded))
 
     def _default_positions(self, length: int, mask: jax.Array | None) -> jax.Array:
         limit = self.settings.config.max_position_embeddings
@@ -62,7 +71,9 @@ class Embeddings(nnx.Module):
                 f"This model has absolute positions for {limit} tokens (max_position_embeddings), "
                 f"but got rows of {length}. Truncate them, or pass position_ids."
             )
-        return jnp.arange(length)[None] if mask is None else absolute_positions(mask)
+        if mask is None:
+            return jnp.arange(length)[None]
+        return absolute_positions(whole_rows(self.settings.sequence_axis, mask))
 
     def _in_one_kernel(
         self,
@@ -115,7 +126,12 @@ def _look_up(embed: nnx.Embed, ids: jax.Array) -> jax.Array:
         return widen(gathered(embed)(ids))
     # Widened first, so that the gradients of repeated ids add up in float32.
     table = widen(whole(embed.embedding[...]))
-    return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+    like_ids = jax.typeof(ids).sharding
+    return table.at[ids].get(
+        mode="fill",
+        wrap_negative_indices=False,
+        out_sharding=like_ids if any(like_ids.spec) else None,
+    )
 
 
 def _zero_padding(x: jax.Array, mask: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """The encoder under each of its four task heads."""
 
 import numbers
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from jaxops.models._norm import LayerNorm
 from jaxops.models._outputs import LogitsOutput, SpanOutput, requested
 from jaxops.models._pretrained import Pretrained
 from jaxops.models._projections import gathered, project, whole
+from jaxops.models._sequence import across_slices, whole_rows
 from jaxops.models._settings import Settings
 from jaxops.models._texts import first_tokens
 
@@ -76,8 +78,10 @@ class DebertaForSequenceClassification(_WithHead):
         encoded = self.deberta(input_ids, attention_mask, token_type_ids, **options)
         hidden, mode = encoded.last_hidden_state, _dropout_mode(options)
         mask = jnp.ones((1, 1), bool) if attention_mask is None else jnp.asarray(attention_mask)
-        first, present = first_tokens(mask, max_texts)
-        pooled = self.pooler(jnp.take_along_axis(hidden, first[..., None], axis=1), mode)
+        axis, pick = self.settings.sequence_axis, partial(jnp.take_along_axis, axis=1)
+        first, present = first_tokens(whole_rows(axis, mask), max_texts)
+        picked = across_slices(axis, pick, hidden, first[..., None], stays_split=False)
+        pooled = self.pooler(picked, mode)
         logits = _logits(self.classifier, mode.apply(self.dropout, pooled))
         logits = logits[:, 0] if max_texts is None else jnp.where(present[..., None], logits, 0)
         return LogitsOutput(logits, **requested(encoded))

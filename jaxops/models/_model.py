@@ -12,6 +12,7 @@ from jaxops.models._embeddings import Embeddings
 from jaxops.models._encoder import Encoder
 from jaxops.models._outputs import EncoderOutput
 from jaxops.models._pretrained import Pretrained
+from jaxops.models._sequence import check_split
 from jaxops.models._texts import read_mask
 
 
@@ -53,6 +54,7 @@ class DebertaModel(Pretrained):
         """
         tokens = self._read_tokens(input_ids, inputs_embeds)
         shape = tokens.shape[:2]
+        check_split(self.settings.sequence_axis, shape[1], output_attentions)
         mask = read_mask("DebertaModel: attention_mask", attention_mask, shape)
         types = positions = None
         if token_type_ids is not None:

@@ -196,6 +196,18 @@ class Pretrained(nnx.Module):
                 node.freeze_positions()
         return frozen
 
+    def split_sequence(self, axis_name: str | None) -> None:
+        """Splits each row's tokens over a mesh axis in all later calls. None undoes that.
+
+        Calls still take and return whole arrays, under `jax.set_mesh`. Attention goes round a ring,
+        so a device's memory follows its share of the tokens. Other axes may split the batch.
+        """
+        if not isinstance(axis_name, str | None):
+            raise TypeError(
+                f"split_sequence: axis_name must name one mesh axis, but got {axis_name!r}."
+            )
+        self._change_settings(sequence_axis=axis_name)
+
     def _change_settings(self, **changes: Any) -> None:
         for _, node in nnx.iter_graph(self):
             if isinstance(getattr(node, "settings", None), Settings):

@@ -17,6 +17,7 @@ class Settings:
     dtype: jnp.dtype
     param_dtype: jnp.dtype
     implementation: Implementation
+    sequence_axis: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.config, DebertaConfig):

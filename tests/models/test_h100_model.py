@@ -24,7 +24,7 @@ def test_only_products_and_kernels_write_activations():
     config = DebertaConfig(**V3 | BASE | POSITIONS)
     model = nnx.eval_shape(lambda: DebertaModel(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     model.eval()
-    device = jax.sharding.SingleDeviceSharding(h100["devices"](1)[0])
+    device = jax.NamedSharding(jax.sharding.Mesh(h100["devices"](1), "x"), jax.P())
     arguments = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device),
         (model, *[jax.ShapeDtypeStruct((32, 512), jnp.int32)] * 2),

@@ -1,0 +1,90 @@
+"""Splits each row's tokens over a mesh axis.
+
+The model keeps working on whole arrays, so positions, pooling and dropout mean what they mean on
+one device. Only the kernels that need a whole row run on slices, under a `shard_map` of that axis
+alone. An `axis` of None stands for no split.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxops.models._projections import whole
+
+
+def check_split(axis: str | None, length: int, output_attentions: bool) -> None:
+    if axis is None:
+        return
+    subject, mesh = f"DebertaModel: split_sequence({axis!r})", jax.sharding.get_abstract_mesh()
+    if axis not in mesh.axis_names:
+        raise ValueError(
+            f"{subject} needs a mesh with that axis, but the current one has {mesh.axis_names}. "
+            "Call the model under jax.set_mesh(mesh)."
+        )
+    if axis in mesh.manual_axes:
+        raise ValueError(
+            f"{subject} takes whole rows, but is called inside a shard_map over that axis. "
+            "Call the model under jax.jit: it makes its own shard_map."
+        )
+    if length % mesh.shape[axis]:
+        raise ValueError(
+            f"{subject} needs a length that is a multiple of the axis's {mesh.shape[axis]} "
+            f"devices, but got {length}. Pad the rows, with 0 in attention_mask."
+        )
+    if output_attentions:
+        raise ValueError(
+            f"{subject} cannot give output_attentions, since no device sees a whole row of "
+            "weights. Call split_sequence(None) first."
+        )
+
+
+def split_rows(axis: str | None, x: jax.Array) -> jax.Array:
+    """Splits dim 1 over the axis, and leaves the other dims as they are."""
+    if axis is None:
+        return x
+    if _is_explicit(axis):
+        return _with_rows_over(axis, x)
+    free = jax.P.UNCONSTRAINED
+    return jax.lax.with_sharding_constraint(x, jax.P(free, axis, *[free] * (x.ndim - 2)))
+
+
+def whole_rows(axis: str | None, x: jax.Array) -> jax.Array:
+    """Gathers dim 1 of a small array along an Explicit axis, where JAX will not search it."""
+    return _with_rows_over(None, x) if _is_explicit(axis) else x
+
+
+def on_slices(
+    axis: str, function: Callable[..., jax.Array], shared: Any, *by_token: jax.Array | None
+) -> jax.Array:
+    """`function(shared, *by_token)` on each device's slice of the arrays `[B, S, ...]`."""
+    tokens = jax.P(None, axis)
+    mapped = jax.shard_map(
+        function,
+        in_specs=(jax.P(), *[tokens] * len(by_token)),
+        out_specs=tokens,
+        axis_names={axis},
+    )
+    slices = jax.tree.map(lambda x: split_rows(axis, x), by_token)
+    # A shard_map of only some axes cannot run eagerly.
+    return jax.jit(mapped)(jax.tree.map(whole, shared), *slices)
+
+
+def across_slices(
+    axis: str | None, function: Callable[..., jax.Array], *arrays: jax.Array, stays_split: bool
+) -> jax.Array:
+    """`function(*arrays)`, for which XLA fetches from other devices just the tokens it reads."""
+    if not _is_explicit(axis):
+        return function(*arrays)
+    layout = jax.P(jax.typeof(arrays[0]).sharding.spec[0], axis if stays_split else None)
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=layout)(*arrays)
+
+
+def _is_explicit(axis: str | None) -> bool:
+    return axis in jax.sharding.get_abstract_mesh().explicit_axes
+
+
+def _with_rows_over(axis: str | None, x: jax.Array) -> jax.Array:
+    batch, _, *rest = jax.typeof(x).sharding.spec
+    return jax.reshard(x, jax.P(batch, axis, *rest))
