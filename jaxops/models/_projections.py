@@ -23,7 +23,12 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
     for projection, x in calls:
         if results:
             results[-1], x = jax.lax.optimization_barrier((results[-1], x))
-        results.append(project(projection, x))
+        product, bias = project_before_bias(projection, x)
+        if bias is not None:
+            # XLA adds a bias in the product's own kernel only if it need not cast it there.
+            bias = jax.lax.optimization_barrier(whole(bias.astype(x.dtype)))
+            product += jax.lax.expand_dims(bias, range(x.ndim - 1))
+        results.append(product)
     return results
 
 
