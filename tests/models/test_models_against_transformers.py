@@ -135,9 +135,11 @@ def logits_of(model, ids, mask):
     return model(ids, mask).logits
 
 
-def tokenize(name, pairs):
+@functools.cache
+def tokenize(pairs):
+    """Every size of v3 has the same vocabulary."""
     first, second = map(list, zip(*pairs, strict=True))
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(first, second, padding=True)
+    tokens = transformers.AutoTokenizer.from_pretrained(XSMALL)(first, second, padding=True)
     return np.array(tokens["input_ids"]), np.array(tokens["attention_mask"])
 
 
@@ -146,13 +148,13 @@ def tokenize(name, pairs):
 def their_logits(name, pairs, dtype="float32"):
     auto = transformers.AutoModelForSequenceClassification
     model = auto.from_pretrained(name, dtype=getattr(torch, dtype))
-    return model(*map(torch.as_tensor, tokenize(name, pairs))).logits.float().numpy()
+    return model(*map(torch.as_tensor, tokenize(pairs))).logits.float().numpy()
 
 
 @pytest.mark.parametrize("name", [XSMALL, SMALL])
 def test_pretrained_logits(name):
     pairs = (LONG_PAIR, PAIRS[0])
-    ids, mask = tokenize(name, pairs)
+    ids, mask = tokenize(pairs)
     assert ids.shape[1] > 530
     model = DebertaForSequenceClassification.from_pretrained(name, implementation="xla")
     assert model.config.id2label[1] == "entailment"
@@ -165,7 +167,7 @@ def test_narrow_logits_are_as_close_to_float32_as_those_of_transformers(implemen
     model = DebertaForSequenceClassification.from_pretrained(
         XSMALL, dtype=dtype, param_dtype=dtype, implementation=implementation
     )
-    logits = logits_of(model.for_inference(), *tokenize(XSMALL, pairs))
+    logits = logits_of(model.for_inference(), *tokenize(pairs))
     exact = their_logits(XSMALL, pairs)
     assert logits.dtype == np.float32
     assert np.linalg.norm(logits - exact) <= 2 * np.linalg.norm(
