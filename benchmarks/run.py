@@ -6,7 +6,7 @@ import re
 
 import jax
 
-SUITES = ("memory_bound", "attention", "peers", "model")
+SUITES = ("memory_bound", "attention", "long_sequences", "model", "peers")
 
 
 def main() -> None:

@@ -7,6 +7,12 @@ namespace nb = nanobind;
 
 NB_MODULE(_cuda, module) {
   module.attr("architectures") = JAXOPS_ARCHITECTURES;
+  module.attr("runtime_version") = CUDART_VERSION;
+  module.def("driver_version", [] {
+    int version = 0;
+    jaxops::check(cudaDriverGetVersion(&version));
+    return version;
+  });
   module.def("handlers", [] {
     nb::dict capsules;
     for (const auto& [name, handler] : jaxops::handlers()) {

@@ -14,9 +14,9 @@ def describe() -> None:
     print(f"jaxops {__version__} on jax {jax.__version__}")
     print(f"kernels: {architectures}")
     print(f"device: {device.device_kind} ({device.platform}, {jax.device_count()} in all)")
-    if "cuda" not in device.client.platform_version.lower():
+    if not backend.nvidia_gpu():
         path = "xla, because the device is not an NVIDIA GPU"
-    elif error := backend.build_obstacle():
+    elif error := backend.machine_obstacle():
         path = f"xla, because {error}"
     else:
         path = "cuda"

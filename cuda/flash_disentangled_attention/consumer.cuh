@@ -214,10 +214,7 @@ class Consumer {
   // A position term is one side's tokens times its table's window, read back along diagonals.
   template <class Own>
   __device__ __forceinline__ void near_bias(Accumulator& bias, const Own& own, SharedTile other) {
-    // float16 has too little range for unscaled scores.
-    constexpr bool kIsScaled = std::is_same_v<T, half>;
-    const float shrink = kIsScaled ? fminf(1, problem_.scale) : 1,
-                grow = kIsScaled ? 1 / shrink : 1;
+    const float shrink = band_scale<T>(problem_), grow = 1 / shrink;
     const int ahead = step_.tile - tile_;
     Band &own_band = shared_.own_bands[seat_.group], &other_band = shared_.other_bands[seat_.group];
     const auto start = [&](Accumulator& product, const auto& tokens, auto block) {

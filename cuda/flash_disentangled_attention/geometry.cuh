@@ -46,6 +46,13 @@ struct Distances {
   }
 };
 
+// What a position term is multiplied by before it is rounded to T: float16 has too little range for
+// unscaled scores.
+template <class T>
+__device__ __forceinline__ float band_scale(const Problem& problem) {
+  return std::is_same_v<T, half> ? fminf(1, problem.scale) : 1;
+}
+
 // The index of the first element of a token's row in q, k, v or their like.
 __device__ __forceinline__ int64_t row_index(const Problem& problem, int length, int64_t entry,
                                              int token, int head) {

@@ -154,6 +154,9 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
           };
         },
         [&](int row, Floats<2> bias) {
+          // Rounded as a band is, since a tile may be far in one pass and near in another.
+          const float shrink = band_scale<T>(problem);
+          bias = round_all<2, T>(bias * shrink).floats() * (1 / shrink);
           to.far_bias[kBefore][row] = bias[0], to.far_bias[kAfter][row] = bias[1];
         });
   }
@@ -174,7 +177,11 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
             // The same rounded d_out as the tensor cores get, so that each row of dS sums to zero.
             const auto d_out = round_all<kChunk, T>(chunks.d_out.floats());
             if (gradients.d_out.dtype == Dtype::kFloat32) {
-              store(gradients.rounded_d_out.as<T>() + corner + chunks.offset, d_out.floats());
+              // Padding may hold values that round to infinity, which a zero weight would not stop.
+              const int token = first_token + chunks.offset / (problem.heads * problem.head_dim);
+              const bool is_padding = side.mask && side.mask[entry * side.length + token] == 0;
+              store(gradients.rounded_d_out.as<T>() + corner + chunks.offset,
+                    is_padding ? Floats<kChunk>{} : d_out.floats());
             }
             return Floats<2>{total(d_out.floats() * chunks.out.floats())};
           };

@@ -29,14 +29,33 @@ def register(handler: str) -> str:
     return target
 
 
-def build_obstacle() -> Exception | None:
-    """Why no kernel of this installation can run, if none can."""
-    if extension:
+def nvidia_gpu() -> Any:
+    """This process's first device, if that is an NVIDIA GPU."""
+    device = jax.local_devices()[0]
+    return device if "cuda" in device.client.platform_version.lower() else None
+
+
+def machine_obstacle() -> Exception | None:
+    """Why no kernel can run here, if none can. A machine with no GPU may still compile for one."""
+    if not extension:
+        return RuntimeError(
+            f"the jaxops in {Path(__file__).parents[1]} has no compiled kernels. Install a wheel "
+            "built with CUDA; if that folder is a checkout that shadows one, run from somewhere else."
+        )
+    if not (gpu := nvidia_gpu()):
         return None
-    return RuntimeError(
-        f"the jaxops in {Path(__file__).parents[1]} has no compiled kernels. Install a wheel built "
-        "with CUDA; if that folder is a checkout that shadows one, run from somewhere else."
-    )
+    if float(gpu.compute_capability) < 8:
+        return RuntimeError(
+            f"the kernels need compute capability 8.0 (Ampere) or later, and the {gpu.device_kind} "
+            f"has {gpu.compute_capability}."
+        )
+    needed, found = extension.runtime_version // 1000, extension.driver_version() // 1000
+    if found < needed:
+        return RuntimeError(
+            f"the kernels need a driver for CUDA {needed}, and this one is for CUDA {found}. "
+            "Update the NVIDIA driver."
+        )
+    return None
 
 
 def obstacle(frame: Frame, devices: int = 1) -> Exception | None:
@@ -46,7 +65,7 @@ def obstacle(frame: Frame, devices: int = 1) -> Exception | None:
         return RuntimeError("only Shardy can shard the kernels. Set jax_use_shardy_partitioner.")
     if any(t.dtype == "float64" for t in (*frame.types.values(), *frame.result_types)):
         return TypeError("the kernels do not compute in float64. Cast to float32 or narrower.")
-    return frame.scope.first_broken(frame.call.spec.kernel_limits) or build_obstacle()
+    return frame.scope.first_broken(frame.call.spec.kernel_limits) or machine_obstacle()
 
 
 def refusal(op: str, error: Exception) -> Exception:

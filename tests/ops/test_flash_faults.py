@@ -39,6 +39,33 @@ def test_products_that_overflow_float16(flash):
     assert all(np.isfinite(x).all() for x in gradients.values())
 
 
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_a_large_constant_bias_is_the_same_in_near_and_far_tiles(flash, dtype):
+    """Only the first of the two tiles of keys is within the table's reach."""
+    v = numbered((1, 128, 1, 64), 1, dtype)
+    q, pos_k = np.full((1, 64, 1, 64), 41, dtype), np.full((512, 1, 64), 41, dtype)
+
+    @jax.jit
+    def run(v):
+        out, pull_back = jax.vjp(lambda v: flash(q, 0 * v, v, None, pos_k, k_offset=512), v)
+        return out, *pull_back(jnp.ones_like(out))
+
+    out, d_v = jax.device_get(run(v))
+    np.testing.assert_allclose(out.astype(float), 63.5, 1e-2)
+    np.testing.assert_allclose(d_v.astype(float), 0.5, 1e-2)
+
+
+def test_a_cotangent_of_padding_that_overflows_float16(flash):
+    v, mask = numbered((1, 8, 1, 64), 1, np.float16), runs([(1, 4), (0, 4)])
+    cotangent = np.broadcast_to(np.where(mask, 1, 1e5)[..., None, None], v.shape).astype(np.float32)
+
+    def attend(values):
+        return flash(**flat(v) | {"v": values}, mask=mask, out_dtype=np.float32)
+
+    (d_v,) = jax.vjp(attend, v)[1](cotangent)
+    np.testing.assert_array_equal(d_v, np.where(cotangent == 1, 1, 0))
+
+
 def test_more_batch_entries_than_a_grid_has_rows(flash):
     values = (np.arange(65536) % 251).astype(jnp.bfloat16)
 

@@ -1,6 +1,7 @@
 """Which path an op takes when it is lowered for CUDA. None of this needs a GPU."""
 
 import re
+import types
 import warnings
 
 import jax
@@ -119,6 +120,19 @@ def test_a_kernel_limit_is_an_obstacle(case, monkeypatch):
     limit = Constraint(Expression("1 < 0"), "the kernel has a limit.")
     monkeypatch.setitem(vars(case.spec), "kernel_limits", (limit,))
     assert_obstacle(case, case.inputs(), ValueError, "the kernel has a limit")
+
+
+@for_each(FIRST_CASES[:1])
+@pytest.mark.usefixtures("fresh_caches")
+@pytest.mark.parametrize(
+    ("capability", "driver", "reason"),
+    [("7.5", 13000, "the Tesla T4 has 7.5"), ("8.6", 12080, "this one is for CUDA 12")],
+)
+def test_an_old_card_or_driver_is_an_obstacle(case, monkeypatch, capability, driver, reason):
+    gpu = types.SimpleNamespace(compute_capability=capability, device_kind="Tesla T4")
+    monkeypatch.setattr(backend, "nvidia_gpu", lambda: gpu)
+    monkeypatch.setattr(backend.extension, "driver_version", lambda: driver)
+    assert_obstacle(case, case.inputs(), RuntimeError, reason)
 
 
 @for_each(FIRST_CASES[:1])
