@@ -44,8 +44,8 @@ def main() -> None:
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     try:
-        ids, types = encode(arguments.model, pairs)
         model = DebertaForSequenceClassification.from_pretrained(arguments.model, dtype=dtype)
+        ids, types = encode(arguments.model, pairs)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {arguments.model}: {error}") from error
 

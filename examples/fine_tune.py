@@ -11,6 +11,7 @@ The sentences and labels of pairs.jsonl are model-written, and enough only to tr
 import argparse
 import shutil
 import tempfile
+import unicodedata
 from pathlib import Path
 
 import jax
@@ -20,9 +21,20 @@ import optax
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from text_pairs import MODEL, encode, find_tokenizer, pad, read_pairs
+from text_pairs import MODEL, Pair, encode, find_tokenizer, pad, read_pairs
 
 from jaxops.models import DebertaForSequenceClassification as Classifier
+
+
+def read_labels(pairs: list[Pair]) -> list[str]:
+    """Refuses two spellings of one label, which would be trained as two classes."""
+    labels = [pair.text("label").strip() for pair in pairs]
+    spellings: dict[str, str] = {}
+    for pair, label in zip(pairs, labels, strict=True):
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (earlier := spellings.setdefault(plain, label)) != label:
+            raise SystemExit(f"{pair.origin}: label {label!r} was {earlier!r} before. Choose one.")
+    return labels
 
 
 def load(name: str, labels: set[str]) -> Classifier:
@@ -126,10 +138,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     pairs = read_pairs(arguments.file)
-    labels = [pair.text("label") for pair in pairs]
+    labels = read_labels(pairs)
     try:
-        inputs = pad(*encode(arguments.model, pairs))
         model = load(arguments.model, set(labels))
+        inputs = pad(*encode(arguments.model, pairs))
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {arguments.model}: {error}") from error
     label2id = {label: index for index, label in model.config.id2label.items()}

@@ -55,8 +55,8 @@ def main() -> None:
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     try:
-        ids, mask, _ = pad(*encode(name, pairs))
         scorer = Scorer(Encoder(DebertaModel.from_pretrained(name, dtype=dtype)))
+        ids, mask, _ = pad(*encode(name, pairs))
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {name}: {error}") from error
     params = scorer.lazy_init(jax.random.key(0), *jax.eval_shape(lambda: (ids, mask)))["params"]

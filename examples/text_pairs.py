@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ def parse(origin: str, line: str) -> Pair:
         # Joining files leaves a byte order mark at the start of each.
         fields = json.loads(line.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
-        raise SystemExit(f"{origin}, column {error.colno}: {error.msg}. {rule}") from error
+        cause = f"{reprlib.repr(line)} is not JSON ({error.msg})"
+        raise SystemExit(f"{origin}, column {error.colno}: {cause}. {rule}") from error
     if not isinstance(fields, dict):
         raise SystemExit(f"{origin}: not a JSON object. {rule}")
     return Pair(origin, fields)

@@ -106,7 +106,7 @@ def test_an_untidy_file_gives_what_a_clean_one_does(run, checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (LINE[:-1].encode(), r"line 3, column \d+: Expecting"),
+        (LINE[:-1].encode(), r"line 3, column \d+: .* is not JSON"),
         (b'["red", "cat"]', "line 3: not a JSON object"),
         (b'{"premise": "red"}', 'line 3: no field "hypothesis"'),
         (b'{"premise": null, "hypothesis": "red"}', 'line 3: "premise" must be some text'),
@@ -156,6 +156,15 @@ def test_fine_tuning_learns_a_task_and_transformers_reads_the_result(run, checkp
     np.testing.assert_allclose(jax.jit(lambda: ours(ids, None, types).logits)(), logits, atol=1e-4)
     probabilities = list(predictions[0]["probabilities"].values())
     np.testing.assert_allclose(probabilities, logits.softmax(-1)[0], atol=TOLERANCE)
+
+
+def test_fine_tuning_refuses_two_spellings_of_a_label(run, tmp_path):
+    file = tmp_path / "pairs.jsonl"
+    rows = [json.loads(LINE) | {"label": label} for label in ("yes", " yes ", "Yes.")]
+    file.write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(SystemExit, match=r"line 3: label 'Yes\.' was 'yes' before"):
+        run("fine_tune.py", file, tmp_path / "tuned")
+    assert list(tmp_path.iterdir()) == [file]
 
 
 def test_fine_tuning_does_not_overwrite_a_folder(run, checkpoint, capsys):
