@@ -1,6 +1,7 @@
 """Whole models give what transformers gives, and each loads what the other saves."""
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -163,7 +164,8 @@ def test_pretrained_logits(name):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_logits_are_as_close_to_float32_as_those_of_transformers(implementation, dtype):
-    pairs = tuple(PAIRS)
+    # One doubtful pair can dominate the error, so every premise meets every hypothesis.
+    pairs = tuple(itertools.product(*zip(*PAIRS, strict=True)))
     model = DebertaForSequenceClassification.from_pretrained(
         XSMALL, dtype=dtype, param_dtype=dtype, implementation=implementation
     )
