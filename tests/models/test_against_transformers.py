@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 from flax import nnx
 from huggingface_hub import hf_hub_download
-from tiny_deberta import V3
+from tiny_deberta import V3, quick_jit
 
-import jaxopsfrom tiny_deberta import quick_jit
-
+import jaxops
 from jaxops.models import DebertaConfig, DebertaLayer
 from jaxops.models._activations import ACTIVATIONS, activate
 
