@@ -111,7 +111,7 @@ def test_dropout_acts_where_transformers_has_it(implementation):
             module.forward = lambda x, rate=module.p: torch.as_tensor(drop(x.numpy(), rate))
             *parents, leaf = name.split(".")
             owner = functools.reduce(getattr, parents, layer)
-            setattr(owner, leaf, FixedDropout(getattr(owner, leaf).rate))
+            setattr(owner, leaf, FixedDropout(getattr(owner, leaf).rate, rngs=nnx.Rngs(0)))
     ids = np.random.default_rng(0).integers(8, size=MASK.shape)
     assert_first_layers_agree(model, layer, ids, MASK)
 
