@@ -6,7 +6,7 @@ import re
 
 import jax
 
-SUITES = ("memory_bound", "attention", "long_sequences", "model", "peers")
+SUITES = ("memory_bound", "attention", "long_sequences", "model", "peers", "cpu_model")
 
 
 def main() -> None:

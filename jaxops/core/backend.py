@@ -40,7 +40,7 @@ def machine_obstacle() -> Exception | None:
     if not extension:
         return RuntimeError(
             f"the jaxops in {Path(__file__).parents[1]} has no compiled kernels. Install a wheel "
-            "built with CUDA; if that folder is a checkout that shadows one, run from somewhere else."
+            "built with CUDA; if that folder is a checkout that shadows one, run from elsewhere."
         )
     if not (gpu := nvidia_gpu()):
         return None

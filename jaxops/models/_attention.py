@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops.models._dropout import DropoutMode
-from jaxops.models._projections import project, project_in_turn
+from jaxops.models._projections import join, project, project_in_turn
 from jaxops.models._scores import attention_weights, score_scale
 from jaxops.models._sequence import on_slices
 from jaxops.models._settings import Settings
@@ -18,9 +18,14 @@ from jaxops.ring import ring_disentangled_attention
 # The position queries and keys, `[2*span, H, D]`, each None if no term reads it.
 Positions = tuple[jax.Array | None, jax.Array | None]
 
+# With this few tokens and channels a launch costs more than a copy, so one product for q, k and v
+# beats three, even though it must be split afterwards.
+_FEW_TOKENS, _FEW_CHANNELS = 512, 1024
+
 
 class SelfAttention(nnx.Module):
     frozen_positions: nnx.Cache | None = None
+    joined_projection: nnx.Cache | None = None
 
     def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
         config = settings.config
@@ -49,6 +54,12 @@ class SelfAttention(nnx.Module):
         self.frozen_positions = nnx.Cache(
             {name: self._heads(project(p, table)) for name, p in projections.items()}
         )
+
+    def join_projections(self) -> None:
+        """Keeps the query, key and value projections side by side too, for short inputs."""
+        is_narrow = self.settings.config.hidden_size <= _FEW_CHANNELS
+        if is_narrow and (joined := join(self.query_proj, self.key_proj, self.value_proj)):
+            self.joined_projection = nnx.Cache(joined)
 
     def __call__(
         self,
@@ -104,13 +115,20 @@ class SelfAttention(nnx.Module):
     ) -> dict[str, jax.Array]:
         """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
         content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
-        calls = {name: (projection, hidden) for name, projection in content.items()}
+        ready = {} if self.frozen_positions is None else self.frozen_positions.get_value()
+        is_plain = all(type(projection) is nnx.Linear for projection in content.values())
+        tokens = hidden.shape[0] * hidden.shape[1]
+        is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
+        if self.joined_projection is not None and is_plain and is_short:
+            kernel, bias = self.joined_projection.get_value()
+            parts = jnp.split(hidden @ kernel + bias[None, None], len(content), axis=2)
+            ready = ready | dict(zip(content, map(self._heads, parts), strict=True))
+        calls = {name: (p, hidden) for name, p in content.items() if name not in ready}
         if self.needs_table and table is not None:
             table = mode.apply(self.pos_dropout, table)
             calls |= {name: (p, table) for name, p in self._position_projections().items()}
         projected = map(self._heads, project_in_turn(*calls.values()))
-        frozen = {} if self.frozen_positions is None else self.frozen_positions.get_value()
-        return dict(zip(calls, projected, strict=True)) | frozen
+        return dict(zip(calls, projected, strict=True)) | ready
 
     def _position_projections(self) -> dict[str, nnx.Linear]:
         terms, shared = self.settings.config.position_terms, self.shares_projections

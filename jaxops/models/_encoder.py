@@ -77,10 +77,12 @@ class Encoder(nnx.Module):
             attentions=tuple(attentions) if output_attentions else None,
         )
 
-    def freeze_positions(self) -> None:
+    def freeze(self) -> None:
+        """Does now whatever inference can do once for all calls."""
         table = self._relative_table()
-        if table is not None:
-            for layer in self.layer:
+        for layer in self.layer:
+            layer.attention.self.join_projections()
+            if table is not None:
                 layer.attention.self.freeze_positions(table)
 
     def _relative_table(self) -> jax.Array | None:

@@ -181,8 +181,8 @@ class Pretrained(nnx.Module):
     def for_inference(self) -> Self:
         """A copy with its parameters cast to `dtype` and its position tables projected, once.
 
-        The copy has no dropout keys, and its tables do not follow later changes to its parameters.
-        Train the original.
+        The copy has no dropout keys, and what it has derived from its parameters does not follow
+        later changes to them. Train the original.
         """
         frozen = nnx.clone(self)
         frozen.eval()
@@ -193,7 +193,7 @@ class Pretrained(nnx.Module):
             if isinstance(node, nnx.Dropout):
                 node.rngs = None
             elif isinstance(node, Encoder):
-                node.freeze_positions()
+                node.freeze()
         return frozen
 
     def split_sequence(self, axis_name: str | None) -> None:

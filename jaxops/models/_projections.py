@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 T = TypeVar("T")
@@ -30,6 +31,18 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
             product += jax.lax.expand_dims(bias, range(x.ndim - 1))
         results.append(product)
     return results
+
+
+def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
+    """The kernel and bias of one product that stands for all of these, if they are plain."""
+    if any(type(projection) is not nnx.Linear for projection in projections):
+        return None
+    kernels = [whole(projection.kernel[...]) for projection in projections]
+    biases = [
+        jnp.zeros_like(kernel[0]) if projection.bias is None else whole(projection.bias[...])
+        for projection, kernel in zip(projections, kernels, strict=True)
+    ]
+    return jnp.concatenate(kernels, axis=1), jnp.concatenate(biases)
 
 
 def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:

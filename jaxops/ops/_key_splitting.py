@@ -22,7 +22,9 @@ _Named = dict[str, jax.Array]
 
 
 def attend(options: Options, inputs: _Named) -> _Named:
-    count = options["key_splits"] or _chunk_count(inputs["q"].shape, inputs["k"].shape)
+    # Repeatable gradients take much scratch, and each chunk would have its own.
+    automatic = 1 if options["repeatable"] else _chunk_count(inputs["q"].shape, inputs["k"].shape)
+    count = options["key_splits"] or automatic
     return op.apply(options, inputs) if count == 1 else _attend_in_chunks(options, count, inputs)
 
 
