@@ -8,26 +8,11 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kChunk = 8;  // elements in 16 bytes
 
-// Copies into one block of a side's expanded table the row of each distance's slot, and zeroes the
-// sums that will hold its gradient. An absent table is all zeros.
+// Copies into one block of a side's expanded table the row of each distance's slot. An absent table
+// is all zeros.
 template <class T>
-__device__ void expand_block(const Problem& problem, const Gradients& gradients, int64_t job) {
-  const SideIndex index = SideIndex(job % 2);
-  const int block = job / 2 % (problem.blocks + 1),
-            head = job / 2 / (problem.blocks + 1) % problem.heads;
-  const int64_t group = job / 2 / (problem.blocks + 1) / problem.heads;
-  if (float* sums = gradients.sides[index].sums) {
-    for (int copy = 0; copy < gradients.copies; ++copy) {
-      float* to =
-          sums + sums_index(problem, gradients, group, head, copy) + block * problem.block_size();
-      for (int i = threadIdx.x * 4; i < problem.block_size(); i += kThreads * 4)
-        store(to + i, Floats<4>{});
-    }
-  }
-  if (block == problem.blocks) return;
-
-  const Side& side = problem.sides[index];
-  const Distances distances(problem, index, group);
+__device__ void expand_block(const Problem& problem, const Side& side, const Distances& distances,
+                             int64_t group, int head, int block) {
   const T* table = side.table.of(group).as<T>();
   T* expanded = static_cast<T*>(side.expanded_table) +
                 ((group * problem.heads + head) * problem.blocks + block) * problem.block_size();
@@ -48,6 +33,32 @@ __device__ void expand_block(const Problem& problem, const Gradients& gradients,
             chunk.bits[pair];
       }
     }
+  }
+}
+
+// Expands every so many blocks of one head's table, and zeroes the sums for their gradient.
+template <class T>
+__device__ void expand_share(const Problem& problem, const Gradients& gradients, unsigned job,
+                             unsigned shares) {
+  const SideIndex index = SideIndex(job % 2);
+  const int share = job / 2 % shares, head = job / 2 / shares % problem.heads;
+  const int64_t group = job / 2 / shares / problem.heads;
+  float* sums = gradients.sides[index].sums;
+  for (int copy = 0; sums && copy < gradients.copies; ++copy) {
+    for (int block = share; block <= problem.blocks; block += shares) {
+      float* to =
+          sums + sums_index(problem, gradients, group, head, copy) + block * problem.block_size();
+      for (int i = threadIdx.x * 4; i < problem.block_size(); i += kThreads * 4)
+        store(to + i, Floats<4>{});
+    }
+  }
+  // Offsets can put some blocks, or all, where no near tile reaches them.
+  const Distances distances(problem, index, group);
+  const int last = min((distances.centre >> 6) + problem.block_radius(),
+                       problem.sides[opposite(index)].tiles + kMaxGroups - 2);
+  for (int block = share; block < min(problem.blocks, last + 1 - distances.first_block);
+       block += shares) {
+    expand_block<T>(problem, problem.sides[index], distances, group, head, block);
   }
 }
 
@@ -208,6 +219,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
 // How many blocks do each kind of job. The longest jobs come first.
 struct Jobs {
   unsigned describe, expand, summarise;
+  unsigned shares;  // into which the expansion of one head's table is divided
 };
 
 // Without statistics the kernel needs few registers, and all its blocks run at once.
@@ -221,7 +233,7 @@ __global__ __launch_bounds__(kThreads, kDescribes ? 2 : 6) void run_jobs(
   if (kDescribes && job < jobs.describe)
     return describe_tile<T>(problem, gradients, job * kWarps + warp);
   job -= jobs.describe;
-  if (job < jobs.expand) return expand_block<T>(problem, gradients, job);
+  if (job < jobs.expand) return expand_share<T>(problem, gradients, job, jobs.shares);
   summarise_tile(problem, (job - jobs.expand) * kWarps + warp);
 }
 
@@ -230,7 +242,8 @@ __global__ __launch_bounds__(kThreads, kDescribes ? 2 : 6) void run_jobs(
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream) {
   const int64_t tiles = problem.entries.size() * (problem.sides[0].tiles + problem.sides[1].tiles);
   require(tiles * problem.heads < 1 << 30, "q and k have too many tiles: ", tiles * problem.heads);
-  const int64_t expand = problem.entries.groups * problem.heads * (problem.blocks + 1) * 2;
+  const int64_t tables = problem.entries.groups * problem.heads * 2;
+  const int64_t shares = std::clamp<int64_t>(6 * multiprocessors() / tables, 1, problem.blocks + 1);
   const auto is_near = [&](const Side& side) {
     return !side.offset && kTile * (side.tiles - 2) + 1 < problem.reach;
   };
@@ -238,8 +251,9 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
                                 !std::ranges::all_of(problem.sides, is_near);
   const Jobs jobs{
       .describe = needs_statistics ? unsigned(ceil_div(tiles * problem.heads, kWarps)) : 0,
-      .expand = problem.has_tables() ? unsigned(expand) : 0,
-      .summarise = unsigned(ceil_div(tiles, kWarps))};
+      .expand = problem.has_tables() ? unsigned(tables * shares) : 0,
+      .summarise = unsigned(ceil_div(tiles, kWarps)),
+      .shares = unsigned(shares)};
   with_half_type(problem.values.dtype, [&]<class T>() {
     launch(needs_statistics ? run_jobs<T, true> : run_jobs<T, false>,
            {int64_t{jobs.describe} + jobs.expand + jobs.summarise, kThreads}, stream, problem,

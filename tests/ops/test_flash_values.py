@@ -22,7 +22,7 @@ LENGTHS = [
     case("few_queries", (2, 3, 257, 2, 32), sanitize=True),
     case("few_keys", (2, 321, 19, 2, 128), "float16", sanitize=True),
     case("many_work_items", (21, 140, 140, 8, 32), mask=ragged(21, 140)),
-    # 70 heads of three tiles of queries fill an H100 once with three warpgroups, but twice with two.
+    # 70 heads of 3 tiles of queries fill an H100 once with three warpgroups, but twice with two.
     case("three_warpgroups", (10, 190, 450, 7, 64), k_offset=-130),
     case(
         "three_warpgroups_masked",
