@@ -2,7 +2,7 @@
 
 Queries stay where they are. Each device's *block* of keys, values and key mask goes once round the
 ring, and the results for the blocks merge as they come. The backward pass sends the blocks round
-again rather than keep them, so a device holds two at most.
+again rather than keep them, so a device holds two at most besides its own.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from jaxops.ops._numerics import widen
 from jaxops.ops.attention_update import attention_update
 
 _NAME = "ring_disentangled_attention"
-_BLOCK = ("k", "v", "key_mask")
+_BLOCK = ("k", "v", "key_mask", "k_offset")
 
 _Named = dict[str, jax.Array]
 # Takes the total so far, or None at first, and the flash op's inputs for one block.
@@ -138,8 +138,9 @@ def _own_seeds(
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _attend(options: Options, axis: _Axis, inputs: _Named) -> _Named:
-    first_query = jax.lax.axis_index(axis.name) * inputs["q"].shape[1]
-    return _ring(options, axis, _varying_alike(inputs | {"q_offset": first_query}))
+    here = jax.lax.axis_index(axis.name)
+    offsets = {"q_offset": here * inputs["q"].shape[1], "k_offset": here * inputs["k"].shape[1]}
+    return _ring(options, axis, _varying_alike(inputs | offsets))
 
 
 def _varying_alike(inputs: _Named) -> _Named:
@@ -225,18 +226,11 @@ def _gradients(
 
 def _go_round(step: _Step, last_step: _Step, axis: _Axis, inputs: _Named) -> _Named:
     """Folds the steps over every device's block, starting with this one's."""
-    here = jax.lax.axis_index(axis.name)
 
-    def with_block(block: _Named, hops: ArrayLike) -> _Named:
-        owner = (here - jnp.asarray(hops, jnp.int32)) % axis.size
-        return inputs | block | {"k_offset": owner * block["k"].shape[1]}
-
-    def step_and_pass_on(hops: ArrayLike, carry: tuple[Any, _Named]) -> tuple[_Named, _Named]:
+    def step_and_pass_on(_: int, carry: tuple[Any, _Named]) -> tuple[_Named, _Named]:
         total, block = carry
         # The two overlap. The barrier keeps permutes from running ahead and piling blocks up.
-        return jax.lax.optimization_barrier(
-            (step(total, with_block(block, hops)), _pass_on(block, axis))
-        )
+        return jax.lax.optimization_barrier((step(total, inputs | block), _pass_on(block, axis)))
 
     carry: tuple[Any, _Named] = None, {name: inputs[name] for name in _BLOCK if name in inputs}
     if axis.size > 1:
@@ -245,7 +239,7 @@ def _go_round(step: _Step, last_step: _Step, axis: _Axis, inputs: _Named) -> _Na
         first = step_and_pass_on(0, carry)
         carry = jax.lax.fori_loop(1, axis.size - 1, step_and_pass_on, first, unroll=2)
     total, block = carry
-    return last_step(total, with_block(block, axis.size - 1))
+    return last_step(total, inputs | block)
 
 
 def _pass_on(arrays: _Named, axis: _Axis) -> _Named:

@@ -102,13 +102,13 @@ class SelfAttention(nnx.Module):
                 q, k, v, *positions, mask=mask, dropout_key=key, **options
             )
 
-        def in_ring(shared: Any, mask: jax.Array | None, *tokens: jax.Array) -> jax.Array:
-            positions, key = shared
+        def in_ring(shared: Any, *by_token: Any) -> jax.Array:
+            (positions, key), (q, k, v, mask) = shared, by_token
             return ring_disentangled_attention(
-                *tokens, *positions, axis_name=axis, mask=mask, dropout_key=key, **options
+                q, k, v, *positions, axis_name=axis, mask=mask, dropout_key=key, **options
             )
 
-        return on_slices(axis, in_ring, (positions, key), mask, q, k, v)
+        return on_slices(axis, in_ring, (positions, key), q, k, v, mask)
 
     def _operands(
         self, hidden: jax.Array, table: jax.Array | None, mode: DropoutMode

@@ -6,6 +6,7 @@ alone. An `axis` of None stands for no split.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -59,15 +60,17 @@ def on_slices(
 ) -> jax.Array:
     """`function(shared, *by_token)` on each device's slice of the arrays `[B, S, ...]`."""
     tokens = jax.P(None, axis)
-    mapped = jax.shard_map(
-        function,
-        in_specs=(jax.P(), *[tokens] * len(by_token)),
-        out_specs=tokens,
-        axis_names={axis},
-    )
-    slices = jax.tree.map(lambda x: split_rows(axis, x), by_token)
+
+    def mapped(slices: list[jax.Array | None], shared: Any) -> jax.Array:
+        in_specs = (jax.P(), *[tokens] * len(slices))
+        run = jax.shard_map(function, in_specs=in_specs, out_specs=tokens, axis_names={axis})
+        return run(shared, *slices)
+
+    slices = jax.tree.map(partial(split_rows, axis), list(by_token))
+    # In jax 0.10, the transpose of a shard_map of only some Explicit axes gathers the batch.
+    run = _left_to_xla(mapped, like=slices[0], rows_over=axis)
     # A shard_map of only some axes cannot run eagerly.
-    return jax.jit(mapped)(jax.tree.map(whole, shared), *slices)
+    return jax.jit(run)(slices, jax.tree.map(whole, shared))
 
 
 def across_slices(
@@ -76,9 +79,18 @@ def across_slices(
     """`function(*arrays)`, for which XLA fetches from other devices just the tokens it reads."""
     if not _is_explicit(axis):
         return function(*arrays)
-    layout = jax.P(jax.typeof(arrays[0]).sharding.spec[0], axis if stays_split else None)
+    return _left_to_xla(function, like=arrays[0], rows_over=axis if stays_split else None)(*arrays)
+
+
+def _left_to_xla(
+    function: Callable[..., jax.Array], like: jax.Array, rows_over: str | None
+) -> Callable[..., jax.Array]:
+    """Runs with every axis Auto, for a result whose batch is split as that of `like` is."""
     axes = jax.sharding.get_abstract_mesh().explicit_axes
-    return jax.sharding.auto_axes(function, axes=axes, out_sharding=layout)(*arrays)
+    if not axes:
+        return function
+    layout = jax.P(jax.typeof(like).sharding.spec[0], rows_over if rows_over in axes else None)
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=layout)
 
 
 def _is_explicit(axis: str | None) -> bool:

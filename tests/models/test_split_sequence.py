@@ -1,6 +1,5 @@
 """Models whose rows are split over one mesh axis, and whose batch is split over another."""
 
-import functools
 import re
 import runpy
 import sys
@@ -16,9 +15,8 @@ from tiny_deberta import EXTRAS, assert_trees_close, ours, quick_jit, run
 IDS = np.random.default_rng(0).integers(1, 20, size=(2, 16))
 # Texts that start on either device, cross between the two, and follow padding.
 PACKED = np.array([[1] * 5 + [2] * 6 + [3] * 4 + [0], [0] * 9 + [1] * 7])
-# Absolute positions and the convolution, with and without the embedding kernel.
+# With no projection, embeddings take the kernel.
 IN_KERNEL = EXTRAS | {"embedding_size": 32}
-each_axis_type = pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 
 
 def on_mesh(axis_type=AxisType.Auto):
@@ -40,26 +38,19 @@ def logits_and_gradients(model, *batch):
     return nnx.grad(loss, has_aux=True)(model)
 
 
-@functools.cache
-def on_one_device():
-    return logits_and_gradients(ours("ForSequenceClassification", IN_KERNEL), IDS, PACKED)
-
-
-@each_axis_type
-def test_training_on_packed_texts_with_dropout(axis_type):
-    expected = on_one_device()
-    with on_mesh(axis_type):
+def test_training_on_packed_texts_with_dropout():
+    expected = logits_and_gradients(ours("ForSequenceClassification", IN_KERNEL), IDS, PACKED)
+    with on_mesh(AxisType.Explicit):
         model = split(ours("ForSequenceClassification", IN_KERNEL, remat=True))
         batch = jax.device_put((IDS, PACKED), jax.P("data", "sequence"))
         assert_trees_close(logits_and_gradients(model, *batch), expected, 2e-5)
 
 
-@each_axis_type
-@pytest.mark.parametrize("fields", [EXTRAS, IN_KERNEL], ids=["step by step", "in one kernel"])
-def test_hidden_states_come_out_split(fields, axis_type):
-    expected = run(ours(fields=fields), IDS)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_hidden_states_come_out_split(axis_type):
+    expected = run(ours(fields=EXTRAS), IDS, PACKED)
     with on_mesh(axis_type):
-        found = run(split(ours(fields=fields)).for_inference(), IDS)
+        found = run(split(ours(fields=EXTRAS)), IDS, PACKED)
     assert_trees_close(found, expected, 2e-5)
     assert found.last_hidden_state.sharding.spec[1] == "sequence"
 

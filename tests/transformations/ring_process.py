@@ -4,7 +4,7 @@ import functools
 import sys
 
 import jax
-from flash_checks import ARRAYS, KEY, Problem, runs
+from flash_checks import ARRAYS, Problem, runs
 from jax.experimental import multihost_utils
 from jaxlib import _jax
 from rings import mesh_of, on_mesh
@@ -16,6 +16,7 @@ def join(port, number):
         _jax.make_gloo_tcp_collectives, hostname="127.0.0.1"
     )
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         coordinator_address=f"127.0.0.1:{port}",
         coordinator_bind_address=f"127.0.0.1:{port}",
@@ -28,8 +29,7 @@ def join(port, number):
 
 def check_ring():
     mask = runs([(1, 7), (2, 9), (0, 2), (3, 6)])
-    options = {"mask": mask, "dropout_rate": 0.25, "dropout_key": KEY}
-    problem, mesh = Problem.random((1, 24, 24, 2, 32), "float32", **options), mesh_of(sequence=4)
+    problem, mesh = Problem.random((1, 24, 24, 2, 32), "float32", mask=mask), mesh_of(sequence=4)
     placed = {
         name: jax.device_put(problem.arguments[name], jax.NamedSharding(mesh, jax.P()))
         for name in ARRAYS

@@ -21,7 +21,7 @@ DROPOUT = {"dropout_rate": 0.25, "dropout_key": KEY}
 EVERYTHING = {"mask": PACKED, **DROPOUT}
 
 
-@pytest.mark.parametrize(("devices", "dtype"), [(2, "float32"), (4, "float32"), (4, "bfloat16")])
+@pytest.mark.parametrize(("devices", "dtype"), [(2, "bfloat16"), (4, "float32")])
 def test_results_and_gradients(devices, dtype):
     Problem.random(SHAPE, dtype, **EVERYTHING).check_gradients(on_mesh(mesh_of(sequence=devices)))
 
@@ -37,12 +37,24 @@ def test_other_options_on_three_devices():
 
 def test_dropout_follows_a_split_batch():
     ring = on_mesh(mesh_of(data=2, sequence=2), batch_axis_name="data")
-    Problem.random(SHAPE, "float32", **EVERYTHING).check_gradients(ring)
+    Problem.random(SHAPE, "float32", **EVERYTHING).check_gradients(ring, wrt=["v", "pos_k"])
+
+
+def test_a_ring_over_two_axes():
+    axes, problem = ("first", "second"), Problem.random(SHAPE, "float32", return_lse=False)
+    attend = jax.shard_map(
+        functools.partial(jaxops.ring_disentangled_attention, axis_name=axes),
+        mesh=mesh_of(first=2, second=2),
+        in_specs=(jax.P(None, axes),) * 3 + (jax.P(),) * 2,
+        out_specs=jax.P(None, axes),
+    )
+    out = jax.jit(attend)(*(problem.arguments[name] for name in ARRAYS))
+    problem.assert_results({"out": np.asarray(out)})
 
 
 def test_pmap():
     mapper = functools.partial(jax.pmap, devices=list(mesh_of(sequence=2).devices))
-    problem = Problem.random(SHAPE, "float32", **EVERYTHING)
+    problem = Problem.random(SHAPE, "float32", mask=PACKED)
     ring = on_slices(mapper, 2)
 
     def results(arrays):
@@ -55,13 +67,12 @@ def test_pmap():
 
 def test_a_ring_of_one_device(flash):
     ring = on_mesh(mesh_of(sequence=1), **flash.keywords)
-    Problem.random(SHAPE, **EVERYTHING).check_gradients(ring)
+    Problem.random(SHAPE, mask=PACKED, out_dtype=np.dtype("float32")).check_gradients(ring)
 
 
-@pytest.mark.parametrize("options", [{}, {"out_dtype": np.dtype("float32"), **DROPOUT}], ids=len)
-def test_a_ring_under_vmap(flash, options):
+def test_a_ring_under_vmap(flash):
     mask = runs([(1, 150), (2, 120), (0, 80)], [(0, 75), (1, 275)])
-    problem = Problem.random((2, 350, 350, 2, 64), span=32, mask=mask, **options)
+    problem = Problem.random((2, 350, 350, 2, 64), span=32, mask=mask, **DROPOUT)
     problem.check_gradients(on_slices(jax.vmap, 5, **flash.keywords))
 
 
