@@ -35,7 +35,7 @@ def ring_steps(
         offsets = {"q_offset": 0, "k_offset": index * keys.shape[1]}
         options, inputs = op.read(**defaults | given | offsets, implementation=None)
         total = ring._forward_step(options, total, inputs, is_last=index == len(k) - 1)
-    return total["out"]
+    return total[0]["out"]
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:

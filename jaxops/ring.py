@@ -23,10 +23,13 @@ from jaxops.ops.attention_update import attention_update
 
 _NAME = "ring_disentangled_attention"
 _BLOCK = ("k", "v", "key_mask", "k_offset")
+# Steps between merges, each of which reads and writes the total. Neither kernels nor permutes work
+# in place, so only an even number of steps ends in the buffers that it began with.
+_ROUND = 4
 
 _Named = dict[str, jax.Array]
 # Takes the total so far, or None at first, and the flash op's inputs for one block.
-_Step = Callable[[_Named | None, _Named], _Named]
+_Step = Callable[[Any, _Named], Any]
 
 
 class _Axis(NamedTuple):
@@ -160,28 +163,31 @@ def _varying_alike(inputs: _Named) -> _Named:
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _ring(options: Options, axis: _Axis, inputs: _Named) -> _Named:
     step = partial(_forward_step, options)
-    return _go_round(step, partial(step, is_last=True), axis, inputs)
+    (results,) = _go_round(step, partial(step, is_last=True), axis, inputs)
+    return results
 
 
 def _forward_step(
-    options: Options, total: _Named | None, inputs: _Named, is_last: bool = False
-) -> _Named:
-    """Merges one block's results into the total, which only the last step rounds."""
+    options: Options, parts: list[_Named] | None, inputs: _Named, is_last: bool = False
+) -> list[_Named]:
+    """Adds one block's results to the parts, and merges those every `_ROUND` steps."""
     dtype = inputs["q"].dtype
     wide = jnp.promote_types(dtype, jnp.float32).name
     out_dtype = (options["out_dtype"] or dtype.name) if is_last else wide
-    if total is None:
-        return op.apply(options.updated(out_dtype=out_dtype), inputs)
-    part = op.apply(options.updated(out_dtype=wide), inputs)
+    if parts is None:
+        return [op.apply(options.updated(out_dtype=out_dtype), inputs)]
+    parts = [*parts, op.apply(options.updated(out_dtype=wide), inputs)]
+    if len(parts) <= _ROUND and not is_last:
+        return parts
     out, lse = attention_update(
-        [total["lse"], part["lse"]],
-        [total["out"], part["out"]],
+        [part["lse"] for part in parts],
+        [part["out"] for part in parts],
         update_type=1,
         out_dtype=out_dtype,
         implementation=options.implementation,
     )
     assert lse is not None
-    return {"out": out, "lse": lse}
+    return [{"out": out, "lse": lse}]
 
 
 def _ring_forward(
@@ -224,20 +230,24 @@ def _gradients(
     return follow_block({name: x.astype(inputs[name].dtype) for name, x in sums.items()})
 
 
-def _go_round(step: _Step, last_step: _Step, axis: _Axis, inputs: _Named) -> _Named:
+def _go_round(step: _Step, last_step: _Step, axis: _Axis, inputs: _Named) -> Any:
     """Folds the steps over every device's block, starting with this one's."""
 
-    def step_and_pass_on(_: int, carry: tuple[Any, _Named]) -> tuple[_Named, _Named]:
-        total, block = carry
-        # The two overlap. The barrier keeps permutes from running ahead and piling blocks up.
-        return jax.lax.optimization_barrier((step(total, inputs | block), _pass_on(block, axis)))
+    def advance(steps: int, carry: tuple[Any, _Named]) -> tuple[Any, _Named]:
+        for _ in range(steps):
+            total, block = carry
+            # The two overlap. The barrier keeps permutes from running ahead and piling blocks up.
+            carry = step(total, inputs | block), _pass_on(block, axis)
+            carry = jax.lax.optimization_barrier(carry)
+        return carry
 
     carry: tuple[Any, _Named] = None, {name: inputs[name] for name in _BLOCK if name in inputs}
     if axis.size > 1:
-        # Neither kernels nor permutes work in place. Two steps in a row end in the buffers that
-        # they began with, where one would need a copy.
-        first = step_and_pass_on(0, carry)
-        carry = jax.lax.fori_loop(1, axis.size - 1, step_and_pass_on, first, unroll=2)
+        rounds, rest = divmod(axis.size - 2, _ROUND)
+        carry = advance(1, carry)
+        if rounds:
+            carry = jax.lax.fori_loop(0, rounds, lambda _, carry: advance(_ROUND, carry), carry)
+        carry = advance(rest, carry)
     total, block = carry
     return last_step(total, inputs | block)
 

@@ -118,3 +118,9 @@ def test_an_unbound_axis_is_named():
 def test_errors_name_the_ring(wrong, error, cause):
     with pytest.raises(error, match=f"^ring_disentangled_attention: .*{cause}"):
         on_slices(jax.vmap, 2)(**Problem.random(SHAPE).arguments | wrong)
+
+
+def test_a_ring_that_is_long_enough_to_loop(flash):
+    """The first and last steps stand outside the loop, which takes four at a time."""
+    problem = Problem.random((1, 110, 110, 2, 32), mask=runs([(1, 45), (2, 65)]))
+    problem.check_gradients(on_slices(jax.vmap, 11, **flash.keywords))
