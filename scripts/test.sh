@@ -17,4 +17,9 @@ fi
 pytest=$(realpath "$venv")/bin/pytest
 # In the root, jaxops/ would shadow the installed wheel, which is the one with the kernels.
 cd tests
+if [ $# = 0 ] && [ "${JAX_PLATFORMS:-}" != cpu ]; then
+  # Side by side, the large tests would exhaust a GPU's memory.
+  "$pytest" --quiet -m large
+  set -- -m "not large"
+fi
 exec "$pytest" --quiet --numprocesses auto --maxprocesses 8 "$@"
