@@ -13,7 +13,7 @@ MODEL = "cross-encoder/nli-deberta-v3-small"
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
-    yield ["Model on the CPU", "Shape", "jaxops", "transformers", "Ours/transformers"]
+    yield ["Model on the CPU, in ms", "Shape", "jaxops", "transformers", "Ours/transformers"]
     if ON_GPU or not importlib.util.find_spec("transformers"):
         return
     import torch
@@ -35,6 +35,6 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             yield [
                 "forward",
                 f"{batch}x{length}",
-                *(f"{t:.0f}" for t in times),
+                *(f"{t / 1e3:.0f}" for t in times),
                 f"{times[0] / times[1]:.2f}",
             ]

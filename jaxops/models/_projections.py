@@ -26,8 +26,11 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
             results[-1], x = jax.lax.optimization_barrier((results[-1], x))
         product, bias = project_before_bias(projection, x)
         if bias is not None:
-            # XLA adds a bias in the product's own kernel only if it need not cast it there.
-            bias = jax.lax.optimization_barrier(whole(bias.astype(x.dtype)))
+            bias = whole(bias)
+            # XLA adds a bias in the product's own kernel only if it need not cast it there. Before
+            # jax 0.12 a barrier stops that too, so a bias that needs no cast gets none.
+            if bias.dtype != x.dtype:
+                bias = jax.lax.optimization_barrier(bias.astype(x.dtype))
             product += jax.lax.expand_dims(bias, range(x.ndim - 1))
         results.append(product)
     return results

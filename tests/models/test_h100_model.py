@@ -20,9 +20,12 @@ POSITIONS = {"position_buckets": 256, "max_position_embeddings": 512}
 
 
 @pytest.mark.skipif(not backend.extension, reason="needs the compiled kernels")
-def test_only_products_and_kernels_write_activations():
+@pytest.mark.parametrize("param_dtype", [jnp.bfloat16, jnp.float32])
+def test_only_products_and_kernels_write_activations(param_dtype):
     config = DebertaConfig(**V3 | BASE | POSITIONS)
-    model = nnx.eval_shape(lambda: DebertaModel(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    model = nnx.eval_shape(
+        lambda: DebertaModel(config, dtype=jnp.bfloat16, param_dtype=param_dtype, rngs=nnx.Rngs(0))
+    )
     model.eval()
     device = jax.NamedSharding(jax.sharding.Mesh(h100["devices"](1), "x"), jax.P())
     arguments = jax.tree.map(
@@ -37,4 +40,9 @@ def test_only_products_and_kernels_write_activations():
     )
     large = [name for name, shape in launches if math.prod(map(int, shape.split(","))) >= 2**23]
     assert launches
-    assert [name for name in large if "gemm" not in name] == []
+    others = [name for name in large if "gemm" not in name]
+    if param_dtype == jnp.float32 and jax.__version_info__ < (0, 12):
+        # These versions add a bias that had to be cast in a pass of its own: q's, k's and v's.
+        assert [name.split(".")[0] for name in others] == ["%loop_add_fusion"] * 3
+    else:
+        assert others == []
