@@ -75,7 +75,8 @@ def write(folder: Path, config: dict[str, Any], tensors: dict[str, np.ndarray]) 
         new_config, new_weights, old_config = (
             Path(scratch, name) for name in (_CONFIG, _SAFETENSORS, "old")
         )
-        new_config.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+        text = json.dumps(config, indent=2, sort_keys=True, ensure_ascii=False)
+        new_config.write_text(text + "\n", encoding="utf-8")
         safetensors.numpy.save_file(tensors, new_weights, metadata={"format": "pt"})
         shutil.copymode(new_config, new_weights)  # safetensors may ignore the umask.
         for file in (new_config, new_weights):

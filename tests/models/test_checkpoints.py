@@ -243,3 +243,10 @@ def test_lora_is_saved_merged_and_other_replacements_are_refused(tmp_path):
     attention.query_proj = nnx.Sequential(attention.query_proj)
     with pytest.raises(ValueError, match="query_proj is a Sequential"):
         model.save_pretrained(tmp_path)
+
+
+def test_labels_are_saved_as_text(tmp_path):
+    labels = {0: "négatif", 1: "肯定"}
+    ours("ForSequenceClassification", {"id2label": labels}).save_pretrained(tmp_path)
+    assert '"肯定"' in (tmp_path / "config.json").read_text(encoding="utf-8")
+    assert DebertaForSequenceClassification.from_pretrained(tmp_path).config.id2label == labels
