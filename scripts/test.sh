@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Sets everything up in .venv, and runs the tests. Arguments go to pytest, with paths under tests/.
+# Sets everything up in .venv-test, and runs the tests. Arguments go to pytest, with paths under tests/.
 # VENV names another folder, JAX adds requirements such as jax==0.10.2, and ORACLES="" leaves out
 # the comparisons with transformers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-venv=${VENV:-.venv}
+venv=${VENV:-.venv-test}
 read -ra requirements <<<"${ORACLES-torch==2.13.0 transformers} ${JAX:-}"
 scripts/install.sh "$venv" test "${requirements[@]}"
 
