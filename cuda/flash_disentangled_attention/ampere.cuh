@@ -2,31 +2,9 @@
 // hopper.cuh says what each function does.
 #pragma once
 
-#include "flash_disentangled_attention/ring.cuh"
+#include "flash_disentangled_attention/barrier.cuh"
 
 namespace jaxops::flash {
-
-// A block of an expanded table in global memory, in `fragment_order`.
-struct GlobalTile {
-  const Fragment* fragments;
-
-  __device__ GlobalTile panel(int index) const {
-    return {fragments + index * kPanelBytes / sizeof(Fragment)};
-  }
-
-  template <bool kTransposed = false>
-  __device__ __forceinline__ Fragment fragment(int down, int across) const {
-    const Fragment* from = fragments + (down * 4 + across) * kWarpSize + threadIdx.x % kWarpSize;
-    const uint4 words = __ldg(reinterpret_cast<const uint4*>(from));
-    Fragment f{words.x, words.y, words.z, words.w};
-    if constexpr (kTransposed) {
-#pragma unroll
-      for (uint32_t& quarter : f.items)
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
-    }
-    return f;
-  }
-};
 
 struct Ampere {
   // One for each lane's copies, and one for what the first lane stores itself.
@@ -34,35 +12,37 @@ struct Ampere {
   // Reading tables through L1 leaves the backward pass room in 99 KB of shared memory.
   static constexpr bool kStagesTables = false;
 
-  struct Source {
-    const uint16_t* data;
+  struct Tensor {
+    uint16_t* data;
     int length, heads, head_dim;
 
-    Source() = default;
-    Source(const Problem& problem, Array array, int length)
+    Tensor() = default;
+    Tensor(const Problem& problem, Array array, int length, int = kTile)
         : data(array.as<uint16_t>()),
           length(length),
           heads(problem.heads),
           head_dim(problem.head_dim) {}
+
+    __device__ int64_t stride() const { return int64_t{heads} * head_dim; }
+    __device__ uint16_t* at(int entry, int token, int head, int channel) const {
+      return data + (int64_t{entry} * length + token) * stride() + head * head_dim + channel;
+    }
+    __device__ int rows_from(int token, int channel) const {
+      return channel < head_dim ? length - token : 0;
+    }
   };
 
-  __device__ static void publish_barriers() {}
+  __device__ static void publish() {}
 
-  __device__ static void expect(Barrier& barrier, int) {
-    if (threadIdx.x % kWarpSize == 0) barrier.arrive();
-  }
-
-  __device__ static void copy_panel(void* to, const Source& from, int entry, int token, int head,
+  __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier&) {
     const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
-    const int64_t stride = int64_t{from.heads} * from.head_dim;
-    const uint16_t* corner = from.data + (int64_t{entry} * from.length + token) * stride +
-                             head * from.head_dim + channel + column;
-    const int rows = channel + column < from.head_dim ? from.length - token : 0;
+    const uint16_t* corner = from.at(entry, token, head, channel + column);
+    const int rows = from.rows_from(token, channel + column);
 #pragma unroll 4
     for (int row = lane / 8; row < kTile; row += kWarpSize / 8) {
       copy_chunk(static_cast<uint16_t*>(to) + swizzled_order(row, column),
-                 row < rows ? corner + row * stride : from.data, row < rows);
+                 row < rows ? corner + row * from.stride() : from.data, row < rows);
     }
   }
 
@@ -72,10 +52,40 @@ struct Ampere {
     }
   }
 
-  __device__ static void finish(Barrier& barrier) {
+  template <class Write>
+  __device__ static void finish(Barrier& barrier, int, Write write) {
+    if (threadIdx.x % kWarpSize == 0) write(), barrier.arrive();
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address())
                  : "memory");
   }
+
+  __device__ static void store_rows(const uint16_t* from, const Tensor& to, int entry, int token,
+                                    int head, int channel) {
+    const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
+    uint16_t* corner = to.at(entry, token, head, channel + column);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int row = 4 * i + lane / 8;
+      const uint4 chunk = *reinterpret_cast<const uint4*>(from + swizzled_order(row, column));
+      if (row < to.rows_from(token, channel + column))
+        store_whole(corner + row * to.stride(), chunk);
+    }
+  }
+
+  template <class Buffers>
+  __device__ __forceinline__ static void add_rows(float* to, const Accumulator& rows, int lane,
+                                                  Buffers) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) atomic_add(to + (i * kWarpSize + lane) * 4, rows.quartet(i));
+  }
+
+  template <int kPending = 0>
+  __device__ static void await_stores() {
+    __syncwarp();
+  }
+
+  __device__ static void order_stores() {}
 
   template <class T, int kPanels, class Left, class Right>
   __device__ __forceinline__ static void multiply_transposed(Accumulator& d, const Left& a, Right b,
@@ -111,19 +121,7 @@ struct Ampere {
   template <int kPending = 0>
   __device__ static void await(Accumulator&) {}
 
- private:
-  // Copies 16 bytes, or writes as many zeros.
-  __device__ static void copy_chunk(void* to, const void* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(exists ? 16 : 0)
-                 : "memory");
-  }
-
-  __device__ static Fragment part(const Fragments& a, int k) { return a.parts[k]; }
-  __device__ static Fragment part(SharedTile a, int k) {
-    return a.fragment(threadIdx.x / kWarpSize % 4, k);
-  }
-
+  // d += a b, for 16 rows and 8 columns of d.
   template <class T>
   __device__ __forceinline__ static void step(float* d, const Fragment& a, uint32_t b_low,
                                               uint32_t b_high) {
@@ -138,6 +136,19 @@ struct Ampere {
       JAXOPS_MMA("bf16");
     }
 #undef JAXOPS_MMA
+  }
+
+ private:
+  // Copies 16 bytes, or writes as many zeros.
+  __device__ static void copy_chunk(void* to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(exists ? 16 : 0)
+                 : "memory");
+  }
+
+  __device__ static Fragment part(const Fragments& a, int k) { return a.parts[k]; }
+  __device__ static Fragment part(SharedTile a, int k) {
+    return a.fragment(threadIdx.x / kWarpSize % 4, k);
   }
 };
 

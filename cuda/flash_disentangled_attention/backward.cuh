@@ -16,7 +16,8 @@ namespace jaxops::flash {
 template <class C>
 class Backward : Consumer<C> {
   using Base = Consumer<C>;
-  using Base::args_, Base::problem_, Base::rings_, Base::seat_, Base::step_, Base::kPanels;
+  using Base::args_, Base::problem_, Base::seat_, Base::step_, Base::kPanels, Base::has,
+      Base::own_tile, Base::other_tile;
   using typename Base::Engine, typename Base::T, typename Base::Rows;
   static constexpr bool kOwnsKeys = C::kOwn == kKeys;
 
@@ -25,28 +26,38 @@ class Backward : Consumer<C> {
       : Base(arguments, shared), band_(shared.gradient_bands[seat_.group]) {}
 
   __device__ __forceinline__ void run() {
-    while (this->begin_item()) {
+    this->for_each_item([&]() __attribute__((always_inline)) {
       Rows d_own = {}, d_values = {};
-      if (step_.kind != Step::kEmpty) {
+      if (this->has_tile()) {
         locate_item();
-        do {
-          take_step(d_own, d_values);
-        } while (this->next_step());
+        const Operand own = operand(0), companion = operand(1);
+        this->for_each_tile(own, [&]() __attribute__((always_inline)) {
+          take_step(own, companion, d_own, d_values);
+        });
         add_far_terms(d_own);
-        rings_.own.release();
       }
-      this->write(wanted().d_tokens, d_own, {problem_.scale, problem_.scale});
-      if constexpr (kOwnsKeys) {
-        this->write(args_.gradients.d_values, d_values,
-                    {problem_.dropout_boost, problem_.dropout_boost});
-      }
-    }
+      this->leave_item();
+      if (wanted().d_tokens) write(0, d_own, problem_.scale);
+      if (kOwnsKeys && args_.gradients.d_values) write(1, d_values, problem_.dropout_boost);
+    });
   }
 
  private:
   __device__ const SideGradients& wanted() const { return args_.gradients.sides[C::kOwn]; }
-  __device__ SharedTile own_tile(int array = 0) const {
-    return rings_.own[0][seat_.group][array].tile();
+
+  __device__ __forceinline__ void write(int output, Rows& rows, float factor) {
+    this->scale(rows, {factor, factor});
+    Base::write(output, rows);
+  }
+
+  using Operand = std::conditional_t<C::kOwnInRegisters, RegisterTile<kPanels>, SharedTile>;
+
+  __device__ __forceinline__ Operand operand(int array) const {
+    if constexpr (C::kOwnInRegisters) {
+      return {own_tile(array), seat_};
+    } else {
+      return own_tile(array);
+    }
   }
 
   __device__ __forceinline__ void locate_item() {
@@ -63,87 +74,88 @@ class Backward : Consumer<C> {
     }
   }
 
-  // Calls `body(element, a statistic of its query)` for each element.
+  // Calls `body(element, row, a statistic of its query)` for each element.
   template <class Body>
   __device__ __forceinline__ void with_queries(Accumulator& tile, const float* of_other,
                                                const Floats<2>& of_own, Body body) const {
     if constexpr (kOwnsKeys) {
-      this->with_columns(tile, of_other,
-                         [&](float& element, int, float value) { body(element, value); });
+      this->with_columns(tile, of_other, body);
     } else {
-      tile.each([&](float& element, int row, int) { body(element, of_own[row]); });
+      tile.each([&](float& element, int row, int) { body(element, row, of_own[row]); });
     }
   }
 
-  __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
-    const SharedTile other = rings_.other[0].tile(), companion = rings_.other[1].tile();
+  __device__ __forceinline__ void take_step(const Operand& own, const Operand& companion,
+                                            Rows& d_own, Rows& d_values) {
     Accumulator weights, d_scores;
-    this->start_scores(weights, own_tile(), other);
-    Engine::template multiply_transposed<T, kPanels>(d_scores, own_tile(1), companion, false);
-
-    Engine::template await<1>(weights);
-    const float scale = problem_.scale * kLog2E;
+    const Floats<2> of_rows = this->template find_scores<1>(weights, own, [&] {
+      Engine::template multiply_transposed<T, kPanels>(d_scores, companion, other_tile(1), false);
+    });
+    const float scale = args_.scale_log2;
     with_queries(weights, this->other_statistics().lse_log2, lse_log2_,
-                 [&](float& score, float lse) { score = fast_exp2(score * scale - lse); });
+                 [&](float& score, int row, float lse) {
+                   if (!kOwnsKeys) lse -= of_rows[row] * scale;
+                   score = fast_exp2(score * scale - lse);
+                 });
     Engine::await(d_scores);
-    if (problem_.seeds) this->drop(d_scores);
+    if (has(Step::kDrops)) this->drop(d_scores);
     with_queries(d_scores, this->other_statistics().baseline, baseline_,
-                 [&](float& d_weight, float baseline) {
+                 [&](float& d_weight, int, float baseline) {
                    d_weight = d_weight * problem_.dropout_boost - baseline;
                  });
     d_scores.each([&](float& element, int row, int column) { element *= weights.at(row, column); });
-    if (this->is_masked()) this->mask(d_scores, 0);
+    if (has(Step::kMasked)) this->mask(d_scores, 0);
 
-    const Step::Kind kind = step_.kind;
-    if (kind != Step::kNear) sum_far_tile(d_scores);
     const Fragments rounded = round_tile<T>(d_scores);
     if constexpr (kOwnsKeys) {
-      if (this->is_masked()) this->mask(weights, 0);
-      if (problem_.seeds) this->drop(weights);
-      this->accumulate(d_values, round_tile<T>(weights), companion);
+      if (has(Step::kMasked)) this->mask(weights, 0);
+      if (has(Step::kDrops)) this->drop(weights);
+      this->accumulate(d_values, round_tile<T>(weights), other_tile(1));
     }
-    this->accumulate(d_own, rounded, other);
-    if (kind == Step::kNear) {
-      if (step_.flags & Step::kStartsRun) band_.template store<kUpper>(seat_, Fragments{});
-      band_.template store<kLower>(seat_, rounded);
+    this->accumulate(d_own, rounded, other_tile(0));
+    const auto finish = [&] {
+      this->await(d_own);
+      if constexpr (kOwnsKeys) this->await(d_values);
+    };
+    if (!has(Step::kNear)) {
+      sum_far_tile(d_scores);
+      return this->next_step(finish);
     }
-    this->await(d_own);
-    if constexpr (kOwnsKeys) this->await(d_values);
-    rings_.other.release();
-    rings_.other.release();
-    if (kind != Step::kNear) return;
-
-    const int ahead = step_.tile - this->tile_;
-    use_band(d_own, ahead);
-    this->slide_window();
-    band_.template store<kUpper>(seat_, rounded);
-    if (step_.flags & Step::kEndsRun) {
-      // No tile follows to complete the last block.
-      band_.template store<kLower>(seat_, Fragments{});
-      use_band(d_own, ahead + 1);
-      this->close_window();
+    // Tiles of zeros stand for those that a run lacks at either end.
+    if (has(Step::kStartsRun)) {
+      Engine::order_stores();  // an earlier run may have added to the same blocks
+      band_.push(seat_, {});
     }
+    band_.push(seat_, rounded);
+    finish();
+    use_band(d_own, kLower);
+    if (has(Step::kEndsRun)) {
+      seat_.sync_group();  // all have read the band
+      band_.push(seat_, {});
+      use_band(d_own, kUpper);
+    }
+    this->next_step([] {});
   }
 
-  // The band holds the whole lower block of a tile that lies `ahead` tiles ahead.
-  __device__ __forceinline__ void use_band(Rows& d_own, int ahead) {
+  // For the block of the window that the band has just completed.
+  __device__ __forceinline__ void use_band(Rows& d_own, Half half) {
     seat_.sync_group();
     const Fragments by_token = band_.by_token(seat_), by_distance = band_.by_distance(seat_);
-    this->accumulate(d_own, by_token, this->template table_block<C::kOwn>(kLower, ahead));
-    float* block = sums_ + (ahead - 1 - first_block_) * (kPanels * kPanelSize);
+    this->accumulate(d_own, by_token, this->template table_block<C::kOwn>(half));
+    float* block =
+        sums_ + (step_.tile - this->tile_ + half - 1 - first_block_) * (kPanels * kPanelSize);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Accumulator d_table;
-      Engine::template multiply<T>(d_table, by_distance, own_tile().panel(panel), false);
-      if (panel == 0) seat_.sync_group();  // all have read the band
+      Engine::template multiply<T>(d_table, by_distance, own_tile(0).panel(panel), false);
       Engine::await(d_table);
       if (!wanted().d_table) continue;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        atomic_add(block + panel * kPanelSize +
-                       accumulator_order(seat_.row(0), 8 * i + seat_.first_column()),
-                   generate<4>([&](int j) { return d_table.values[4 * i + j]; }));
-      }
+      Engine::add_rows(
+          block + panel * kPanelSize + accumulator_order(kWarpRows * seat_.warp, 0), d_table,
+          seat_.lane, [&](auto buffer) {
+            auto& shared = this->shared_;
+            return (buffer ? shared.spare_bands : shared.other_bands)[seat_.group].part_of(seat_);
+          });
     }
     this->await(d_own);
   }
@@ -151,7 +163,7 @@ class Backward : Consumer<C> {
   // All of a far tile has one slot, so only the sums of its rows matter to the tables.
   __device__ __forceinline__ void sum_far_tile(Accumulator& d_scores) {
     const auto sums = generate<2>([&](int row) { return d_scores.fold(row, std::plus<float>()); });
-    if (step_.kind == Step::kFarBefore) {
+    if (this->edge_ == kBefore) {
       far_sums_[kBefore] = far_sums_[kBefore] + sums;
     } else {
       far_sums_[kAfter] = far_sums_[kAfter] + sums;
@@ -172,7 +184,7 @@ class Backward : Consumer<C> {
           sums_ + problem_.blocks * (kPanels * kPanelSize) + (edge * 4 + seat_.warp) * kTile;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const Fragments own = own_tile().panel(panel).rows_of(seat_.warp);
+        const Fragments own = own_tile(0).panel(panel).rows_of(seat_);
         d_own[panel].each([&](float& element, int row, int column) {
           const int channel = panel * kTile + seat_.first_column() + column;
           element +=
@@ -198,7 +210,7 @@ class Backward : Consumer<C> {
     return x;
   }
 
-  GradientBand& band_;
+  GradientBand band_;
   float* sums_;
   int first_block_;
   Floats<2> far_sums_[2];          // by Edge, the thread's share of each of its rows
@@ -207,19 +219,24 @@ class Backward : Consumer<C> {
 
 template <class Engine>
 void backward(const Problem& problem, const Gradients& gradients, cudaStream_t stream) {
-  using Source = typename Engine::Source;
+  using Tensor = typename Engine::Tensor;
   const int queries = problem.sides[kQueries].length, keys = problem.sides[kKeys].length;
-  const Source q(problem, problem.sides[kQueries].tokens, queries),
+  const Tensor q(problem, problem.sides[kQueries].tokens, queries),
       d_out(problem, gradients.rounded_d_out, queries);
-  const Source k(problem, problem.sides[kKeys].tokens, keys), v(problem, problem.values, keys);
+  const Tensor k(problem, problem.sides[kKeys].tokens, keys), v(problem, problem.values, keys);
+  const Tensor d_q(problem, gradients.sides[kQueries].d_tokens, queries, kWarpRows),
+      d_k(problem, gradients.sides[kKeys].d_tokens, keys, kWarpRows),
+      d_v(problem, gradients.d_values, keys, kWarpRows);
   with_tile_type(problem, [&]<class T, int kPanels>() {
     using OfQueries = Config<Engine, T, kPanels, kQueryGradients>;
     using OfKeys = Config<Engine, T, kPanels, kKeyGradients>;
     if (gradients.needs(kQueries)) {
-      launch_pass<OfQueries, Backward<OfQueries>>({{q, d_out}, {k, v}, problem, gradients}, stream);
+      launch_pass<OfQueries, Backward<OfQueries>>({{q, d_out}, {k, v}, {d_q}, problem, gradients},
+                                                  stream);
     }
     if (gradients.needs(kKeys)) {
-      launch_pass<OfKeys, Backward<OfKeys>>({{k, v}, {q, d_out}, problem, gradients}, stream);
+      launch_pass<OfKeys, Backward<OfKeys>>({{k, v}, {q, d_out}, {d_k, d_v}, problem, gradients},
+                                            stream);
     }
   });
 }

@@ -1,7 +1,6 @@
 // What a consumer warpgroup does in every pass: follow the steps, and compute tiles of scores.
 #pragma once
 
-#include "flash_disentangled_attention/ampere.cuh"
 #include "flash_disentangled_attention/producer.cuh"
 
 namespace jaxops::flash {
@@ -15,41 +14,91 @@ class Consumer {
   using Rows = Accumulator[kPanels];  // a warpgroup's 64 rows of an output
 
   __device__ Consumer(const Arguments<C>& arguments, Shared<C>& shared)
-      : args_(arguments), problem_(arguments.problem), shared_(shared), rings_(shared) {}
+      : args_(arguments), problem_(arguments.problem), shared_(shared) {}
 
-  __device__ __forceinline__ void wait_for_step() {
-    StepSlot& slot = rings_.steps[0];
-    slot.ready.wait(rings_.steps.lap_parity());
-    step_ = slot.step;
+  // Calls `body()` at each item's first step. It must call `leave_item` at the last.
+  template <class Body>
+  __device__ __forceinline__ void for_each_item(Body body) {
+    for (wait_for_step(); step_.tile != Step::kStop; wait_for_step()) {
+      begin_item();
+      body();
+    }
+    Engine::await_stores();
   }
 
-  // Leaves the current step, and waits for the item's next one. False if there is none.
-  __device__ __forceinline__ bool next_step() {
-    rings_.steps.release();
-    if (step_.flags & Step::kEndsItem) return false;
-    wait_for_step();
-    return true;
-  }
-
-  // Waits for the first step of the next item. False if there is none.
-  __device__ __forceinline__ bool begin_item() {
-    wait_for_step();
-    if (step_.kind == Step::kStop) return false;
-    const Item item = rings_.steps[0].item;
+  __device__ __forceinline__ void begin_item() {
+    seat_.forget_lane();
+    const Item item = announcement().item;
     entry_ = item.entry, head_ = item.head, tile_ = item.first_tile + seat_.group;
     const Side& side = args_.own_side();
     const TokenStatistics& statistics = own_statistics();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int at = seat_.row(row);
-      text_id_[row] = tile_ < side.tiles
-                          ? side.text_ids[(int64_t{entry_} * side.tiles + tile_) * kTile + at]
-                          : 0;
+      text_id_[row] = tile_ < side.tiles ? text_ids_of(side, entry_, tile_)[at] : 0;
       hash_[row] = problem_.seeds ? statistics.hash[at] : 0;
     }
-    far_edge_ = carried_for_ = -1;
-    if (step_.kind == Step::kEmpty) rings_.steps.release();
-    return true;
+  }
+
+  __device__ bool has_tile() const { return step_.tile >= 0; }
+  __device__ bool has(uint32_t flags) const { return step_.flags & flags; }
+
+  // Calls `body()` for each of the item's tiles that this warpgroup needs. It must call
+  // `next_step`.
+  template <class Own, class Body>
+  __device__ __forceinline__ void for_each_tile(const Own& own, Body body) {
+    do {
+      const uint32_t flags = step_.flags;
+      // Each branch gets its own copy of the body, less what the flags rule out.
+      if (has(Step::kNear)) {
+        start_run(own);
+        for (bool goes_on = true; goes_on;) {
+          goes_on = !has(Step::kEndsRun);
+          __builtin_assume(has(Step::kNear));
+          body();
+        }
+      } else if (has(Step::kFar)) {
+        face_edge();
+        if (Engine::kStagesTables && !has(Step::kMasked | Step::kDrops | Step::kEndsWindow)) {
+          do {
+            step_.flags = Step::kFar;
+            body();
+          } while (step_.flags == flags);
+        } else {
+          do {
+            step_.flags &= ~(Step::kNear | Step::kStartsRun);
+            body();
+          } while (step_.flags == flags);
+        }
+      } else {
+        next_step([] {});
+      }
+    } while (has_tile());
+    seat_.forget_lane();
+  }
+
+  // `finish()` waits for the last products that read this step's tiles.
+  template <class Finish>
+  __device__ __forceinline__ void next_step(Finish finish) {
+    const bool looks_ahead = C::kLooksAhead && !has(Step::kEndsWindow);
+    Barrier& done = announcement().done;
+    ++step_number_;
+    if (looks_ahead) wait_for_step();
+    finish();
+    done.arrive();
+    if (!looks_ahead) wait_for_step();
+  }
+
+  __device__ __forceinline__ void leave_item() {
+    announcement().done.arrive();
+    ++step_number_;
+  }
+
+  // Array 0 is q or k, and array 1 its companion.
+  __device__ SharedTile other_tile(int array) const { return pooled(step_.slots[0], array); }
+  __device__ SharedTile own_tile(int array) const {
+    const int index = array * C::kGroups + seat_.group;
+    return pooled(step_.own_slots[index / 2], index % 2);
   }
 
   __device__ const TokenStatistics& own_statistics() const {
@@ -57,7 +106,7 @@ class Consumer {
                           min(tile_, args_.own_side().tiles - 1));
   }
 
-  __device__ const TokenStatistics& other_statistics() const { return rings_.steps[0].statistics; }
+  __device__ const TokenStatistics& other_statistics() const { return announcement().statistics; }
 
   // Calls `body(element, row, values[its column])` for each element of the thread's share.
   template <class Value, class Body>
@@ -72,25 +121,25 @@ class Consumer {
     }
   }
 
-  // Starts to compute the unscaled scores of the current step.
-  template <class Own>
-  __device__ __forceinline__ void start_scores(Accumulator& scores, const Own& own,
-                                               SharedTile other) {
-    if (kind() == Step::kNear) {
-      near_bias(scores, own, other);
-    } else {
-      if constexpr (C::kPass == kForward) pass_over_tables();
-      far_bias(scores);
+  // Computes the step's unscaled scores, but for a part that is the same along each row, which it
+  // returns. `start_more` starts kMore further products, which may still be running afterwards.
+  template <int kMore, class Own, class StartMore>
+  __device__ __forceinline__ Floats<2> find_scores(Accumulator& scores, const Own& own,
+                                                   StartMore start_more) {
+    if (has(Step::kNear)) {
+      near_scores<kMore>(scores, own, start_more);
+      return {};
     }
-    Engine::template multiply_transposed<T, kPanels>(scores, own, other, true);
+    const Floats<2> of_rows = far_bias(scores);
+    Engine::template multiply_transposed<T, kPanels>(scores, own, other_tile(0), true);
+    start_more();
+    Engine::template await<kMore>(scores);
+    return of_rows;
   }
-
-  __device__ Step::Kind kind() const { return step_.kind_for(seat_.group); }
-  __device__ bool is_masked() const { return step_.is_masked_for(seat_.group); }
 
   // Replaces the elements whose two tokens are not of one text. They may hold NaN.
   __device__ __forceinline__ void mask(Accumulator& tile, float filler) const {
-    with_columns(tile, rings_.steps[0].text_ids, [&](float& element, int row, int32_t id) {
+    with_columns(tile, announcement().text_ids, [&](float& element, int row, int32_t id) {
       if (id != text_id_[row] || id == 0) element = filler;
     });
   }
@@ -106,45 +155,19 @@ class Consumer {
     });
   }
 
-  // A block of the window of either table, for a tile that lies `ahead` tiles ahead.
+  // A block of the step's window of either table.
   template <SideIndex kSide>
-  __device__ __forceinline__ auto table_block(Half half, int ahead) const {
+  __device__ __forceinline__ auto table_block(Half half) const {
     constexpr bool kIsOwn = kSide == C::kOwn;
     if constexpr (Engine::kStagesTables) {
-      const auto& pair = rings_.tables[kIsOwn ? half : 1 - half];
-      return (kIsOwn ? pair.own : pair.other).tile();
+      return pooled(step_.slots[1 + seat_.group + (kIsOwn ? 1 - half : half)], !kIsOwn);
     } else {
       const int64_t group = problem_.entries.group_of(entry_);
-      const int block = (kIsOwn ? ahead : -ahead) + half - 1;
+      const int ahead = step_.tile - tile_, block = (kIsOwn ? ahead : -ahead) + half - 1;
       const auto* data =
           args_.table_block(kSide, Distances(problem_, kSide, group), group, head_, block);
       return GlobalTile{reinterpret_cast<const Fragment*>(data)};
     }
-  }
-
-  // A run starts with kGroups + 1 blocks in the ring, and each step brings one more. A warpgroup
-  // passes over those that only others need, so that its window is the oldest two that it holds.
-  __device__ __forceinline__ void open_window() {
-    if (step_.flags & Step::kStartsRun) release_tables(C::kGroups - 1 - seat_.group);
-  }
-  __device__ __forceinline__ void slide_window() { release_tables(1); }
-  __device__ __forceinline__ void close_window() {
-    if (step_.flags & Step::kEndsRun) release_tables(1 + seat_.group);
-  }
-
-  __device__ __forceinline__ void release_tables(int count) {
-    if constexpr (Engine::kStagesTables) {
-#pragma unroll 1
-      for (int i = 0; i < count; ++i) rings_.tables.release();
-    }
-  }
-
-  // For a step in which this warpgroup has no use for the tables.
-  __device__ __forceinline__ void pass_over_tables() {
-    if (step_.kind != Step::kNear) return;
-    open_window();
-    slide_window();
-    close_window();
   }
 
   // rows += left x the tile `right`
@@ -161,118 +184,131 @@ class Consumer {
     for (Accumulator& panel : rows) Engine::await(panel);
   }
 
-  // Writes each row times its factor to the own tokens' place in `to`, if that is present.
-  __device__ __forceinline__ void write(Array to, Rows& rows, Floats<2> factors) {
-    if (!to) return;
-    const int length = args_.own_side().length, first_token = tile_ * kTile + seat_.warp * 16;
-    const int64_t corner = row_index(problem_, length, entry_, first_token, head_);
-    const int stride = problem_.heads * problem_.head_dim;
-    const auto exists = [&](int row, int channel) {
-      return first_token + row < length && channel < problem_.head_dim;
-    };
+  __device__ __forceinline__ static void scale(Rows& rows, Floats<2> factors) {
+#pragma unroll
+    for (Accumulator& panel : rows)
+      panel.each([&](float& element, int row, int) { element *= factors[row]; });
+  }
+
+  // Rounds the rows and writes them to the own tokens' place in an output, by way of the band.
+  __device__ __forceinline__ void write(int output, Rows& rows) {
+    auto* staged = static_cast<uint16_t*>(shared_.own_bands[seat_.group].part_of(seat_));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      Accumulator& tile = rows[panel];
-      tile.each([&](float& element, int row, int) { element *= factors[row]; });
-      if (C::kPass == kForward && to.dtype == Dtype::kFloat32) {
+      const Fragments rounded = round_tile<T>(rows[panel]);
+      Engine::await_stores();
 #pragma unroll
-        for (int i = 0; i < 32; i += 2) {
-          const int row = seat_.lane / 4 + i / 2 % 2 * 8;
-          const int channel = panel * kTile + i / 4 * 8 + seat_.first_column();
-          const Floats<2> pair{tile.values[i], tile.values[i + 1]};
-          if (exists(row, channel)) store(to.as<float>() + corner + row * stride + channel, pair);
-        }
-        continue;
-      }
-      // By way of this warp's rows of the band, so that each store is 16 bytes.
-      uint16_t* staged = shared_.own_bands[seat_.group].rows_of(seat_);
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i)
-        store_fragment<Band::kPitch>(staged + 16 * i, round_part<T>(tile, i), seat_.lane);
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = 4 * i + seat_.lane / 8, column = seat_.lane % 8 * 8,
-                  channel = panel * kTile + column;
-        const uint4 chunk = *reinterpret_cast<const uint4*>(staged + row * Band::kPitch + column);
-        if (exists(row, channel))
-          *reinterpret_cast<uint4*>(to.as<T>() + corner + row * stride + channel) = chunk;
-      }
+      for (int i = 0; i < 4; ++i) store_fragment(staged, i, rounded.parts[i], seat_.lane);
+      Engine::store_rows(staged, args_.outputs[output], entry_, tile_ * kTile + 16 * seat_.warp,
+                         head_, panel * kTile);
     }
   }
 
   const Arguments<C>& args_;
   const Problem& problem_;
   Shared<C>& shared_;
-  Rings<C> rings_;
-  const Seat seat_;
-  Step step_;
+  Seat seat_;
+  Step step_;  // with this warpgroup's flags
   int entry_, head_, tile_;
+  int edge_;  // of the last far step
 
  private:
-  // A position term is one side's tokens times its table's window, read back along diagonals.
+  __device__ Announcement& announcement() const { return shared_.announcement(step_number_); }
+
+  __device__ SharedTile pooled(int slot, int index) const {
+    return {shared_address(shared_.pool[slot][index])};
+  }
+
+  __device__ __forceinline__ void wait_for_step() {
+    announcement().ready.wait(shared_.lap_parity(step_number_));
+    step_ = announcement().step;
+    step_.flags = step_.flags_of(seat_.group);
+  }
+
+  __device__ static float half_of(uint32_t pair, int which) {
+    return which ? unpack<T>(pair).y : unpack<T>(pair).x;
+  }
+
+  __device__ __forceinline__ Fragments skewed(const Accumulator& product, Shifter& shifter) const {
+    return Band::skew(seat_, round_tile<T>(product, band_scale<T>(problem_)), shifter);
+  }
+
+  // The own tokens stay, so within a run one step's upper product is the next step's lower one.
   template <class Own>
-  __device__ __forceinline__ void near_bias(Accumulator& bias, const Own& own, SharedTile other) {
-    const float shrink = band_scale<T>(problem_), grow = 1 / shrink;
-    const int ahead = step_.tile - tile_;
+  __device__ __forceinline__ void start_run(const Own& own) {
+    Accumulator product;
+    Engine::template multiply_transposed<T, kPanels>(product, own, table_block<C::kOwn>(kLower),
+                                                     false);
+    Engine::await(product);
+    Engine::await_stores();
+    own_shifter_ = {};
+    shared_.own_bands[seat_.group].template store<kLower>(seat_, skewed(product, own_shifter_));
+  }
+
+  // Each position term is one side's tokens times its table's window, read back along diagonals.
+  // While one product goes through its band, the next is running.
+  template <int kMore, class Own, class StartMore>
+  __device__ __forceinline__ void near_scores(Accumulator& scores, const Own& own,
+                                              StartMore start_more) {
     Band &own_band = shared_.own_bands[seat_.group], &other_band = shared_.other_bands[seat_.group];
+    const float grow = 1 / band_scale<T>(problem_);
     const auto start = [&](Accumulator& product, const auto& tokens, auto block) {
       Engine::template multiply_transposed<T, kPanels>(product, tokens, block, false);
     };
-    const auto rounded = [&](const Accumulator& product) {
-      return [&](int part) { return round_part<T>(product, part, shrink); };
-    };
-    const auto carried = [&](int part) { return carried_.parts[part]; };
-
-    Accumulator first, second;
-    open_window();
-    // The own tokens stay, so one step's upper product is the next step's lower one.
-    if (carried_for_ != step_.tile) {
-      start(first, own, table_block<C::kOwn>(kLower, ahead));
-      Engine::await(first);
-      carried_ = round_tile<T>(first, shrink);
-    }
-    start(first, other, table_block<C::kOther>(kLower, ahead));
-    __syncwarp();  // a warp's rows of the own band are its alone
-    own_band.store<kLower>(seat_, carried);
-    start(second, other, table_block<C::kOther>(kUpper, ahead));
-    seat_.sync_group();  // all have read the last step's other band
-    Engine::template await<1>(first);
-    other_band.store<kLower>(seat_, rounded(first));
-    start(first, own, table_block<C::kOwn>(kUpper, ahead));
-    Engine::template await<1>(second);
-    other_band.store<kUpper>(seat_, rounded(second));
-    Engine::await(first);
-    carried_ = round_tile<T>(first, shrink);
-    carried_for_ = step_.tile + 1;
-    own_band.store<kUpper>(seat_, carried);
-    if constexpr (C::kPass == kForward) slide_window(), close_window();
+    Accumulator product;
+    const SharedTile other = other_tile(0);
+    start(product, other, table_block<C::kOther>(kLower));
+    start(scores, other, table_block<C::kOther>(kUpper));
+    // The other band must be free: of its readers, or of the sums that it has held since.
+    C::kPass == kForward ? seat_.sync_group() : Engine::template await_stores<1>();
+    Shifter shifter;
+    Engine::template await<1>(product);
+    other_band.store<kLower>(seat_, skewed(product, shifter));
+    start(product, own, table_block<C::kOwn>(kUpper));
+    Engine::template await<1>(scores);
+    other_band.store<kUpper>(seat_, skewed(scores, shifter));
     seat_.sync_group();
+    const Fragments other_term = other_band.by_column(seat_);
+    scores.each([&](float& element, int row, int column) {
+      element = grow * half_of(other_term.pair(column / 8 % 2, paired_order(column)), row);
+    });
+    Engine::template multiply_transposed<T, kPanels>(scores, own, other_tile(0), true);
 
-    bias.each([&](float& element, int row, int column) {
-      element = grow * (unpack<T>(own_band.by_row(seat_, row, column)).x +
-                        unpack<T>(other_band.by_column(seat_, row, column)).x);
+    Engine::template await<1>(product);
+    const Fragments upper = skewed(product, own_shifter_);
+    own_band.store<kUpper>(seat_, upper);
+    start_more();
+    __syncwarp();  // a warp's rows of the own band are its alone
+    const Fragments own_term = own_band.by_row(seat_);
+    __syncwarp();
+    own_band.store<kLower>(seat_, upper);
+    Engine::template await<kMore>(scores);
+    scores.each([&](float& element, int row, int column) {
+      element += grow * half_of(own_term.pair(row, paired_order(column)), column / 8 % 2);
     });
   }
 
-  // Beyond the tables' reach, each term is one number a token.
-  __device__ __forceinline__ void far_bias(Accumulator& bias) {
-    if (far_edge_ != kind()) {
-      far_edge_ = kind();
-      own_far_bias_ = generate<2>(
-          [&](int row) { return own_statistics().far_bias[far_edge_][seat_.row(row)]; });
-    }
-    with_columns(
-        bias, other_statistics().far_bias[1 - far_edge_],
-        [&](float& element, int row, float other) { element = own_far_bias_[row] + other; });
+  __device__ __forceinline__ void face_edge() {
+    edge_ = has(Step::kFarAfter) ? kAfter : kBefore;
+    own_far_bias_ =
+        generate<2>([&](int row) { return own_statistics().far_bias[edge_][seat_.row(row)]; });
   }
 
-  Fragments carried_;
-  int carried_for_;  // the tile whose lower product `carried_` is
+  // Beyond the tables' reach, each term is one number a token. Returns the own tokens'.
+  __device__ __forceinline__ Floats<2> far_bias(Accumulator& bias) {
+    // Where rows are queries, the softmax can add their term along with their other constants.
+    constexpr bool kAddsOwn = C::kOwn == kKeys;
+    with_columns(bias, other_statistics().far_bias[1 - edge_],
+                 [&](float& element, int row, float other) {
+                   element = kAddsOwn ? other + own_far_bias_[row] : other;
+                 });
+    return kAddsOwn ? Floats<2>{} : own_far_bias_;
+  }
+
+  uint32_t step_number_ = 0;
+  Shifter own_shifter_;
   int32_t text_id_[2];
   uint32_t hash_[2];
-  int far_edge_;
   Floats<2> own_far_bias_;
 };
 
@@ -282,7 +318,7 @@ __global__ __launch_bounds__(C::kThreads, C::kSizes.blocks_per_multiprocessor) v
     const __grid_constant__ Arguments<C> arguments) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
-  Rings<C>::init(shared);
+  shared.init();
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4 * C::kGroups) {
     if constexpr (C::kGroups > 1)
@@ -301,6 +337,7 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   static_assert(sizeof(Shared<C>) <= kSharedLimit,
                 "the smallest GPU of this engine has less shared memory");
   const Problem& problem = arguments.problem;
+  arguments.scale_log2 = problem.scale * kLog2E;
   arguments.items_in_row = ceil_div(problem.sides[C::kOwn].tiles, C::kGroups);
   arguments.items = problem.entries.size() * problem.heads * arguments.items_in_row;
   // For sums that repeat, a block stays with one head and each warpgroup with one copy.

@@ -38,7 +38,8 @@ __global__ __launch_bounds__(kWarps* kWarpSize,
 #pragma unroll
       for (int n = 0; n < kInFlight; ++n) {
         const unsigned row = first + n;
-        const int at = row / kTile * problem.block_size() + accumulator_order(row % kTile, column);
+        const int at = row / kTile * problem.block_size() +
+                       accumulator_order(paired_order(row % kTile), column);
         terms[n] = fetch_if<2>(row < end_row, sums + at);
       }
 #pragma unroll

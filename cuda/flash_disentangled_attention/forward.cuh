@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <utility>
 
 #include "flash_disentangled_attention/consumer.cuh"
 
@@ -11,67 +10,57 @@ namespace jaxops::flash {
 template <class C>
 class Forward : Consumer<C> {
   using Base = Consumer<C>;
-  using Base::problem_, Base::rings_, Base::seat_, Base::step_;
+  using Base::problem_, Base::seat_;
   using typename Base::Engine, typename Base::T, typename Base::Rows;
 
  public:
   __device__ Forward(const Arguments<C>& arguments, Shared<C>& shared) : Base(arguments, shared) {}
 
   __device__ __forceinline__ void run() {
-    while (this->begin_item()) {
+    this->for_each_item([&]() __attribute__((always_inline)) {
       Rows out = {};
       origin_ = {kNoScore, kNoScore}, sum_ = {};
-      if (step_.kind != Step::kEmpty) attend_to_keys(out);
+      if (this->has_tile()) attend_to_keys(out);
+      this->leave_item();
       finish_item(out);
-    }
+    });
   }
 
  private:
   static constexpr float kNoScore = -1e30f;  // finite, so that a masked score less it is not NaN
 
   __device__ __forceinline__ void attend_to_keys(Rows& out) {
-    static_assert(C::kSizes.other_slots >= 3,
-                  "the next step must arrive while these values are held");
-    const RegisterTile<C::kPanels> queries(rings_.own[0][seat_.group][0].tile(), seat_.warp);
-    rings_.own.release();
-    for (bool has_next = true, is_first = true; has_next; rings_.other.release()) {
-      if (this->kind() == Step::kEmpty) {
-        this->pass_over_tables();
-        rings_.other.release();
-        has_next = this->next_step();
-        continue;
-      }
+    const RegisterTile<C::kPanels> queries(this->own_tile(0), seat_);
+    this->for_each_tile(queries, [&]() __attribute__((always_inline)) {
       Accumulator scores;
-      this->start_scores(scores, queries, rings_.other[0].tile());
-      const SharedTile values = rings_.other[1].tile();
-      Engine::await(scores);
-      rings_.other.release();
-      if (this->is_masked()) this->mask(scores, -INFINITY);
-      Accumulator weights = to_weights(scores, out, std::exchange(is_first, false));
-      if (problem_.seeds) this->drop(weights);
-      this->accumulate(out, round_tile<T>(weights), values);
-      has_next = this->next_step();
-      this->await(out);
-    }
+      const Floats<2> of_rows = this->template find_scores<0>(scores, queries, [] {});
+      if (this->has(Step::kMasked)) this->mask(scores, -INFINITY);
+      Accumulator weights = to_weights(scores, of_rows, out);
+      if (this->has(Step::kDrops)) this->drop(weights);
+      this->accumulate(out, round_tile<T>(weights), this->other_tile(1));
+      this->next_step([&] { this->await(out); });
+    });
   }
 
   __device__ __forceinline__ float weight(float score, float origin) const {
-    const float scale = problem_.scale * kLog2E;
+    const float scale = this->args_.scale_log2;
     // The second form is one instruction less. Its rounding shows only in float16, at huge scores.
     return fast_exp2(std::is_same_v<T, half> ? (score - origin) * scale
                                              : fmaf(score, scale, -origin * scale));
   }
 
   // Weights are relative to `origin_`, which need only be near the largest score. So a step looks
-  // for the maximum, and rescales what came before, only if its weights turn out large.
-  __device__ __forceinline__ Accumulator to_weights(Accumulator& scores, Rows& out, bool is_first) {
+  // for the maximum, and rescales what came before, only if its weights turn out large, or at the
+  // start of a run, where they probably would.
+  __device__ __forceinline__ Accumulator to_weights(Accumulator& scores, Floats<2> of_rows,
+                                                    Rows& out) {
     constexpr float kLargeSum = 1024;  // well within float16
     Accumulator weights;
     Floats<2> sums;
-    for (bool moves_origin = is_first;; moves_origin = true) {
-      if (moves_origin) move_origin(scores, out);
+    for (bool moves_origin = this->has(Step::kStartsRun);; moves_origin = true) {
+      if (moves_origin) move_origin(scores, of_rows, out);
       weights.each([&](float& element, int row, int column) {
-        element = weight(scores.at(row, column), origin_[row]);
+        element = weight(scores.at(row, column), origin_[row] - of_rows[row]);
       });
       sums = generate<2>([&](int row) { return weights.fold(row, std::plus<float>()); });
       if (moves_origin || !__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > kLargeSum)) break;
@@ -80,19 +69,18 @@ class Forward : Consumer<C> {
     return weights;
   }
 
-  __device__ __forceinline__ void move_origin(Accumulator& scores, Rows& out) {
+  __device__ __forceinline__ void move_origin(Accumulator& scores, Floats<2> of_rows, Rows& out) {
     const auto origin = generate<2>([&](int row) {
-      return fmaxf(origin_[row],
-                   quad_max(scores.fold(row, [](float a, float b) { return fmaxf(a, b); })));
+      const float largest =
+          quad_max(scores.fold(row, [](float a, float b) { return fmaxf(a, b); }));
+      return fmaxf(origin_[row], largest + of_rows[row]);
     });
     const auto shrink = generate<2>([&](int row) {
       return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]);
     });
     origin_ = origin;
     sum_ = sum_ * shrink;
-#pragma unroll
-    for (Accumulator& panel : out)
-      panel.each([&](float& element, int row, int) { element *= shrink[row]; });
+    this->scale(out, shrink);
   }
 
   __device__ __forceinline__ void finish_item(Rows& out) {
@@ -108,7 +96,25 @@ class Forward : Consumer<C> {
             origin_[row] * problem_.scale + __logf(sum);
       }
     }
-    this->write(problem_.out, out, factors);
+    this->scale(out, factors);
+    problem_.out.dtype == Dtype::kFloat32 ? write_unrounded(out) : this->write(0, out);
+  }
+
+  __device__ __forceinline__ void write_unrounded(Rows& out) {
+    const int length = problem_.sides[kQueries].length;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int query = this->tile_ * kTile + seat_.row(row);
+      if (query >= length) continue;
+      float* to = problem_.out.template as<float>() + seat_.first_column() +
+                  row_index(problem_, length, this->entry_, query, this->head_);
+#pragma unroll
+      for (int channel = 0; channel < C::kPanels * kTile; channel += 8) {
+        Accumulator& panel = out[channel / kTile];
+        const Floats<2> pair{panel.at(row, channel % kTile), panel.at(row, channel % kTile + 1)};
+        if (channel < problem_.head_dim) store(to + channel, pair);
+      }
+    }
   }
 
   // For each of the thread's rows: the score whose weight is 1, and its share of the weights' sum.
@@ -132,6 +138,7 @@ void forward(const Problem& problem, cudaStream_t stream) {
       launch_pass<C, Forward<C>>(
           {.own = {{problem, queries.tokens, queries.length}},
            .other = {{problem, keys.tokens, keys.length}, {problem, problem.values, keys.length}},
+           .outputs = {{problem, problem.out, queries.length, kWarpRows}},
            .problem = problem},
           stream);
     };

@@ -6,8 +6,6 @@
 
 namespace jaxops::flash {
 
-constexpr float kLog2E = 1.44269504089f;
-
 __host__ __device__ constexpr SideIndex opposite(SideIndex side) { return SideIndex(1 - side); }
 
 // Distances as one side sees them: x = the other token's index - its own. A side's table is
@@ -59,9 +57,14 @@ __device__ __forceinline__ int64_t row_index(const Problem& problem, int length,
   return ((entry * length + token) * problem.heads + head) * problem.head_dim;
 }
 
+// `prepare` has checked that these indices fit.
 __device__ __forceinline__ TokenStatistics* statistics_of(const Problem& problem, const Side& side,
-                                                          int64_t entry, int head, int tile) {
-  return side.statistics + (entry * problem.heads + head) * side.tiles + tile;
+                                                          int entry, int head, int tile) {
+  return side.statistics + ((entry * problem.heads + head) * side.tiles + tile);
+}
+
+__device__ __forceinline__ int32_t* text_ids_of(const Side& side, int entry, int tile) {
+  return side.text_ids + int64_t{entry * side.tiles + tile} * kTile;
 }
 
 // Where the sums of one head and copy start.
@@ -71,10 +74,15 @@ __device__ __forceinline__ int64_t sums_index(const Problem& problem, const Grad
          problem.block_size();
 }
 
-// A panel of sums lies in the order of a warpgroup's accumulators, four floats a thread at a time.
+// A panel of sums lies in the order of each warp's accumulators, four floats a lane at a time.
 __device__ __forceinline__ int accumulator_order(int row, int column) {
-  const int thread = row / 16 * 32 + row % 8 * 4 + column % 8 / 2;
-  return (column / 8 * 128 + thread) * 4 + row / 8 % 2 * 2 + column % 2;
+  const int lane = row % 8 * 4 + column % 8 / 2;
+  return ((row / 16 * 8 + column / 8) * kWarpSize + lane) * 4 + row / 8 % 2 * 2 + column % 2;
+}
+
+// Within a block of a table, distances that are 8 apart are neighbours. This is its own inverse.
+__host__ __device__ constexpr int paired_order(int distance) {
+  return distance & ~9 | distance >> 3 & 1 | distance << 3 & 8;
 }
 
 // In shared memory, the 16-byte chunks of a panel's rows are swizzled across the banks.

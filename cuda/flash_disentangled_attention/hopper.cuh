@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "flash_disentangled_attention/ring.cuh"
+#include "flash_disentangled_attention/barrier.cuh"
 
 namespace jaxops::flash {
 
@@ -34,12 +34,13 @@ struct Hopper {
   // wgmma reads its right operand from shared memory only.
   static constexpr bool kStagesTables = true;
 
-  // An array of the shape [entries, length, heads, head_dim] to copy tiles from.
-  struct Source {
+  // An array of the shape [entries, length, heads, head_dim] to copy `rows` rows of at a time.
+  struct Tensor {
     CUtensorMap map;
 
-    Source() = default;
-    Source(const Problem& problem, Array array, int length) {
+    Tensor() = default;
+    Tensor(const Problem& problem, Array array, int length, cuuint32_t rows = kTile) {
+      if (!array) return;
       static const auto encode = [] {
         void* function;
         check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -50,8 +51,8 @@ struct Hopper {
                                   cuuint64_t(length), cuuint64_t(problem.entries.size())};
       const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1],
                                     2 * sizes[0] * sizes[1] * sizes[2]};
-      const cuuint32_t box[] = {kTile, 1, kTile, 1}, steps[] = {1, 1, 1, 1};
-      // Whatever lies outside the array arrives as zeros.
+      const cuuint32_t box[] = {kTile, 1, rows, 1}, steps[] = {1, 1, 1, 1};
+      // Whatever lies outside the array arrives as zeros, and is not written.
       const CUresult status =
           encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
@@ -60,19 +61,10 @@ struct Hopper {
     }
   };
 
-  __device__ static void publish_barriers() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
+  // Lets copies see what this thread has written to shared memory.
+  __device__ static void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-  // The producer warp calls `expect` with the bytes that it will copy, the copies, then `finish`.
-  __device__ static void expect(Barrier& barrier, int bytes) {
-    if (!is_leader()) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
-                 "r"(bytes)
-                 : "memory");
-  }
-
-  __device__ static void copy_panel(void* to, const Source& from, int entry, int token, int head,
+  __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier& barrier) {
     if (!is_leader()) return;
     asm volatile(
@@ -91,7 +83,65 @@ struct Hopper {
         : "memory");
   }
 
-  __device__ static void finish(Barrier&) {}
+  // Follows the copies. The barrier completes when they have arrived, and one lane has run `write`.
+  template <class Write>
+  __device__ static void finish(Barrier& barrier, int bytes, Write write) {
+    if (!is_leader()) return;
+    write();
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Starts to copy out 16 rows of a panel, which this warp has written.
+  __device__ static void store_rows(const uint16_t* from, const Tensor& to, int entry, int token,
+                                    int head, int channel) {
+    publish();
+    __syncwarp();
+    if (is_leader()) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2,%3,%4,%5}], [%0];"
+          "cp.async.bulk.commit_group;" ::"r"(shared_address(from)),
+          "l"(&to.map), "r"(channel), "r"(head), "r"(token), "r"(entry)
+          : "memory");
+    }
+  }
+
+  // Starts to add a warp's 16 rows to `to`, in `accumulator_order`, as a store from each of two
+  // buffers. Atomic instructions would hold up every shared-memory access behind them.
+  template <class Buffers>
+  __device__ __forceinline__ static void add_rows(float* to, const Accumulator& rows, int lane,
+                                                  Buffers buffer) {
+    await_stores();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      static_cast<Floats<4>*>(buffer(i / 4))[i % 4 * kWarpSize + lane] = rows.quartet(i);
+    }
+    publish();
+    __syncwarp();
+    if (is_leader()) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        asm volatile(
+            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 2048;"
+            "cp.async.bulk.commit_group;" ::"l"(to + 512 * i),
+            "r"(shared_address(buffer(i)))
+            : "memory");
+      }
+    }
+  }
+
+  // Waits until all but the last kPending of this warp's stores have read their buffers.
+  template <int kPending = 0>
+  __device__ static void await_stores() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+    __syncwarp();
+  }
+
+  // Puts this warp's earlier stores before its later ones.
+  __device__ static void order_stores() {
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  }
 
   // Starts d (+)= a b^T, where both have kPanels panels.
   template <class T, int kPanels, class Left>
@@ -127,7 +177,11 @@ struct Hopper {
   }
 
  private:
-  __device__ static bool is_leader() { return threadIdx.x % kWarpSize == 0; }
+  __device__ static bool is_leader() {
+    int elected;
+    asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+    return elected;
+  }
 
   // 128-byte swizzled rows, with 1024 bytes from each eight to the next.
   __device__ static uint64_t descriptor(SharedTile panel, int bytes) {

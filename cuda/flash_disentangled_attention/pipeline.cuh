@@ -1,12 +1,13 @@
 // What a block's producer warp and its consumer warpgroups share.
 //
 // Blocks are persistent. A work item is one head's `kGroups` neighbouring own tiles, one for each
-// warpgroup. The producer picks items and the other side's tiles that they need, and announces each
-// as a `Step`. Consumers only follow.
+// warpgroup. The producer picks items and the other side's tiles that they need, copies what they
+// read into a pool of slots, and announces each as a `Step`. Consumers only follow: they wait for a
+// step, and say when they are done with it.
 #pragma once
 
 #include "flash_disentangled_attention/bands.cuh"
-#include "flash_disentangled_attention/ring.cuh"
+#include "flash_disentangled_attention/barrier.cuh"
 
 namespace jaxops::flash {
 
@@ -14,21 +15,20 @@ enum Pass { kForward, kQueryGradients, kKeyGradients };
 
 // How a kernel spends its shared memory.
 struct Sizes {
-  int groups;       // consumer warpgroups
-  int other_slots;  // tiles of the other side
-  int table_slots;  // pairs of blocks, one of each table
-  int step_slots;
+  int groups;  // consumer warpgroups
+  int slots;   // in the pool, of two tiles each
+  int steps;   // that can be announced at once; a power of two
   int blocks_per_multiprocessor = 1;
 };
 
 // Three warpgroups hide each other's waits better than two, if a sequence has work for them all.
-constexpr Sizes kTallForward{3, 6, 5, 4};
+constexpr Sizes kTallForward{3, 10, 8};
 
 constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
-  if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 8, 6, 4} : Sizes{2, 3, 3, 3};
-  if (is_hopper) return panels == 1 ? Sizes{2, 6, 4, 4} : Sizes{1, 4, 3, 2};
-  if (pass == kForward) return panels == 1 ? Sizes{1, 4, 0, 3, 2} : Sizes{1, 3, 0, 3};
-  return panels == 1 ? Sizes{1, 4, 0, 3} : Sizes{1, 2, 0, 2};
+  if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 11, 8} : Sizes{2, 5, 8};
+  if (is_hopper) return panels == 1 ? Sizes{2, 8, 8} : Sizes{1, 5, 8};
+  if (pass == kForward) return panels == 1 ? Sizes{1, 3, 4, 2} : Sizes{1, 2, 4};
+  return panels == 1 ? Sizes{1, 3, 4} : Sizes{1, 2, 1};
 }
 
 template <class Engine_, class T_, int kPanels_, Pass kPass_,
@@ -44,51 +44,82 @@ struct Config {
   static constexpr int kGroups = kSizes.groups;
   // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
   static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
+  static constexpr int kOwnSlots = ceil_div(kGroups * kOwnArrays, 2);
+  // If there is room, an item's first step reads its own tiles into registers. The backward pass
+  // goes on needing q or k in shared memory as well.
+  static constexpr bool kOwnInRegisters = kPass == kForward || kGroups == 2;
+  static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
+  static constexpr int kWindowSlots = Engine::kStagesTables ? kGroups + 1 : 0;
+  // Whether the next step can arrive before this one is done, unless it needs a whole new window.
+  static constexpr bool kLooksAhead =
+      Engine::kStagesTables && kSizes.slots >= kOwnSlots + kWindowSlots + 3;
   // Several warpgroups need most of the registers of one more, of which one warp produces.
-  static constexpr int kConsumerRegisters = kGroups == 3 ? 152 : kPass == kForward ? 208 : 224;
-  static constexpr int kProducerRegisters = kGroups == 2 && kPass == kForward ? 88 : 56;
+  static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : 240,
+                       kProducerRegisters = kGroups == 3 ? 32 : 24;
   static constexpr int kThreads =
       kGroups * kGroupThreads + (kGroups > 1 ? kGroupThreads : kWarpSize);
+
+  static_assert(kSizes.slots >= kOwnSlots + kWindowSlots + 1,
+                "the pool must hold all that an item's first step reads");
 };
 
 struct alignas(16) Item {
   int first_tile, entry, head;
 };
 
+// A short list of the pool's slots, with the newest first.
+struct SlotList {
+  uint32_t nibbles = 0;
+
+  __device__ void push(int slot) { nibbles = nibbles << 4 | slot; }
+  __device__ int operator[](int index) const { return nibbles >> 4 * index & 15; }
+};
+
 struct alignas(16) Step {
-  // kEmpty stands for an item that meets no tile.
-  enum Kind { kFarBefore = kBefore, kFarAfter = kAfter, kNear, kEmpty, kStop };
-  // A run is a sequence of near steps over neighbouring tiles.
-  enum Flag { kStartsRun = 1, kEndsRun = 2, kEndsItem = 4 };
+  // What a warpgroup does with the step's tile. It skips one that is neither near nor far.
+  enum Flag : uint32_t {
+    kNear = 1,
+    kFar = 2,
+    kFarAfter = 4,  // with kFar, the Edge
+    kMasked = 8,    // it must compare text ids
+    // A run is a sequence of near steps over neighbouring tiles.
+    kStartsRun = 16,
+    kEndsRun = 32,
+    kDrops = 64,
+    kEndsWindow = 128,  // every warpgroup's run ends
+  };
+  static constexpr int kFlagBits = 8;
+  // Steps with no tile: one follows each item's last tile, and one the block's last item.
+  static constexpr int kEndOfItem = -1, kStop = -2;
 
-  Kind kind;  // kNear if it is for any warpgroup
-  int tile;   // of the other side
-  int flags;
-  // Four bits a warpgroup: its own Kind, which is kEmpty if it can skip the tile, and kMasked if it
-  // must compare text ids.
-  int by_group;
+  int tile;        // of the other side
+  uint32_t flags;  // those of each warpgroup, and then their union
+  // Slot 0 holds the tile and its companion. The next kGroups + 1 are the window, each with a
+  // block of the own table and a block of the other.
+  SlotList slots;
+  SlotList own_slots;
 
-  static constexpr int kMasked = 4;
-  __device__ Kind kind_for(int group) const { return Kind(by_group >> 4 * group & 3); }
-  __device__ bool is_masked_for(int group) const { return by_group >> 4 * group & kMasked; }
+  __device__ uint32_t flags_of(int group) const { return flags >> kFlagBits * group & 255; }
 };
 
 // A step, with what it needs to know about the other side's tokens.
-struct StepSlot {
+struct Announcement {
   Step step;
   Item item;
   int32_t text_ids[kTile];
   TokenStatistics statistics;
-  // Completes when all that the step reads has arrived, in every ring: consumers wait once a step.
-  Barrier ready;
+  Barrier ready;  // when all that the step reads has arrived
+  Barrier done;   // when every consumer has finished reading
 };
 
 template <class C>
 struct Arguments {
-  using Source = typename C::Engine::Source;
-  Source own[C::kOwnArrays], other[2];
+  using Tensor = typename C::Engine::Tensor;
+  Tensor own[C::kOwnArrays], other[2];
+  Tensor outputs[C::kPass == kKeyGradients ? 2 : 1];
   Problem problem;
   Gradients gradients;
+  float scale_log2;
   int items, items_in_row;  // the latter of one entry and head
 
   __device__ const Side& own_side() const { return problem.sides[C::kOwn]; }
@@ -103,66 +134,33 @@ struct Arguments {
   }
 };
 
-template <int kPanels>
-struct TileSlot {
-  uint16_t panels[kPanels][kPanelSize];
-
-  __device__ SharedTile tile() const { return {shared_address(this)}; }
-};
-
-struct Nothing {};
-
 template <class C>
 struct Shared {
-  using Tile = TileSlot<C::kPanels>;
-  using OwnTiles = Tile[C::kGroups][C::kOwnArrays];
-  struct TablePair {
-    Tile own, other;
-  };
-  static constexpr bool kStagesTables = C::Engine::kStagesTables;
-  static constexpr int kTableSlots = std::max(1, C::kSizes.table_slots);
-  using TableSlot = std::conditional_t<kStagesTables, TablePair, Nothing>;
+  using Tile = uint16_t[C::kPanels][kPanelSize];
+  struct Nothing {};
 
   // Tiles come first, since their swizzle needs addresses that are multiples of 1024.
-  OwnTiles own[1];
-  Tile other[C::kSizes.other_slots];
-  TableSlot tables[kTableSlots];
+  Tile pool[C::kSizes.slots][2];
   Band own_bands[C::kGroups], other_bands[C::kGroups];
-  std::conditional_t<C::kPass == kForward, Nothing, GradientBand> gradient_bands[C::kGroups];
-  StepSlot steps[C::kSizes.step_slots];
-  Barriers<1> own_barriers;
-  Barriers<C::kSizes.other_slots> other_barriers;
-  Barriers<kTableSlots> table_barriers;
-  Barriers<C::kSizes.step_slots> step_barriers;
-};
+  std::conditional_t<C::kPass != kForward && C::Engine::kStagesTables, Band, Nothing>
+      spare_bands[C::kGroups];
+  std::conditional_t<C::kPass == kForward, Nothing, GradientBand::Cells> gradient_bands[C::kGroups];
+  Announcement announcements[C::kSizes.steps];
 
-// One warp's places in the four rings.
-template <class C>
-struct Rings {
-  using S = Shared<C>;
-  Ring<typename S::OwnTiles, 1, true> own;
-  Ring<typename S::Tile, C::kSizes.other_slots, !S::kStagesTables> other;
-  Ring<typename S::TableSlot, S::kTableSlots, false> tables;
-  Ring<StepSlot, C::kSizes.step_slots, true> steps;
-
-  __device__ static void init(S& shared) {
-    if (threadIdx.x == 0) {
-      constexpr int kWarps = 4 * C::kGroups;
-      shared.own_barriers.init(kWarps * decltype(own)::kArrivalsPerWarp);
-      shared.other_barriers.init(kWarps * decltype(other)::kArrivalsPerWarp);
-      shared.table_barriers.init(kWarps * decltype(tables)::kArrivalsPerWarp);
-      shared.step_barriers.init(kWarps * decltype(steps)::kArrivalsPerWarp);
-      for (StepSlot& slot : shared.steps) slot.ready.init(C::Engine::kProducerArrivals);
-      C::Engine::publish_barriers();
+  __device__ void init() {
+    if (threadIdx.x < C::kSizes.steps) {
+      announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
+      announcements[threadIdx.x].done.init(C::kGroups * kGroupThreads);
+      C::Engine::publish();
     }
     __syncthreads();
   }
 
-  __device__ explicit Rings(S& shared)
-      : own(shared.own, shared.own_barriers),
-        other(shared.other, shared.other_barriers),
-        tables(shared.tables, shared.table_barriers),
-        steps(shared.steps, shared.step_barriers) {}
+  // Steps are numbered from 0 in each block, and take the announcements in turn.
+  __device__ Announcement& announcement(uint32_t step) {
+    return announcements[step % C::kSizes.steps];
+  }
+  __device__ static int lap_parity(uint32_t step) { return step / C::kSizes.steps % 2; }
 };
 
 }  // namespace jaxops::flash

@@ -1,5 +1,5 @@
 // One launch of small jobs that spare the main kernels all irregular work.
-#include "flash_disentangled_attention/geometry.cuh"
+#include "flash_disentangled_attention/ampere.cuh"
 
 namespace jaxops::flash {
 namespace {
@@ -19,7 +19,8 @@ __device__ void expand_block(const Problem& problem, const Side& side, const Dis
 #pragma unroll 2
   for (int i = threadIdx.x * kChunk; i < problem.block_size(); i += kThreads * kChunk) {
     const int panel = i / kPanelSize, row = i / kTile % kTile, column = i % kTile;
-    const int slot = distances.slot(problem, (distances.first_block + block) * kTile + row);
+    const int slot =
+        distances.slot(problem, (distances.first_block + block) * kTile + paired_order(row));
     const int channel = panel * kTile + column;
     const auto chunk = fetch_if<kChunk>(side.table && channel < problem.head_dim,
                                         table + row_index(problem, 0, 0, slot, head) + channel);
@@ -79,7 +80,7 @@ __device__ void summarise_tile(const Problem& problem, int64_t job) {
     const int id = token >= side.length ? 0
                    : side.mask          ? side.mask[entry * side.length + token]
                                         : 1;
-    side.text_ids[(entry * side.tiles + tile) * kTile + row] = id;
+    text_ids_of(side, entry, tile)[row] = id;
     has_padding |= id == 0;
     if (id != 0) lowest = min(lowest, id), highest = max(highest, id);
   }
@@ -99,45 +100,90 @@ __device__ uint32_t position_hash(uint32_t position, const uint32_t* seeds) {
   return mix(mix(position + seeds[0]) ^ seeds[1]) | 1;
 }
 
-// Sums two quantities along each row of a tile, eight lanes a row. `fetch_chunk(offset)` starts a
-// load, `terms(channel)(chunk)` gives that chunk's share, and `use(row, sums)` runs in one lane.
-template <class Fetch, class Terms, class Use>
-__device__ __forceinline__ void sum_rows(const Problem& problem, int rows, Fetch fetch_chunk,
-                                         Terms terms, Use use) {
+// A warp multiplies a tile's tokens by the two last rows of their table.
+template <class T>
+__device__ __forceinline__ void find_far_bias(const Problem& problem, const T* tokens, int rows,
+                                              const T* before, const T* after,
+                                              TokenStatistics& to) {
+  const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
+  const int stride = problem.heads * problem.head_dim;
+  float sums[4][4] = {};
+  // Channels may be in any order, so each lane loads whole chunks.
+#pragma unroll 2
+  for (int channel = t * kChunk; channel - t * kChunk < problem.head_dim; channel += 4 * kChunk) {
+    Raw<T, kChunk> chunks[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      chunks[i] = fetch<kChunk>(tokens + min(8 * i + g, rows - 1) * stride + channel);
+    const auto edge = fetch<kChunk>((g == kBefore ? before : after) + channel).bits;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const auto &upper = chunks[i / 2 * 2].bits, &lower = chunks[i / 2 * 2 + 1].bits;
+      const int k = i % 2 * 2;
+      Ampere::step<T>(sums[i / 2], {upper[k], lower[k], upper[k + 1], lower[k + 1]}, edge[k],
+                      edge[k + 1]);
+    }
+  }
+  if (t != 0) return;
+  // Rounded as a band is, so that a score does not depend on how its tile is aligned.
+  const float shrink = band_scale<T>(problem);
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    to.far_bias[i % 2][i / 2 * 8 + g] = float(T(sums[i / 4][i % 4] * shrink)) * (1 / shrink);
+  }
+}
+
+// A warp takes d_out . out along each row of a tile, eight lanes a row.
+template <class T>
+__device__ __forceinline__ void find_baselines(const Problem& problem, const Gradients& gradients,
+                                               int64_t corner, int rows, const int32_t* mask,
+                                               TokenStatistics& to) {
   constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes, kInFlight = 4;
   const int lane = threadIdx.x % kWarpSize, stride = problem.heads * problem.head_dim;
 #pragma unroll 1
   for (int first = lane / kLanes; first < kTile; first += kInFlight * kRowsAtOnce) {
-    Floats<2> sums[kInFlight] = {};
+    const auto row = [&](int n) { return min(first + n * kRowsAtOnce, rows - 1); };
+    float sums[kInFlight] = {};
 #pragma unroll 1
     for (int channel = lane % kLanes * kChunk; channel < problem.head_dim; channel += kTile) {
-      // Rows past the end repeat the last one. Every pass masks them.
-      const auto offset = [&](int n) {
-        return min(first + n * kRowsAtOnce, rows - 1) * stride + channel;
-      };
-      decltype(fetch_chunk(0)) chunks[kInFlight];
+      const auto index = [&](int n) { return corner + (row(n) * stride + channel); };
+      AnyRaw<kChunk> d_outs[kInFlight], outs[kInFlight];
 #pragma unroll
-      for (int n = 0; n < kInFlight; ++n) chunks[n] = fetch_chunk(offset(n));
-      const auto of_chunk = terms(channel);
+      for (int n = 0; n < kInFlight; ++n) {
+        d_outs[n] = fetch<kChunk>(gradients.d_out, index(n));
+        outs[n] = fetch<kChunk>(problem.out, index(n));
+      }
 #pragma unroll
-      for (int n = 0; n < kInFlight; ++n) sums[n] = sums[n] + of_chunk(chunks[n]);
+      for (int n = 0; n < kInFlight; ++n) {
+        // The same rounded d_out as the tensor cores get, so that each row of dS sums to zero.
+        const auto d_out = round_all<kChunk, T>(d_outs[n].floats()).floats();
+        sums[n] += total(d_out * outs[n].floats());
+        if (gradients.d_out.dtype != Dtype::kFloat32) continue;
+        // Padding may hold values that round to infinity, which a zero weight would not stop.
+        const bool is_padding = mask && mask[row(n)] == 0;
+        store(gradients.rounded_d_out.as<T>() + index(n), is_padding ? Floats<kChunk>{} : d_out);
+      }
     }
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
-      const auto sum = generate<2>([&](int i) { return warp_sum(sums[n][i], kLanes); });
-      if (lane % kLanes == 0) use(first + n * kRowsAtOnce, sum);
+      const float sum = warp_sum(sums[n], kLanes);
+      if (lane % kLanes == 0) to.baseline[first + n * kRowsAtOnce] = sum;
     }
   }
+  __syncwarp();
 }
 
-// A warp fills in what is needed of one tile's statistics.
+// A warp fills in what is needed of one tile's statistics. Rows past the end repeat the last one,
+// and every pass masks them.
 template <class T>
 __device__ void describe_tile(const Problem& problem, const Gradients& gradients, unsigned job) {
   const unsigned query_tiles = problem.sides[kQueries].tiles,
                  tiles = query_tiles + problem.sides[kKeys].tiles;
-  const int head = job % problem.heads, either_tile = job / problem.heads % tiles;
-  const int64_t entry = job / problem.heads / tiles;
-  if (entry >= problem.entries.size()) return;
+  // The first tiles come last, so that they are still in L2 when the main kernel wants them.
+  const unsigned entries = problem.entries.size();
+  const int head = job % problem.heads, either_tile = tiles - 1 - job / problem.heads / entries;
+  if (either_tile < 0) return;
+  const int64_t entry = job / problem.heads % entries;
   const int64_t group = problem.entries.group_of(entry);
   const SideIndex index = either_tile < query_tiles ? kQueries : kKeys;
   const Side& side = problem.sides[index];
@@ -154,51 +200,13 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
       return side.table.of(group).as<T>() +
              row_index(problem, 0, 0, distances.edge_slot(problem, edge), head);
     };
-    const T *tokens = side.tokens.as<T>() + corner, *before = last_row(kBefore),
-            *after = last_row(kAfter);
-    sum_rows(
-        problem, rows, [&](int offset) { return fetch<kChunk>(tokens + offset); },
-        [&](int channel) {
-          return [a = fetch<kChunk>(before + channel).floats(),
-                  b = fetch<kChunk>(after + channel).floats()](const auto& chunk) {
-            return Floats<2>{total(chunk.floats() * a), total(chunk.floats() * b)};
-          };
-        },
-        [&](int row, Floats<2> bias) {
-          // Rounded as a band is, since a tile may be far in one pass and near in another.
-          const float shrink = band_scale<T>(problem);
-          bias = round_all<2, T>(bias * shrink).floats() * (1 / shrink);
-          to.far_bias[kBefore][row] = bias[0], to.far_bias[kAfter][row] = bias[1];
-        });
+    find_far_bias(problem, side.tokens.as<T>() + corner, rows, last_row(kBefore), last_row(kAfter),
+                  to);
   }
   const bool has_cotangent = gradients.d_out && index == kQueries;
   if (has_cotangent) {
-    struct Chunks {
-      AnyRaw<kChunk> d_out, out;
-      int offset;
-    };
-    sum_rows(
-        problem, rows,
-        [&](int offset) {
-          return Chunks{fetch<kChunk>(gradients.d_out, corner + offset),
-                        fetch<kChunk>(problem.out, corner + offset), offset};
-        },
-        [&](int) {
-          return [&](const Chunks& chunks) {
-            // The same rounded d_out as the tensor cores get, so that each row of dS sums to zero.
-            const auto d_out = round_all<kChunk, T>(chunks.d_out.floats());
-            if (gradients.d_out.dtype == Dtype::kFloat32) {
-              // Padding may hold values that round to infinity, which a zero weight would not stop.
-              const int token = first_token + chunks.offset / (problem.heads * problem.head_dim);
-              const bool is_padding = side.mask && side.mask[entry * side.length + token] == 0;
-              store(gradients.rounded_d_out.as<T>() + corner + chunks.offset,
-                    is_padding ? Floats<kChunk>{} : d_out.floats());
-            }
-            return Floats<2>{total(d_out.floats() * chunks.out.floats())};
-          };
-        },
-        [&](int row, Floats<2> dot) { to.baseline[row] = dot[0]; });
-    __syncwarp();
+    const int32_t* mask = side.mask ? side.mask + entry * side.length + first_token : nullptr;
+    find_baselines<T>(problem, gradients, corner, rows, mask, to);
   }
   for (int row = lane; row < kTile; row += kWarpSize) {
     if (has_far_tiles && !side.table) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;

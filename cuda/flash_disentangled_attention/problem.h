@@ -17,6 +17,8 @@ constexpr int kMaxGroups = 3;  // own tiles in a block; the last block's may lie
 constexpr int kMaxLength = 1 << 28;
 constexpr int kMaxReach = 1 << 22;
 
+constexpr float kLog2E = 1.44269504089f;
+
 enum SideIndex { kQueries, kKeys };
 
 // Beyond the tables' reach, the other side's tokens lie all before or all after one's own.

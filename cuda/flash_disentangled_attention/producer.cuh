@@ -9,10 +9,11 @@ template <class C>
 class Producer {
   using Engine = typename C::Engine;
   using Tile = typename Shared<C>::Tile;
+  static constexpr int kSteps = C::kSizes.steps;
 
  public:
   __device__ Producer(const Arguments<C>& arguments, Shared<C>& shared)
-      : args_(arguments), problem_(arguments.problem), rings_(shared) {}
+      : args_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
     for (int index = blockIdx.x; index < args_.items; index = next_item(index)) {
@@ -22,17 +23,23 @@ class Producer {
                .head = index % problem_.heads};
       feed_item();
     }
-    Engine::finish(announce({.kind = Step::kStop}, 0).ready);
+    begin_step();
+    announce({.tile = Step::kStop});
     // A warp's cp.async operations must not outlive it.
     if constexpr (!Engine::kStagesTables) asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
  private:
+  // Block 0 of each expanded table, which need not exist.
+  struct Tables {
+    const uint16_t *own, *other;
+  };
+
   // Masks make items unequal, so blocks take them as they become free, unless sums must repeat.
   __device__ int next_item(int item) const {
     if (args_.gradients.copies > 1) return item + gridDim.x;
     int taken;
-    if (lane() == 0) taken = atomicAdd(args_.own_side().work_counter, 1);
+    if (lane_ == 0) taken = atomicAdd(args_.own_side().work_counter, 1);
     return gridDim.x + __shfl_sync(kWholeWarp, taken, 0);
   }
 
@@ -41,151 +48,154 @@ class Producer {
     const Distances own(problem_, C::kOwn, group), other(problem_, C::kOther, group);
     const Tables tables{args_.table_block(C::kOwn, own, group, item_.head, 0),
                         args_.table_block(C::kOther, other, group, item_.head, 0)};
-    scanned_ = pending_ = 0;
-    Step step = next_step(own);
-    if (step.kind == Step::kEmpty) return Engine::finish(announce(step, 0).ready);
-    step.flags = Step::kStartsRun;
-    for (bool is_first = true; step.kind != Step::kEmpty; is_first = false) {
-      Step next = next_step(own);
-      if (next.kind != step.kind || next.tile != step.tile + 1) {
-        step.flags |= Step::kEndsRun | (next.kind == Step::kEmpty ? Step::kEndsItem : 0);
-        next.flags = Step::kStartsRun;
+    has_own_tiles_ = false;
+    for (int first = 0; first < args_.other_side().tiles; first += kWarpSize) {
+      const uint32_t flags = plan(first + lane_, own);
+      for (uint32_t needed = __ballot_sync(kWholeWarp, flags); needed; needed &= needed - 1) {
+        const int index = __ffs(needed) - 1;
+        feed_step({.tile = first + index, .flags = __shfl_sync(kWholeWarp, flags, index)}, tables);
       }
-      feed_step(step, is_first, tables);
-      step = next;
     }
+    begin_step();
+    announce({.tile = Step::kEndOfItem, .own_slots = own_slots_});
   }
 
-  // The next of the other side's tiles that the item needs. Each lane looks at one tile of 32.
-  __device__ __forceinline__ Step next_step(const Distances& own) {
-    const int tiles = args_.other_side().tiles;
-    for (; !pending_ && scanned_ < tiles; scanned_ += kWarpSize) {
-      lane_step_ = plan(scanned_ + lane(), own);
-      pending_ = __ballot_sync(kWholeWarp, lane_step_.kind != Step::kEmpty);
-    }
-    if (!pending_) return {.kind = Step::kEmpty};
-    const int index = __ffs(pending_) - 1;
-    pending_ &= pending_ - 1;
-    return {.kind = Step::Kind(__shfl_sync(kWholeWarp, int(lane_step_.kind), index)),
-            .tile = scanned_ - kWarpSize + index,
-            .by_group = __shfl_sync(kWholeWarp, lane_step_.by_group, index)};
-  }
-
-  __device__ __forceinline__ Step plan(int tile, const Distances& own) const {
+  // The flags of 32 neighbouring tiles, one a lane. Runs end with them.
+  __device__ __forceinline__ uint32_t plan(int tile, const Distances& distances) const {
     const auto summary = [&](const Side& side, int index) {
       constexpr TileSummary kNoText{.lowest = 1, .highest = 0};
-      return index < side.tiles ? side.summaries[int64_t{item_.entry} * side.tiles + index]
-                                : kNoText;
+      return index < side.tiles ? side.summaries[item_.entry * side.tiles + index] : kNoText;
     };
-    // The kind that own tiles from `first` to `last` have in common.
-    const auto kind_of = [&](int first, int last) {
-      return !problem_.has_tables() || own.is_far_before(tile - first) ? Step::kFarBefore
-             : own.is_far_after(tile - last)                           ? Step::kFarAfter
-                                                                       : Step::kNear;
-    };
-    const Step::Kind common = kind_of(item_.first_tile, item_.first_tile + C::kGroups - 1);
     const TileSummary other = summary(args_.other_side(), tile);
-    Step step{.kind = Step::kEmpty};
+    uint32_t flags = 0;
 #pragma unroll
     for (int group = 0; group < C::kGroups; ++group) {
-      const int own_tile = item_.first_tile + group;
-      const TileSummary own = summary(args_.own_side(), own_tile);
-      const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
-      const bool is_one_text = shares_ids && own.is_one_text && other.is_one_text;
-      // In the backward pass a band links a run's steps, so no warpgroup leaves one.
-      const Step::Kind kind = C::kPass != kForward ? common
-                              : shares_ids         ? kind_of(own_tile, own_tile)
-                                                   : Step::kEmpty;
-      step.by_group |= (kind | (is_one_text ? 0 : Step::kMasked)) << 4 * group;
-      if (shares_ids) step.kind = common;
+      const TileSummary own = summary(args_.own_side(), item_.first_tile + group);
+      const int ahead = tile - item_.first_tile - group;
+      uint32_t of_group = !problem_.has_tables() || distances.is_far_before(ahead) ? Step::kFar
+                          : distances.is_far_after(ahead) ? Step::kFar | Step::kFarAfter
+                                                          : Step::kNear;
+      if (!own.is_one_text || !other.is_one_text) of_group |= Step::kMasked;
+      if (problem_.seeds) of_group |= Step::kDrops;
+      if (max(own.lowest, other.lowest) > min(own.highest, other.highest)) of_group = 0;
+      flags |= of_group << Step::kFlagBits * group | of_group << Step::kFlagBits * C::kGroups;
     }
-    return step;
+    constexpr uint32_t kForAll = 0x01010101;
+    const uint32_t near = flags & Step::kNear * kForAll;
+    const uint32_t before = __shfl_up_sync(kWholeWarp, near, 1) * (lane_ > 0);
+    const uint32_t after = __shfl_down_sync(kWholeWarp, near, 1) * (lane_ < kWarpSize - 1);
+    const uint32_t starts = near & ~before, ends = near & ~after;
+    return flags | starts * Step::kStartsRun | ends * Step::kEndsRun |
+           (ends >> Step::kFlagBits * C::kGroups) * Step::kEndsWindow * kForAll;
   }
 
-  // Block 0 of each expanded table, which need not exist.
-  struct Tables {
-    const uint16_t *own, *other;
-  };
-
-  __device__ __forceinline__ void feed_step(const Step& step, bool is_first, Tables tables) {
-    const bool is_near = step.kind == Step::kNear;
-    bool needs_ids = false, needs_statistics = problem_.seeds || C::kPass == kKeyGradients;
-#pragma unroll
-    for (int group = 0; group < C::kGroups; ++group) {
-      needs_ids |= step.is_masked_for(group);
-      needs_statistics |= step.kind_for(group) < Step::kNear;
-    }
+  __device__ __forceinline__ void feed_step(Step step, Tables tables) {
+    begin_step();
+    const uint32_t flags = step.flags_of(C::kGroups);
     // The window of kGroups + 1 blocks slides by one a tile, up one table and down the other.
-    const int new_blocks = !is_near || !Engine::kStagesTables ? 0
-                           : step.flags & Step::kStartsRun    ? C::kGroups + 1
-                                                              : 1;
-    const int tiles = 2 + 2 * new_blocks + is_first * C::kGroups * C::kOwnArrays;
-    StepSlot& slot = announce(step, tiles * sizeof(Tile) + needs_ids * sizeof(StepSlot::text_ids) +
-                                        needs_statistics * sizeof(TokenStatistics));
+    const int new_blocks = !(flags & Step::kNear) || !Engine::kStagesTables ? 0
+                           : flags & Step::kStartsRun                       ? C::kGroups + 1
+                                                                            : 1;
+    if (new_blocks == 1) keep<C::kGroups>(window_);
+    if (!has_own_tiles_) copy_own_tiles();
 
-    const Side& side = args_.other_side();
-    if (needs_ids) {
-      const int32_t* ids = side.text_ids + (int64_t{item_.entry} * side.tiles + step.tile) * kTile;
-      Engine::copy_bytes(slot.text_ids, ids, sizeof slot.text_ids, slot.ready);
-    }
-    if (needs_statistics) {
-      Engine::copy_bytes(&slot.statistics,
-                         statistics_of(problem_, side, item_.entry, item_.head, step.tile),
-                         sizeof slot.statistics, slot.ready);
-    }
-    for (const auto& source : args_.other)
-      copy_tile(rings_.other.acquire(), source, step.tile, slot.ready);
-    // The forward pass frees the own tiles early, and the backward pass last of all.
-    if (is_first && C::kPass == kForward) copy_own_tiles(slot.ready);
-    if constexpr (Engine::kStagesTables) {
-      for (int block = step.tile - item_.first_tile - new_blocks + 1;
-           block <= step.tile - item_.first_tile; ++block) {
-        constexpr int kBlockSize = C::kPanels * kPanelSize;
-        auto& pair = rings_.tables.acquire();
-        Engine::copy_bytes(&pair.own, tables.own + int64_t{block} * kBlockSize, sizeof(Tile),
-                           slot.ready);
-        Engine::copy_bytes(&pair.other, tables.other - int64_t{block + 1} * kBlockSize,
-                           sizeof(Tile), slot.ready);
-      }
-    }
-    if (is_first && C::kPass != kForward) copy_own_tiles(slot.ready);
-    Engine::finish(slot.ready);
-  }
-
-  __device__ __forceinline__ StepSlot& announce(const Step& step, int bytes) {
-    StepSlot& slot = rings_.steps.acquire();
-    if (lane() == 0) slot.step = step, slot.item = item_;
-    Engine::expect(slot.ready, bytes);
-    return slot;
-  }
-
-  __device__ __forceinline__ void copy_own_tiles(Barrier& ready) {
-    auto& tiles = rings_.own.acquire();
+    const int slot = take_slot();
 #pragma unroll
-    for (int i = 0; i < C::kGroups * C::kOwnArrays; ++i) {
-      const int group = i / C::kOwnArrays, array = i % C::kOwnArrays;
-      copy_tile(tiles[group][array], args_.own[array], item_.first_tile + group, ready);
+    for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], step.tile);
+    Announcement& to = shared_.announcement(step_number_);
+    const Side& side = args_.other_side();
+    if (flags & Step::kMasked) {
+      copy(to.text_ids, text_ids_of(side, item_.entry, step.tile));
+    }
+    if (flags & (Step::kFar | Step::kDrops) || C::kPass == kKeyGradients) {
+      copy(to.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile));
+    }
+
+    const int newest = step.tile - item_.first_tile;
+#pragma unroll 1
+    for (int block = newest - new_blocks + 1; block <= newest; ++block) {
+      constexpr int kBlockSize = C::kPanels * kPanelSize;
+      window_.push(take_slot());
+      copy(shared_.pool[window_[0]][0], tables.own + int64_t{block} * kBlockSize);
+      copy(shared_.pool[window_[0]][1], tables.other - int64_t{block + 1} * kBlockSize);
+    }
+    step.slots = window_, step.own_slots = own_slots_;
+    step.slots.push(slot);
+    announce(step);
+  }
+
+  // Last to first, so that tile i is in `own_slots_[i / 2]`.
+  __device__ __forceinline__ void copy_own_tiles() {
+#pragma unroll
+    for (int i = C::kGroups * C::kOwnArrays - 1; i >= 0; --i) {
+      if (i % 2 || i == C::kGroups * C::kOwnArrays - 1) own_slots_.push(take_slot());
+      copy_tile(shared_.pool[own_slots_[0]][i % 2], args_.own[i / C::kGroups],
+                item_.first_tile + i % C::kGroups);
+    }
+    has_own_tiles_ = true;
+  }
+
+  __device__ __forceinline__ void begin_step() {
+    wait_until_done(step_number_ - kSteps);
+    idle_steps_ = min(idle_steps_ + 1, kSteps);
+    bytes_ = 0;
+    if (has_own_tiles_) keep<C::kKeptOwnSlots>(own_slots_);
+  }
+
+  __device__ __forceinline__ void announce(const Step& step) {
+    Announcement& to = shared_.announcement(step_number_++);
+    Engine::finish(to.ready, bytes_, [&] { to.step = step, to.item = item_; });
+  }
+
+  // Returns at once for the steps before the first.
+  __device__ __forceinline__ void wait_until_done(uint32_t step) {
+    shared_.announcement(step).done.wait(shared_.lap_parity(step));
+  }
+
+  // The slot that has gone unused the longest, once consumers have left it.
+  __device__ __forceinline__ int take_slot() {
+    const int best =
+        __reduce_max_sync(kWholeWarp, lane_ < C::kSizes.slots ? idle_steps_ * 16 + lane_ : 0);
+    wait_until_done(step_number_ - best / 16);
+    if (lane_ == best % 16) idle_steps_ = 0;
+    return best % 16;
+  }
+
+  // Notes that this step, too, reads the first kCount of these slots.
+  template <int kCount>
+  __device__ __forceinline__ void keep(SlotList slots) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (lane_ == slots[i]) idle_steps_ = 0;
     }
   }
 
-  __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Source& from, int tile,
-                                            Barrier& full) {
+  template <class Target>
+  __device__ __forceinline__ void copy(Target& to, const void* from) {
+    Engine::copy_bytes(&to, from, sizeof to, shared_.announcement(step_number_).ready);
+    bytes_ += sizeof to;
+  }
+
+  __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Tensor& from,
+                                            int tile) {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
-      Engine::copy_panel(to.panels[panel], from, item_.entry, tile * kTile, item_.head,
-                         panel * kTile, full);
+      Engine::copy_panel(to[panel], from, item_.entry, tile * kTile, item_.head, panel * kTile,
+                         shared_.announcement(step_number_).ready);
     }
+    bytes_ += sizeof to;
   }
-
-  __device__ static int lane() { return threadIdx.x % kWarpSize; }
 
   const Arguments<C>& args_;
   const Problem& problem_;
-  Rings<C> rings_;
+  Shared<C>& shared_;
+  const int lane_ = threadIdx.x % kWarpSize;
   Item item_{};
-  Step lane_step_;
-  int scanned_;
-  unsigned pending_;  // a bit for each of the last 32 scanned tiles that is yet to be a step
+  uint32_t step_number_ = 0;
+  int bytes_;                // that the step has begun to copy
+  int idle_steps_ = kSteps;  // lane i knows how many steps ago slot i was last read
+  SlotList window_, own_slots_;
+  bool has_own_tiles_ = false;
 };
 
 }  // namespace jaxops::flash

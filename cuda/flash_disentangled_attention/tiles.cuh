@@ -9,6 +9,7 @@
 namespace jaxops::flash {
 
 constexpr int kGroupThreads = 4 * kWarpSize;
+constexpr int kWarpRows = 16;
 constexpr int kPanelBytes = 2 * kPanelSize;
 
 // A consumer thread's place in its block.
@@ -21,6 +22,13 @@ struct Seat {
       : group(__shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0)),
         warp(__shfl_sync(kWholeWarp, threadIdx.x / kWarpSize % 4, 0)),
         lane(__shfl_sync(kWholeWarp, threadIdx.x % kWarpSize, threadIdx.x)) {}
+
+  // Stops the compiler from working out earlier what follows from the lane. Outside a loop that
+  // would cost more in registers than it saves.
+  __device__ void forget_lane() {
+    asm volatile("" : "+r"(lane));
+    __builtin_assume(lane >= 0 && lane < kWarpSize);
+  }
 
   __device__ int row(int which) const { return warp * 16 + lane / 4 + 8 * which; }
   __device__ int first_column() const { return 2 * (lane % 4); }
@@ -36,6 +44,11 @@ struct Accumulator {
   // `column` counts from the thread's first: 0, 1, 8, 9, 16...
   __device__ float& at(int row, int column) {
     return values[column / 8 * 4 + row * 2 + column % 2];
+  }
+
+  // The thread's share of the ith eight columns.
+  __device__ Floats<4> quartet(int i) const {
+    return generate<4>([&](int j) { return values[4 * i + j]; });
   }
 
   // Combines the thread's elements of a row, in a tree, whose steps can overlap.
@@ -70,7 +83,7 @@ struct Fragments {
 };
 
 template <class T>
-__device__ __forceinline__ Fragment round_part(const Accumulator& tile, int part, float scale = 1) {
+__device__ __forceinline__ Fragment round_part(const Accumulator& tile, int part, float scale) {
   Fragment fragment;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -109,23 +122,20 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t row) {
   return f;
 }
 
-// Writes a fragment to rows that are kPitch elements apart. `wanted` is the same across the warp,
-// and costs no branch.
-template <int kPitch>
-__device__ __forceinline__ void store_fragment(uint16_t* corner, const Fragment& f, int lane,
-                                               bool wanted = true) {
+// Writes a fragment to a panel, 16 * `across` columns from `corner`.
+__device__ __forceinline__ void store_fragment(uint16_t* corner, int across, const Fragment& f,
+                                               int lane) {
 #if __CUDA_ARCH__ >= 900
-  const uint32_t row = shared_address(corner) + 2 * (lane % 16 * kPitch + lane / 16 * 8);
+  const uint16_t* row = corner + swizzled_order(lane % 16, 16 * across + lane / 16 * 8);
   asm volatile(
-      "{.reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], "
-      "{%1,%2,%3,%4};}" ::"r"(row),
-      "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3]), "r"(int(wanted))
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
+      "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3])
       : "memory");
 #else
-  auto* pairs = reinterpret_cast<uint32_t*>(corner + lane / 4 * kPitch) + lane % 4;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    if (wanted) pairs[i % 2 * 4 * kPitch + i / 2 * 4] = f[i];
+    const int at = swizzled_order(lane / 4 + i % 2 * 8, 16 * across + i / 2 * 8 + lane % 4 * 2);
+    *reinterpret_cast<uint32_t*>(corner + at) = f[i];
   }
 #endif
 }
@@ -138,14 +148,37 @@ struct SharedTile {
 
   // The fragment whose corner is at 16 * (down, across).
   template <bool kTransposed = false>
-  __device__ __forceinline__ Fragment fragment(int down, int across) const {
-    const int lane = threadIdx.x % kWarpSize;
+  __device__ __forceinline__ Fragment fragment(int down, int across,
+                                               int lane = threadIdx.x % kWarpSize) const {
     const int offset = down * 16 * kTile + swizzled_order(lane % 16, across * 16 + lane / 16 * 8);
     return load_fragment<kTransposed>(address + 2 * offset);
   }
 
-  __device__ __forceinline__ Fragments rows_of(int warp) const {
-    return {fragment(warp, 0), fragment(warp, 1), fragment(warp, 2), fragment(warp, 3)};
+  __device__ __forceinline__ Fragments rows_of(const Seat& seat) const {
+    const auto part = [&](int across) { return fragment(seat.warp, across, seat.lane); };
+    return {part(0), part(1), part(2), part(3)};
+  }
+};
+
+// A block of an expanded table in global memory, in `fragment_order`.
+struct GlobalTile {
+  const Fragment* fragments;
+
+  __device__ GlobalTile panel(int index) const {
+    return {fragments + index * kPanelBytes / sizeof(Fragment)};
+  }
+
+  template <bool kTransposed = false>
+  __device__ __forceinline__ Fragment fragment(int down, int across) const {
+    const Fragment* from = fragments + (down * 4 + across) * kWarpSize + threadIdx.x % kWarpSize;
+    const uint4 words = __ldg(reinterpret_cast<const uint4*>(from));
+    Fragment f{words.x, words.y, words.z, words.w};
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (uint32_t& quarter : f.items)
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
+    }
+    return f;
   }
 };
 
@@ -154,9 +187,9 @@ template <int kPanels>
 struct RegisterTile {
   Fragments panels[kPanels];
 
-  __device__ RegisterTile(SharedTile from, int warp) {
+  __device__ RegisterTile(SharedTile from, const Seat& seat) {
 #pragma unroll
-    for (int index = 0; index < kPanels; ++index) panels[index] = from.panel(index).rows_of(warp);
+    for (int index = 0; index < kPanels; ++index) panels[index] = from.panel(index).rows_of(seat);
   }
 
   __device__ const Fragments& panel(int index) const { return panels[index]; }
