@@ -1,9 +1,14 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxops LANGUAGES CXX)
 
-option(JAXOPS_CUDA "Compile the kernels. Without them every op takes the portable path." ${LINUX})
-if(NOT JAXOPS_CUDA)
-  return()
+# sm_80 code also runs on sm_86 and sm_89. Newer cards compile the PTX of compute_90.
+set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+if(NOT "$ENV{JAXOPS_ARCH}" STREQUAL "")
+  if(NOT "$ENV{JAXOPS_ARCH}" MATCHES "^[0-9]+$" OR "$ENV{JAXOPS_ARCH}" LESS 80)
+    message(FATAL_ERROR "JAXOPS_ARCH must be one compute capability from 80 on, without its dot, "
+      "such as 86 for 8.6, but got '$ENV{JAXOPS_ARCH}'.")
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES "$ENV{JAXOPS_ARCH}-real")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
@@ -23,9 +28,6 @@ if(EXISTS "${toolkit_folder}/bin/nvcc" AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${toolkit_folder}/bin/nvcc")
   string(APPEND CMAKE_CUDA_FLAGS " -L${toolkit_folder}/lib")
 endif()
-
-# sm_80 code also runs on sm_86 and sm_89. Newer cards compile the PTX of compute_90.
-set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
 enable_language(CUDA)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -41,29 +43,38 @@ list(FILTER sources EXCLUDE REGEX "_sm90a[.]cu$")
 include_directories(cuda)
 add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 
-# wgmma exists on sm_90a alone, whose code runs on no other GPU.
-add_library(hopper OBJECT ${hopper_sources})
-set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
-
 nanobind_add_module(_cuda BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
-target_link_libraries(_cuda PRIVATE hopper)
 target_include_directories(_cuda SYSTEM PRIVATE
   "${jaxlib_folder}/include" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>)
 
-set(architectures "")
 foreach(entry IN LISTS CMAKE_CUDA_ARCHITECTURES)
   string(REGEX MATCH "^[0-9]+" number "${entry}")
   if(NOT entry MATCHES "-virtual$")
+    list(APPEND cubins ${number})
     list(APPEND architectures "sm_${number}")
   endif()
   if(NOT entry MATCHES "-real$")
+    list(APPEND ptx ${number})
     list(APPEND architectures "PTX for sm_${number} and later")
   endif()
 endforeach()
+
+# wgmma exists on sm_90a alone, whose code runs on no other GPU. Handlers read JAXOPS_SM90A.
+set(has_hopper false)
+if(90 IN_LIST cubins)
+  set(has_hopper true)
+  add_library(hopper OBJECT ${hopper_sources})
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(_cuda PRIVATE hopper)
+endif()
+target_compile_definitions(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:JAXOPS_SM90A=${has_hopper}>)
+
 list(JOIN architectures ", " architectures)
-set_source_files_properties(cuda/module.cc PROPERTIES
-  COMPILE_DEFINITIONS "JAXOPS_ARCHITECTURES=\"${architectures}\"")
+list(JOIN cubins "," cubins)
+list(JOIN ptx "," ptx)
+set_property(SOURCE cuda/module.cc PROPERTY COMPILE_DEFINITIONS
+  "JAXOPS_ARCHITECTURES=\"${architectures}\"" "JAXOPS_CUBINS=${cubins}" "JAXOPS_PTX=${ptx}")
 
 install(TARGETS _cuda LIBRARY DESTINATION jaxops)

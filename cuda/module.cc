@@ -7,6 +7,9 @@ namespace nb = nanobind;
 
 NB_MODULE(_cuda, module) {
   module.attr("architectures") = JAXOPS_ARCHITECTURES;
+  // Compute capabilities, such as 86, for which there is machine code, and for which there is PTX.
+  module.attr("cubins") = nb::make_tuple(JAXOPS_CUBINS);
+  module.attr("ptx") = nb::make_tuple(JAXOPS_PTX);
   module.attr("runtime_version") = CUDART_VERSION;
   module.def("driver_version", [] {
     int version = 0;

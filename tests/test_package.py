@@ -1,8 +1,10 @@
 """What `import jaxops` gives, and what it leaves out."""
 
 import inspect
+import re
 import subprocess
 import sys
+import types
 
 import jax
 import pytest
@@ -91,3 +93,32 @@ def test_describe_gives_the_version_kernels_device_and_paths(capsys):
     )
     path = "cuda" if backend.extension and jax.default_backend() == "gpu" else "xla, because"
     assert all(described[name].startswith(path) for name in OPS)
+
+
+@pytest.mark.parametrize(
+    ("cubins", "ptx", "capability", "path"),
+    [
+        ((80, 90), (90,), "8.9", "cuda"),
+        ((80, 90), (90,), "12.0", "cuda"),
+        ((86,), (), "8.9", "cuda"),
+        (
+            (86,),
+            (),
+            "8.0",
+            "xla, because .* built for those, and the card is sm_80.* JAXOPS_ARCH=80",
+        ),
+        ((86,), (), "9.0", "xla, because .* JAXOPS_ARCH=90"),
+        ((90,), (), "10.0", "xla, because .* JAXOPS_ARCH=100"),
+        ((80, 90), (90,), "7.5", "xla, because .* 8.0 .* the card has 7.5"),
+    ],
+)
+def test_a_card_that_the_build_left_out_takes_the_portable_path(
+    monkeypatch, capsys, cubins, ptx, capability, path
+):
+    build = types.SimpleNamespace(architectures="those", cubins=cubins, ptx=ptx)
+    build.runtime_version, build.driver_version = 13000, lambda: 13000
+    card = types.SimpleNamespace(compute_capability=capability, device_kind="card")
+    monkeypatch.setattr(backend, "extension", build)
+    monkeypatch.setattr(backend, "nvidia_gpu", lambda: card)
+    jaxops.describe()
+    assert re.search(f"^skip_layer_norm: {path}", capsys.readouterr().out, re.MULTILINE)

@@ -55,7 +55,19 @@ def machine_obstacle() -> Exception | None:
             f"the kernels need a driver for CUDA {needed}, and this one is for CUDA {found}. "
             "Update the NVIDIA driver."
         )
+    card = int(gpu.compute_capability.replace(".", ""))
+    if not _is_built_for(card):
+        return RuntimeError(
+            f"the kernels were built for {extension.architectures}, and the {gpu.device_kind} is "
+            f"sm_{card}. Install jaxops again without JAXOPS_ARCH, or with JAXOPS_ARCH={card}."
+        )
     return None
+
+
+def _is_built_for(card: int) -> bool:
+    """Machine code also runs on the later cards of its generation, and PTX on all later cards."""
+    same_generation = [built for built in extension.cubins if built // 10 == card // 10]
+    return any(built <= card for built in (*same_generation, *extension.ptx))
 
 
 def obstacle(frame: Frame, devices: int = 1) -> Exception | None:
