@@ -17,17 +17,17 @@ class PartReader {
     require(0 <= mapped_dims && mapped_dims <= call.batch_dims(), "row_dims is out of range");
     rows_ = output.product(0, call.batch_dims());
     run_ = output.product(mapped_dims, call.batch_dims());
-    require(output.dim(-1) <= INT_MAX / 2, "D is too large");
+    require(output.with_own_dims(1).dim(-1) <= INT_MAX / 2, "D is too large");
     width_ = output.dim(-1);
     parts_ = call.has("go") ? call["go"].dim(call.batch_dims()) : 0;
     while (!call.has("go") && call.has(listed("go", parts_))) ++parts_;
     require(1 <= parts_ && parts_ <= kMaxParts, "go must have 1 to ", kMaxParts, " parts");
   }
 
-  Problem problem() const { return {rows_, run_, width_, input("lse", 1), input("go", width_)}; }
+  Problem problem() const { return {rows_, run_, width_, input("lse", 0), input("go", 1)}; }
 
-  std::vector<Array> gradients(const std::string& of, int64_t width) const {
-    const Parts parts = read("d_" + of, width);
+  std::vector<Array> gradients(const std::string& of, int own_dims) const {
+    const Parts parts = read("d_" + of, own_dims);
     require(call_.has(of) || !call_.has("d_" + of), "d_", of, " is stacked, but ", of, " is not");
     require(!call_.has(of) || call_.has("d_" + of) || !has_any(parts), of, " is stacked, but d_",
             of, " is not");
@@ -43,21 +43,25 @@ class PartReader {
     return std::ranges::any_of(parts.arrays, [](Array part) { return bool(part); });
   }
 
-  Parts input(const std::string& name, int64_t width) const {
-    const Parts parts = read(name, width);
+  Parts input(const std::string& name, int own_dims) const {
+    const Parts parts = read(name, own_dims);
     for (Array part : parts.arrays) require(bool(part), "a part of ", name, " is missing");
     return parts;
   }
 
-  Parts read(const std::string& name, int64_t width) const {
+  // Past the batch dims, a part of lse has no dims, and one of go has D.
+  Parts read(const std::string& name, int own_dims) const {
+    const int64_t width = own_dims ? width_ : 1;
     const bool is_stacked = call_.has(name);
     Parts parts{.run_stride = is_stacked ? parts_ * run_ : run_};
     for (int64_t part = 0; part < parts_; ++part) {
       if (is_stacked) {
-        parts.arrays.push_back(call_[name].floats(parts_ * rows_ * width) + part * run_ * width);
+        const Buffer& stack = call_[name].with_own_dims(own_dims + 1);
+        parts.arrays.push_back(stack.floats(parts_ * rows_ * width) + part * run_ * width);
       } else {
         const std::string own = listed(name, part);
-        parts.arrays.push_back(call_.has(own) ? call_[own].floats(rows_ * width) : Array{});
+        parts.arrays.push_back(
+            call_.has(own) ? call_[own].with_own_dims(own_dims).floats(rows_ * width) : Array{});
       }
     }
     return parts;
@@ -79,7 +83,7 @@ void handle_backward(const Call& call) {
   const Problem problem = reader.problem();
   backward(problem, call["d_output"].floats(problem.rows * problem.width),
            call.optional("d_lse_m", problem.rows, Dtype::kFloat32).as<float>(),
-           reader.gradients("lse", 1), reader.gradients("go", problem.width), call.stream());
+           reader.gradients("lse", 0), reader.gradients("go", 1), call.stream());
 }
 
 const Registered<handle_forward> kForward("attention_update_forward");

@@ -8,7 +8,7 @@ constexpr int64_t kMaxLength = 1 << 29;
 constexpr int64_t kMaxSlots = 1 << 21;
 
 Problem read_problem(const Call& call) {
-  const Buffer& c2c = call["c2c"];
+  const Buffer& c2c = call["c2c"].with_own_dims(2);
   const int64_t queries = c2c.dim(-2), keys = c2c.dim(-1), slots = call["c2p"].dim(-1);
   require(queries <= kMaxLength && keys <= kMaxLength, "Q and K must be at most ", kMaxLength);
   require(slots <= kMaxSlots, "c2p must have at most ", kMaxSlots, " slots");
@@ -29,9 +29,10 @@ Terms read_terms(const Problem& problem, Read read) {
 void handle_forward(const Call& call) {
   const Problem problem = read_problem(call);
   const Dtype dtype = call["c2c"].dtype();
-  const auto read = [&](const char* name, int64_t size) { return call[name].array(size, dtype); };
+  const auto read = [&](const char* name, int64_t size) { return call[name].exactly(size, dtype); };
+  require(call["slots"].dim(-1) <= 2 * kMaxLength + 1, "slots is too long");
   const int reach = (call["slots"].dim(-1) - 1) / 2;
-  const SlotTable table{call["slots"].array(2 * reach + 1, Dtype::kInt32).as<int32_t>(), reach};
+  const SlotTable table{call["slots"].exactly(2 * reach + 1, Dtype::kInt32).as<int32_t>(), reach};
   forward(problem, read_terms(problem, read), table, read("scores", call["c2c"].size()),
           call.stream());
 }
@@ -39,10 +40,14 @@ void handle_forward(const Call& call) {
 void handle_backward(const Call& call) {
   const Problem problem = read_problem(call);
   const Array d_scores = call["d_scores"].floats(call["c2c"].size());
+  // The kernel takes only its sizes from the terms, but they must agree.
+  read_terms(problem, [&](const char* name, int64_t size) {
+    return call[name].exactly(size, d_scores.dtype);
+  });
   const Terms gradients = read_terms(problem, [&](const std::string& name, int64_t size) {
     return call.optional("d_" + name, size, d_scores.dtype);
   });
-  const Array starts = call["starts"].array(problem.slots + 1, Dtype::kInt32);
+  const Array starts = call["starts"].exactly(problem.slots + 1, Dtype::kInt32);
   backward(problem, d_scores, starts.as<int32_t>(), gradients, call.stream());
 }
 

@@ -8,20 +8,28 @@
 
 namespace jaxops::embed_layer_norm {
 
-// `ids` has the batch dims and one more, the sequence.
+// The last dim of `ids` is the sequence.
 inline LayerNorm read_token_norm(const Call& call, const Buffer& ids) {
-  const Batch sequences = call.batch(ids);
+  const Batch sequences = call.batch(ids.with_own_dims(1));
   return read_layer_norm(call, {sequences.groups, sequences.group_size * ids.dim(-1)});
 }
 
 inline Lookup read_lookup(const Call& call, const LayerNorm& norm, Dtype dtype,
                           const std::string& table, std::string_view ids = "") {
-  if (!call.has(table)) return {};
   const int64_t rows = call[table].dim(-2), size = rows * norm.width;
   return {.table = call.weight(table, norm.rows, size, dtype),
           .rows = rows,
           .ids = call.optional(ids, norm.rows.size(), Dtype::kInt32).as<int32_t>(),
-          .d_table = call.gradient("d_" + table, norm.rows, size, /*zeroed=*/true)};
+          .d_table = call.gradient("d_" + table, norm.rows, size)};
+}
+
+// The backward kernel adds to the tables' gradients.
+inline void zero_gradients(const Embeddings& embeddings, const Batch& batch, cudaStream_t stream) {
+  for (const Lookup& lookup : {embeddings.word, embeddings.type, embeddings.position}) {
+    if (!lookup.d_table) continue;
+    const int64_t bytes = batch.groups * lookup.d_table.group_bytes;
+    check(cudaMemsetAsync(lookup.d_table.first.data, 0, bytes, stream));
+  }
 }
 
 }  // namespace jaxops::embed_layer_norm

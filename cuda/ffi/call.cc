@@ -6,6 +6,23 @@ namespace jaxops {
 
 namespace ffi = xla::ffi;
 
+// More than any GPU holds, and so far below 2^63 that sizes can be multiplied by small numbers.
+constexpr int64_t kMaxElements = int64_t{1} << 40;
+
+Buffer::Buffer(std::string_view name, ffi::AnyBuffer buffer, int64_t batch_dims)
+    : name_(name), buffer_(buffer), data_(buffer.untyped_data()), batch_dims_(batch_dims) {
+  require(rank() >= batch_dims, name, " has ", rank(), " dims, but batch_dims is ", batch_dims);
+  int64_t elements = 1;
+  for (int64_t dim : buffer.dimensions()) {
+    require(dim > 0, name, " is empty");
+    require(dim <= kMaxElements / elements, name, " has more than ", kMaxElements, " elements");
+    elements *= dim;
+  }
+  require(data_ != nullptr, name, " is a null pointer");
+  require(reinterpret_cast<uintptr_t>(data_) % bytes_of(1, dtype()) == 0, name,
+          " must start at a multiple of its elements' size");
+}
+
 Dtype Buffer::dtype() const {
   switch (buffer_.element_type()) {
     case ffi::F32:
@@ -36,21 +53,35 @@ int64_t Buffer::product(int64_t first_axis, int64_t end_axis) const {
   return product;
 }
 
+const Buffer& Buffer::with_own_dims(int64_t count) const {
+  require(rank() == batch_dims_ + count, name_, " must have ", batch_dims_ + count,
+          " dims, but has ", rank());
+  return *this;
+}
+
 Array Buffer::array(int64_t count, Dtype expected) const {
   require(dtype() == expected, name_, " has the wrong dtype: ", buffer_.element_type());
   require(0 <= count && count <= size(), name_, " needs ", count, " elements, but has ", size());
-  return {buffer_.untyped_data(), expected};
+  return {data_, expected};
+}
+
+Array Buffer::exactly(int64_t count, Dtype expected) const {
+  const Array first = array(count, expected);
+  require(count > 0 && size() % count == 0 && count % product(batch_dims_, rank()) == 0, name_,
+          " has dims that do not fit the other buffers', which call for ", count, " elements");
+  return first;
 }
 
 Array Buffer::floats(int64_t count) const {
   const bool is_half = dtype() == Dtype::kFloat16 || dtype() == Dtype::kBfloat16;
-  return array(count, is_half ? dtype() : Dtype::kFloat32);
+  return exactly(count, is_half ? dtype() : Dtype::kFloat32);
 }
 
 Call::Call(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
            ffi::Dictionary attributes)
     : stream_(stream),
       attributes_(attributes),
+      operand_count_(operands.size()),
       group_dims_(attribute<int64_t>("group_dims")),
       batch_dims_(attribute<int64_t>("batch_dims")) {
   require(0 <= group_dims_ && group_dims_ <= batch_dims_, "group_dims must be 0 to batch_dims");
@@ -61,12 +92,14 @@ Call::Call(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets 
     require(operand.has_value(), "operand ", index, " is not an array");
     add_name(names, *operand);
   }
+  require(names.empty(), "the operands ", names, " are named, but missing");
   names = attribute<std::string_view>("result_names");
   for (size_t index = 0; index < results.size(); ++index) {
     auto result = results.get<ffi::AnyBuffer>(index);
     require(result.has_value(), "result ", index, " is not an array");
     add_name(names, **result);
   }
+  require(names.empty(), "the results ", names, " are named, but missing");
 }
 
 // Gives `buffer` the first of the space-separated `names`, and takes it off.
@@ -74,7 +107,8 @@ void Call::add_name(std::string_view& names, ffi::AnyBuffer buffer) {
   require(!names.empty(), "there are more buffers than names");
   const std::string_view name = names.substr(0, names.find(' '));
   names.remove_prefix(std::min(name.size() + 1, names.size()));
-  require(buffers_.emplace_back(name, buffer).size() > 0, name, " is empty");
+  require(!has(name), "two buffers have the name ", name);
+  buffers_.emplace_back(name, buffer, batch_dims_);
 }
 
 bool Call::has(std::string_view name) const {
@@ -88,11 +122,12 @@ const Buffer& Call::operator[](std::string_view name) const {
 }
 
 Batch Call::batch(const Buffer& data, int skipped) const {
+  require(group_dims_ <= batch_dims_ - skipped, "batch_dims is too low for ", data.name());
   return {data.product(0, group_dims_), data.product(group_dims_, batch_dims_ - skipped)};
 }
 
 Array Call::optional(std::string_view name, int64_t count, Dtype dtype) const {
-  return has(name) ? (*this)[name].array(count, dtype) : Array{};
+  return has(name) ? (*this)[name].exactly(count, dtype) : Array{};
 }
 
 Weight Call::weight(std::string_view name, const Batch& batch, int64_t size) const {
@@ -103,15 +138,15 @@ Weight Call::weight(std::string_view name, const Batch& batch, int64_t size, Dty
   // A shared weight that has as many copies as there are groups reads the same either way.
   const Buffer& buffer = (*this)[name];
   const bool is_grouped = buffer.product(0, group_dims_) == batch.groups;
-  return {buffer.array(is_grouped ? batch.groups * size : size, dtype),
+  return {buffer.exactly(is_grouped ? batch.groups * size : size, dtype),
           is_grouped ? bytes_of(size, dtype) : 0};
 }
 
-Weight Call::gradient(std::string_view name, const Batch& batch, int64_t size, bool zeroed) const {
+Weight Call::gradient(std::string_view name, const Batch& batch, int64_t size) const {
   if (!has(name)) return {};
   const Buffer& buffer = (*this)[name];
-  const Array first = buffer.array(batch.groups * size, Dtype::kFloat32);
-  const int64_t kept = zeroed ? 0 : batch.groups * size;
+  const int64_t kept = batch.groups * size;
+  const Array first = buffer.exactly(kept, Dtype::kFloat32);
   if (kept < buffer.size()) {
     check(cudaMemsetAsync((first + kept).data, 0, (buffer.size() - kept) * sizeof(float), stream_));
   }

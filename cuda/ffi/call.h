@@ -5,6 +5,7 @@
 // batch dim may hold several copies, one after another; handlers use the first.
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -16,7 +17,7 @@ namespace jaxops {
 
 class Buffer {
  public:
-  Buffer(std::string_view name, xla::ffi::AnyBuffer buffer) : name_(name), buffer_(buffer) {}
+  Buffer(std::string_view name, xla::ffi::AnyBuffer buffer, int64_t batch_dims);
 
   std::string_view name() const { return name_; }
   Dtype dtype() const;
@@ -25,14 +26,24 @@ class Buffer {
   // Counts from the end if `axis` is negative.
   int64_t dim(int64_t axis) const;
   int64_t product(int64_t first_axis, int64_t end_axis) const;
+  // This buffer, after a check that `count` dims follow the batch dims.
+  const Buffer& with_own_dims(int64_t count) const;
 
   // The data, after a check that there are at least `count` elements of the right type.
   Array array(int64_t count, Dtype dtype) const;
+  // The same if a copy has just `count` elements, which make whole batch entries.
+  Array exactly(int64_t count, Dtype dtype) const;
+  // `exactly`, in any float type.
   Array floats(int64_t count) const;
+
+  void* data() const { return data_; }
+  void move_to(void* data) { data_ = data; }
 
  private:
   std::string_view name_;
   xla::ffi::AnyBuffer buffer_;
+  void* data_;
+  int64_t batch_dims_;
 };
 
 class Call {
@@ -54,6 +65,9 @@ class Call {
     return attributes_.contains(name) ? attribute<T>(name) : otherwise;
   }
 
+  std::span<Buffer> operands() { return std::span(buffers_).first(operand_count_); }
+  std::span<Buffer> results() { return std::span(buffers_).subspan(operand_count_); }
+
   bool has(std::string_view name) const;
   const Buffer& operator[](std::string_view name) const;
 
@@ -61,23 +75,23 @@ class Call {
   // The entries along the batch dims of `data`, but for the last `skipped` of those.
   Batch batch(const Buffer& data, int skipped = 0) const;
 
-  // Like `Buffer::array`, but null if the call has no such buffer.
+  // Like `Buffer::exactly`, but null if the call has no such buffer.
   Array optional(std::string_view name, int64_t count, Dtype dtype) const;
 
   // A float weight with `size` elements for each group, or for all of them.
   Weight weight(std::string_view name, const Batch& batch, int64_t size) const;
   Weight weight(std::string_view name, const Batch& batch, int64_t size, Dtype dtype) const;
   // The float32 gradient of a weight for each group, or null if it is not wanted. Spare copies
-  // are zeroed, since the caller adds them all up; with `zeroed`, so is the first.
-  Weight gradient(std::string_view name, const Batch& batch, int64_t size,
-                  bool zeroed = false) const;
+  // are zeroed, since the caller adds them all up.
+  Weight gradient(std::string_view name, const Batch& batch, int64_t size) const;
 
  private:
   void add_name(std::string_view& names, xla::ffi::AnyBuffer buffer);
 
   cudaStream_t stream_;
   xla::ffi::Dictionary attributes_;
-  std::vector<Buffer> buffers_;
+  std::vector<Buffer> buffers_;  // the operands, then the results
+  size_t operand_count_;
   int64_t group_dims_, batch_dims_;
 };
 

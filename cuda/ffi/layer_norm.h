@@ -1,10 +1,18 @@
 // Reads the buffers that the LayerNorm ops have in common.
 #pragma once
 
+#include <cmath>
+
 #include "common/layer_norm.h"
 #include "ffi/call.h"
 
 namespace jaxops {
+
+inline float read_eps(const Call& call) {
+  const float eps = call.attribute<float>("eps");
+  require(std::isfinite(eps) && eps >= 0, "eps must be finite and at least 0, but is ", eps);
+  return eps;
+}
 
 inline LayerNorm read_layer_norm(const Call& call, Batch rows) {
   const int64_t width = call["gamma"].dim(-1);
@@ -12,7 +20,7 @@ inline LayerNorm read_layer_norm(const Call& call, Batch rows) {
           .width = width,
           .gamma = call.weight("gamma", rows, width),
           .beta = call.weight("beta", rows, width),
-          .eps = call.attribute<float>("eps")};
+          .eps = read_eps(call)};
 }
 
 inline LayerNormGradients read_gradients(const Call& call, const LayerNorm& norm,
@@ -23,7 +31,7 @@ inline LayerNormGradients read_gradients(const Call& call, const LayerNorm& norm
           .d_gamma = call.gradient("d_gamma", norm.rows, norm.width),
           .d_beta = call.gradient("d_beta", norm.rows, norm.width),
           .d_bias = call.gradient("d_bias", norm.rows, norm.width),
-          .partial_sums = scratch.array(partial_size, Dtype::kFloat32).as<float>(),
+          .partial_sums = scratch.exactly(partial_size, Dtype::kFloat32).as<float>(),
           .partial_rows = scratch.dim(-3)};
 }
 

@@ -21,7 +21,7 @@ std::unique_ptr<ffi::Ffi> bind(const char* name, Handler handler) {
       return ffi::Error::Internal(std::string(name) + ": " + error.what());
     }
   };
-  // No handler allocates or waits, so CUDA graphs can capture them all.
+  // No handler waits, nor allocates for buffers as XLA aligns them, so CUDA graphs can capture all.
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<cudaStream_t>>()
       .RemainingArgs()

@@ -7,9 +7,9 @@ namespace {
 
 Residual read_residual(const Call& call, const LayerNorm& norm) {
   const int64_t size = norm.rows.size() * norm.width;
-  const Array x = call["x"].floats(size);
+  const Array x = call["x"].with_own_dims(1).floats(size);
   return {.x = x,
-          .skip = call["skip"].array(size, x.dtype),
+          .skip = call["skip"].exactly(size, x.dtype),
           .bias = call.has("bias") ? call.weight("bias", norm.rows, norm.width) : Weight{},
           .sum = call.optional("sum", size, x.dtype),
           .d_sum = call.optional("d_sum", size, x.dtype),

@@ -1,3 +1,4 @@
+#include "ffi/layer_norm.h"
 #include "ffi/registry.h"
 #include "skip_layer_norm_interleaved/kernels.h"
 
@@ -6,15 +7,15 @@ namespace {
 
 void handle_forward(const Call& call) {
   // Tokens are the last batch dim, so x has the dims [..., tokens, planes, 32].
-  const Buffer& x = call["x"];
+  const Buffer& x = call["x"].with_own_dims(2);
   const Batch batch = call.batch(x, /*skipped=*/1);
   const int64_t tokens = x.dim(-3), planes = x.dim(-2), width = planes * kPlane;
   const int64_t size = batch.size() * tokens * width;
   const auto bytes = [&](const char* name) {
-    return call[name].array(size, Dtype::kInt8).as<int8_t>();
+    return call[name].exactly(size, Dtype::kInt8).as<int8_t>();
   };
   const auto scale = [&](const char* name) { return call.weight(name, batch, 1, Dtype::kFloat32); };
-  const bool is_mtron = call.has("preln");
+  const bool is_mtron = call.has("preln") || call.has("q_skip_scale");
   forward({.batch = batch,
            .planes = int(planes),
            .tokens = tokens,
@@ -28,7 +29,7 @@ void handle_forward(const Call& call) {
            .dq_scale_skip = scale("dq_scale_skip"),
            .q_scale = scale("q_scale"),
            .q_skip_scale = is_mtron ? scale("q_skip_scale") : Weight{},
-           .eps = call.attribute<float>("eps")},
+           .eps = read_eps(call)},
           call.stream());
 }
 
