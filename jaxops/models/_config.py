@@ -14,6 +14,7 @@ _MAX_WIDTH = 2**16
 _MAX_COUNT = 2**10
 _MAX_VOCABULARY = 2**24
 _MAX_POSITION = 2**20
+_MAX_PARAMETERS = 2**34
 
 # Ignoring one of these would give wrong answers.
 _UNSUPPORTED = ("talking_head", "quantization_config")
@@ -99,6 +100,7 @@ class DebertaConfig:
         self._check_heads()
         self._check_buckets()
         self._check_convolution()
+        self._check_size()
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json, which transformers reads too."""
@@ -202,6 +204,30 @@ class DebertaConfig:
                 f"but got {self.hidden_size} and {self.conv_groups}."
             )
 
+    def _check_size(self) -> None:
+        """Sizes that each pass may still multiply to more than a machine holds."""
+        hidden, embedding = self.hidden_size, self.embedding_width
+        attention = self.num_attention_heads * self.head_dim
+        projections = 4 + (0 if self.share_att_key else len(self.position_terms))
+        layer = hidden * (projections * attention + 2 * self.intermediate_size)
+        positions = self.position_biased_input * self.max_position_embeddings * embedding
+        positions += self.relative_attention * 2 * self.span * hidden
+        convolution = self.has_convolution * self.conv_kernel_size * hidden**2 // self.conv_groups
+        parameters = {
+            "vocab_size": self.vocab_size * embedding,
+            "type_vocab_size": self.type_vocab_size * embedding,
+            "max_position_embeddings, max_relative_positions and position_buckets": positions,
+            "num_hidden_layers and intermediate_size": self.num_hidden_layers * layer,
+            "conv_kernel_size": convolution,
+            "num_labels": (self.num_labels + hidden) * hidden,
+        }
+        if (total := sum(parameters.values())) > _MAX_PARAMETERS:
+            raise ValueError(
+                f"DebertaConfig: a model may have at most {_MAX_PARAMETERS:,} parameters, but this "
+                f"one would have about {total:,}. Check hidden_size, embedding_size, "
+                f"{max(parameters, key=parameters.__getitem__)}."
+            )
+
 
 _CHECKED_FIELDS = [field for field in dataclasses.fields(DebertaConfig) if field.metadata]
 
@@ -223,7 +249,7 @@ def _as_json(name: str, value: Any) -> Any:
     """The value as it would come back from a file, so that `{0: "a"}` equals `{"0": "a"}`."""
     try:
         return json.loads(json.dumps(value))
-    except TypeError as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"DebertaConfig: {name} must be a JSON value. {error}.") from error
 
 

@@ -1,11 +1,14 @@
 """What DebertaConfig accepts, refuses and gives back."""
 
 import dataclasses
+import functools
 import json
 import runpy
 import sys
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 
 import jaxops.models
 from jaxops.models import DebertaConfig
@@ -74,6 +77,21 @@ def test_defaults_are_those_of_transformers(model_type):
         ({"num_attention_heads": 512, "attention_head_size": 512}, r"but got 512 \* 512"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers .* but got 1000000000"),
         ({"vocab_size": 10**12}, "vocab_size must be"),
+        ({"vocab_size": 2**24}, "at most 17,179,869,184 parameters.*Check .*vocab_size"),
+        ({"type_vocab_size": 2**24}, "at most .* parameters.*type_vocab_size"),
+        ({"hidden_size": 49152}, "at most .* parameters.*hidden_size"),
+        ({"num_hidden_layers": 1024}, "at most .* parameters.*num_hidden_layers"),
+        ({"intermediate_size": 2**18}, "at most .* parameters.*intermediate_size"),
+        (
+            {"hidden_size": 4800, "conv_kernel_size": 1023},
+            "at most .* parameters.*conv_kernel_size",
+        ),
+        (
+            {"hidden_size": 9600, "num_hidden_layers": 1, "relative_attention": True}
+            | {"max_relative_positions": 2**20},
+            "at most .* parameters.*max_relative_positions",
+        ),
+        ({"notes": functools.reduce(lambda x, _: [x], range(10**5), [])}, "notes must be a JSON"),
         ({"position_buckets": 2**20 + 1}, "position_buckets must be"),
         ({"hidden_dropout_prob": 1.0}, "hidden_dropout_prob .* below 1"),
         ({"layer_norm_eps": float("nan")}, "layer_norm_eps must be"),
@@ -95,6 +113,36 @@ def test_defaults_are_those_of_transformers(model_type):
 def test_bad_fields_are_refused_by_name(fields, message):
     with pytest.raises(ValueError, match=message):
         DebertaConfig(**fields)
+
+
+def test_ten_times_the_largest_published_model_is_accepted():
+    xxlarge = {"conv_kernel_size": 3, "relative_attention": True, "position_buckets": 256}
+    assert DebertaConfig(**xxlarge, num_hidden_layers=480).num_hidden_layers == 480
+
+
+JSON_VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.integers(0, 40).map(lambda power: 2**power)
+    | st.floats(allow_nan=False)
+    | st.sampled_from(["", "0", "gelu", "c2p", "deberta"]),
+    lambda values: st.lists(values) | st.dictionaries(st.sampled_from(["0", "1", "a"]), values),
+    max_leaves=3,
+)
+FIELDS = [field.name for field in dataclasses.fields(DebertaConfig) if field.metadata]
+
+
+@hypothesis.seed(0)
+@hypothesis.settings(max_examples=300, database=None, deadline=None)
+@hypothesis.given(st.sampled_from([*FIELDS, "num_labels", "id2label", "label2id"]), JSON_VALUES)
+def test_any_value_is_refused_by_name_or_survives_saving(name, value):
+    try:
+        config = DebertaConfig(**{name: value})
+    except ValueError as error:
+        assert name in str(error)
+    else:
+        assert DebertaConfig(**json.loads(json.dumps(config.to_dict()))) == config
 
 
 def test_import_without_flax_names_the_extra(monkeypatch):
