@@ -1,9 +1,19 @@
 #!/usr/bin/env bash
-# On a GPU, runs the tests that reach every kernel's edges under compute-sanitizer.
-# Run scripts/test.sh first, which sets up .venv-test.
+# On a GPU, runs the tests that reach every kernel's edges under memcheck, racecheck and initcheck.
+# Run scripts/test.sh first, which sets up .venv-test, or name another interpreter in PYTHON.
+# Arguments go to pytest, with paths under tests/. TOOLS="memcheck" runs fewer tools.
 set -euo pipefail
 cd "$(dirname "$0")/../tests"
-for tool in memcheck racecheck; do
-  compute-sanitizer --tool "$tool" --kernel-name kns=jaxops --error-exitcode 1 \
-    ../.venv-test/bin/pytest --quiet -m sanitize -k cuda
+# Inside XLA's pool, a stray access would land in memory that is allocated and written.
+export XLA_PYTHON_CLIENT_ALLOCATOR=platform
+
+status=0
+for tool in ${TOOLS:-memcheck racecheck initcheck}; do
+  only_ours=(--kernel-name kns=jaxops)
+  # initcheck must see XLA's kernels too, or it takes what they wrote for unwritten.
+  if [ "$tool" = initcheck ]; then only_ours=(); fi
+  echo "$tool"
+  compute-sanitizer --tool "$tool" "${only_ours[@]}" --error-exitcode 1 \
+    "${PYTHON:-../.venv-test/bin/python}" -m pytest --quiet -m sanitize -k cuda "$@" || status=1
 done
+exit $status

@@ -1,5 +1,6 @@
 """One suite for both implementations: a test that takes `implementation` runs on each."""
 
+import collections
 import functools
 import os
 
@@ -13,6 +14,21 @@ import jaxops
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases", type=int, default=32, help="valid calls to draw for each implementation"
+    )
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    paths = collections.Counter(
+        path for report in reports for key, path in report.user_properties if key == "drawn case"
+    )
+    for path, count in sorted(paths.items()):
+        terminalreporter.write_line(f"{count} drawn cases matched their oracles on {path}")
 
 
 @pytest.fixture(params=["xla", "cuda"])
