@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
@@ -19,6 +20,9 @@ from huggingface_hub.errors import EntryNotFoundError
 _CONFIG, _SAFETENSORS, _PICKLE = "config.json", "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
 _WEIGHT_FILES = (_SAFETENSORS, _SAFETENSORS + _INDEX, _PICKLE, _PICKLE + _INDEX)
+_LARGEST_HEADER = 10**8  # The limit of the safetensors format.
+# safetensors gives NumPy every float dtype but these.
+_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
 
 Readers = dict[str, Callable[[], Any]]
 
@@ -139,8 +143,39 @@ def _open_safetensors(file: Path) -> Readers:
     try:
         archive = safetensors.safe_open(file, framework="numpy")
     except safetensors.SafetensorError as error:
+        if name := _first_cut_tensor(file):
+            raise ValueError(
+                f"{file} is truncated, from its tensor {name!r} on. Download or copy it again."
+            ) from error
         raise ValueError(f"{file} is truncated or damaged: {error}") from error
-    return {name: partial(archive.get_tensor, name) for name in archive.offset_keys()}
+
+    def read(name: str) -> np.ndarray:
+        stored = archive.get_slice(name)
+        if stored.get_dtype() not in _FLOAT8:
+            return archive.get_tensor(name)
+        start, stop = _byte_ranges(file)[name]
+        flat = np.fromfile(file, _FLOAT8[stored.get_dtype()], stop - start, offset=start)
+        return flat.reshape(stored.get_shape())
+
+    return {name: partial(read, name) for name in archive.offset_keys()}
+
+
+def _byte_ranges(file: Path) -> dict[str, tuple[int, int]]:
+    """Where each tensor of a safetensors file starts and stops, according to its header."""
+    with file.open("rb") as stream:
+        size = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(min(size, _LARGEST_HEADER)))
+    offsets = {name: header[name]["data_offsets"] for name in header if name != "__metadata__"}
+    return {name: (8 + size + start, 8 + size + stop) for name, (start, stop) in offsets.items()}
+
+
+def _first_cut_tensor(file: Path) -> str | None:
+    try:
+        ranges, size = _byte_ranges(file), file.stat().st_size
+    except (ValueError, LookupError, TypeError):  # The header itself is cut or damaged.
+        return None
+    cut = (name for name, (_, stop) in ranges.items() if stop > size)
+    return min(cut, key=ranges.__getitem__, default=None)
 
 
 def _open_pickle(file: Path) -> Readers:

@@ -100,6 +100,16 @@ def test_stored_dtypes(model, folder, dtype):
     assert {tensor.dtype.name for tensor in take_tensors(folder).values()} == {"bfloat16"}
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_as_pytorch_stores_it(folder, dtype):
+    torch, saver = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    narrow = getattr(torch, dtype)
+    tensors = {name: torch.as_tensor(t).to(narrow) for name, t in take_tensors(folder).items()}
+    saver.save_file(tensors, folder / "model.safetensors")
+    kernel = load(folder).deberta.encoder.layer[0].output.dense.kernel[...]
+    np.testing.assert_array_equal(kernel, tensors[DENSE].float().numpy().T)
+
+
 def test_a_config_with_a_bom_and_crlf_in_a_subfolder(model, folder):
     file = folder / "config.json"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
@@ -185,6 +195,25 @@ def test_a_truncated_or_missing_file_is_named(folder, form, name):
         load(folder)
     file.unlink()
     with pytest.raises(FileNotFoundError, match=name):
+        load(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_a_truncated_file_names_the_tensor_that_is_cut(folder, kept):
+    file = folder / "model.safetensors"
+    whole = file.read_bytes()
+    start = whole.index(safetensors.numpy.load_file(file)[DENSE].tobytes())
+    file.write_bytes(whole[: start + kept])
+    with pytest.raises(ValueError, match=f"safetensors is truncated, from its tensor '{DENSE}' on"):
+        load(folder)
+
+
+@pytest.mark.parametrize("header", [b"", b"[1]", b'{"a": {}}', b"{}", b"\xff"])
+@pytest.mark.parametrize("missing", [0, 2**60])
+def test_a_file_with_a_bad_header_is_named(folder, header, missing):
+    size = (len(header) + missing).to_bytes(8, "little")
+    (folder / "model.safetensors").write_bytes(size + header + b"data")
+    with pytest.raises(ValueError, match="safetensors is truncated or damaged"):
         load(folder)
 
 
