@@ -66,14 +66,14 @@ class Embeddings(nnx.Module):
 
     def _default_positions(self, length: int, mask: jax.Array | None) -> jax.Array:
         limit = self.settings.config.max_position_embeddings
-        if length > limit:
-            raise ValueError(
-                f"This model has absolute positions for {limit} tokens (max_position_embeddings), "
-                f"but got rows of {length}. Truncate them, or pass position_ids."
-            )
         if mask is None:
+            _check_text_length(length, limit)
             return jnp.arange(length)[None]
-        return absolute_positions(whole_rows(self.settings.sequence_axis, mask))
+        positions = absolute_positions(whole_rows(self.settings.sequence_axis, mask), limit)
+        # A traced mask cannot be checked. There a position past the table gives NaN.
+        if length > limit and not isinstance(positions, jax.core.Tracer):
+            _check_text_length(int(positions.max(initial=0)) + 1, limit)
+        return positions
 
     def _in_one_kernel(
         self,
@@ -118,6 +118,14 @@ class Embeddings(nnx.Module):
             total = project(self.embed_proj, total.astype(self.settings.dtype))
         hidden = self.LayerNorm(total)
         return hidden if mask is None else _zero_padding(hidden, mask)
+
+
+def _check_text_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise ValueError(
+            f"This model has absolute positions for {limit} tokens (max_position_embeddings), "
+            f"but got a text of {length}. Truncate it, or pass position_ids."
+        )
 
 
 def _look_up(embed: nnx.Embed, ids: jax.Array) -> jax.Array:

@@ -43,7 +43,8 @@ class DebertaModel(Pretrained):
         Args:
             input_ids: integers `[B, S]`. One outside the vocabulary makes its row NaN.
             attention_mask: bool or integer `[B, S]`. 0 is padding, whose results mean nothing.
-                1, 2, ... pack texts into a row, and each gives what it gives alone.
+                1, 2, ... pack texts into a row, and each gives what it gives alone. A text that
+                outruns the model's absolute positions is an error, or NaN if the mask is traced.
             token_type_ids: integers `[B, S]`, by default 0. Ignored without a type vocabulary.
             inputs_embeds: word vectors `[B, S, E]`, in place of `input_ids`.
             position_ids: integers `[B, S]`, `[1, S]` or `[S]`. Ignored without absolute positions.

@@ -23,13 +23,19 @@ def read_mask(subject: str, mask: ArrayLike | None, shape: tuple[int, ...]) -> j
     return mask if mask.dtype == bool else mask.astype(jnp.int32)
 
 
-def absolute_positions(mask: jax.Array) -> jax.Array:
-    """Counts from each text's first token in a packed row, and as transformers does in others."""
-    mask = mask.astype(jnp.int32)
+# Jitted, so that the comparison of all pairs of tokens is never held in memory.
+@jax.jit(static_argnums=1)
+def absolute_positions(mask: jax.Array, table_size: int) -> jax.Array:
+    """Counts from each text's first token, and gives padding 0.
+
+    A row that transformers could run, with one text and within the table, counts from its first
+    column as it does there.
+    """
+    mask, length = mask.astype(jnp.int32), mask.shape[1]
     real = mask != 0
-    is_packed = (real & (mask != mask.max(1, keepdims=True))).any(1, keepdims=True)
+    restarts = (real & (mask != 1)).any(1, keepdims=True) | (length > table_size)
     first_token = (mask[:, :, None] == mask[:, None, :]).argmax(2)
-    return jnp.arange(mask.shape[1])[None] - jnp.where(is_packed, first_token, 0)
+    return jnp.where(real, jnp.arange(length)[None] - jnp.where(restarts, first_token, 0), 0)
 
 
 def first_tokens(mask: jax.Array, count: int | None) -> tuple[jax.Array, jax.Array]:

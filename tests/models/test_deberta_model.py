@@ -41,6 +41,30 @@ def test_packed_texts_give_what_they_give_alone(implementation, embedding_size):
     assert_trees_close(hidden, alone.hidden_states[-1], tolerance)
 
 
+@pytest.mark.parametrize("embedding_size", [16, 32])
+def test_a_row_may_be_longer_than_the_absolute_positions(implementation, embedding_size):
+    dtype, tolerance = ("float16", 2e-2) if implementation == "cuda" else ("float32", 1e-5)
+    sizes = {"max_position_embeddings": 6, "embedding_size": embedding_size}
+    model = ours("Model", EXTRAS | sizes | {"num_attention_heads": 1}, implementation, dtype=dtype)
+    mask = np.array([[1] * 6 + [2] * 6 + [0] * 3 + [3] * 6, [0] * 8 + [1] * 6 + [0] * 7])
+    packed = run(model, IDS, mask).last_hidden_state[mask != 0]
+    alone = run(model, IDS[mask != 0].reshape(4, 6)).last_hidden_state
+    assert_trees_close(packed.reshape(alone.shape), alone, tolerance)
+
+
+@pytest.mark.parametrize("embedding_size", [16, 32])
+def test_a_text_past_the_absolute_positions_is_an_error_or_nan(implementation, embedding_size):
+    sizes = {"max_position_embeddings": 6, "embedding_size": embedding_size}
+    fields = EXTRAS | sizes | {"num_attention_heads": 1}
+    model = ours(CLASSIFIER, fields, implementation, dtype="float16")
+    mask = np.array([[1] * 6 + [2] * 7 + [0] * 8, [1] * 6 + [2] * 6 + [0] * 9])
+    with pytest.raises(ValueError, match=r"positions for 6 tokens .* a text of 7"):
+        model(IDS, mask)
+    logits = run(model, IDS, mask, max_texts=2).logits
+    assert np.isnan(logits[0, 1]).all()
+    assert np.isfinite(logits[1]).all()
+
+
 def test_a_classifier_pools_the_first_real_token():
     mask = np.array([[1] * 9 + [0] * 12, [0] * 12 + [1] * 9, [0] * 3 + [1] * 9 + [2] * 9])
     ids = np.stack([np.roll(IDS[0], shift) for shift in (0, 12, 3)])
