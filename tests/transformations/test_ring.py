@@ -98,6 +98,28 @@ def test_forward_mode_over_a_gradient():
     assert_close(found, (exact_gradient(1e-5) - exact_gradient(-1e-5)) / 2e-5)
 
 
+def test_a_tangent_takes_two_vjps_instead_of_jvp():
+    arguments = jax.device_put(flash_disentangled_attention((1, 8, 8, 1, 32), "float32"))
+    q, ring = arguments.pop("q"), on_mesh(mesh_of(sequence=2))
+    direction = np.random.default_rng(3).standard_normal(q.shape, np.float32)
+
+    def attend(q):
+        return ring(q, **arguments)
+
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jit(lambda q: jax.jvp(attend, (q,), (jnp.asarray(direction),)))(q)
+
+    @jax.jit
+    def tangent(q):
+        out, pull_back = jax.vjp(attend, q)
+        return jax.vjp(pull_back, out)[1]((jnp.asarray(direction),))[0]
+
+    def exact(step):
+        return Attention(np.asarray(q) + step * direction.astype(np.float64), **arguments).out
+
+    assert_close(tangent(q), (exact(1e-5) - exact(-1e-5)) / 2e-5)
+
+
 def test_an_unbound_axis_is_named():
     arguments = Problem.random(SHAPE).arguments
     with pytest.raises(ValueError, match=r"axis_name must name an axis .* got 'sequence'"):
