@@ -42,7 +42,7 @@ def load(name: str, labels: set[str]) -> Classifier:
     # Parameters stay in float32, since small updates vanish in bfloat16.
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     model = Classifier.from_pretrained(name, dtype=dtype)
-    if labels <= set(model.config.id2label.values()):
+    if labels <= set(model.config.label2id):
         return model
     if len(labels) < 2:
         raise SystemExit(f"A new classifier needs two labels or more, but got only {labels}.")
@@ -144,7 +144,7 @@ def main() -> None:
         inputs = pad(*encode(arguments.model, pairs))
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {arguments.model}: {error}") from error
-    label2id = {label: index for index, label in model.config.id2label.items()}
+    label2id = model.config.label2id
 
     print(f"{len(pairs)} pairs, labels: {', '.join(label2id)}, devices: {jax.device_count()}")
     train(

@@ -56,6 +56,16 @@ def read_array(subject: str, value: Any) -> Any:
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
+def check_implementation(subject: str, value: Any) -> None:
+    if value not in (None, "cuda", "xla"):
+        raise ValueError(f'{subject} must be None, "cuda" or "xla", but got {value!r}.')
+
+
+def is_count(value: Any) -> bool:
+    """Whether this is a Python or NumPy integer of at least 1."""
+    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
+
+
 def narrow(tensor: Tensor, array: jax.Array) -> jax.Array:
     """Brings ids, masks and weakly typed scalars to the one dtype that kernels read them in."""
     accepted = [dtype.text for dtype in tensor.dtypes]

@@ -59,7 +59,8 @@ def tangent_transpose(
     by_kernel = tuple(slot for slot in wanted if slot.tensor in call.spec.backward.gradients)
     others = tuple(slot for slot in wanted if slot not in by_kernel)
     gradients = _bind(backward, call, operands, by_kernel)
-    gradients |= _bind(backward, dataclasses.replace(call, implementation="xla"), operands, others)
+    portable = dataclasses.replace(call.options, implementation="xla")
+    gradients |= _bind(backward, dataclasses.replace(call, options=portable), operands, others)
     # A weight that all groups share gets the sum of their gradients.
     for slot, gradient in gradients.items():
         if shared_dims := gradient.ndim - given[slot].aval.ndim:

@@ -49,14 +49,19 @@ class Slot(NamedTuple):
 class Options:
     """An op's checked arguments that are not arrays, in a form that `jit` takes as static."""
 
-    attributes: tuple[tuple[str, Any], ...]
+    # The attributes as pairs, since a dict is not hashable.
+    pairs: tuple[tuple[str, Any], ...]
     implementation: Implementation
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return dict(self.pairs)
+
     def __getitem__(self, name: str) -> Any:
-        return dict(self.attributes)[name]
+        return self.attributes[name]
 
     def updated(self, **attributes: Any) -> "Options":
-        return Options(tuple((dict(self.attributes) | attributes).items()), self.implementation)
+        return Options(tuple((self.attributes | attributes).items()), self.implementation)
 
 
 @dataclass(frozen=True)
@@ -64,8 +69,7 @@ class Call:
     spec: Spec
     operands: tuple[Slot, ...]
     results: tuple[Slot, ...]
-    attributes: tuple[tuple[str, Any], ...]
-    implementation: Implementation
+    options: Options
     group_dims: int = 0
     row_dims: int = 0
 
@@ -88,8 +92,8 @@ class Call:
 
     def __repr__(self) -> str:
         settings = {
-            **dict(self.attributes),
-            "implementation": self.implementation,
+            **self.options.attributes,
+            "implementation": self.options.implementation,
             "group_dims": self.group_dims,
             "row_dims": self.row_dims,
         }

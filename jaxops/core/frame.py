@@ -24,7 +24,7 @@ class Frame:
     def __init__(self, call: Call, types: Sequence[ShapedArray]):
         self.call = call
         self.types = dict(zip(call.operands, types, strict=True))
-        self.scope = Scope(call.spec, map(self._argument, call.inputs), dict(call.attributes))
+        self.scope = Scope(call.spec, map(self._argument, call.inputs), call.options.attributes)
         self._data = next(t for slot, t in self.types.items() if not call.is_weight(slot))
         self.batch_shape = list(self._data.shape[: call.group_dims + call.row_dims])
         self._spec_labels: dict[str, range] = {}

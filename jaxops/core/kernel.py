@@ -49,7 +49,7 @@ def kernel_function(
     ]
     attributes = {
         name: np.float32(value) if isinstance(value, float) else value
-        for name, value in call.attributes
+        for name, value in call.options.attributes.items()
         if isinstance(value, int | float)
     } | {"group_dims": call.group_dims, "row_dims": call.row_dims}
 

@@ -73,17 +73,13 @@ class Op:
         self, *, implementation: Implementation, **given: Any
     ) -> tuple[Options, dict[str, Any]]:
         """Checks each argument by itself, and parts the options from the inputs that were given."""
-        if implementation not in (None, "cuda", "xla"):
-            raise ValueError(
-                f'{self.spec.name}: implementation must be None, "cuda" or "xla", '
-                f"but got {implementation!r}."
-            )
+        arguments.check_implementation(f"{self.spec.name}: implementation", implementation)
         attributes = tuple(arguments.read_attributes(self.spec, given).items())
         return Options(attributes, implementation), arguments.read_inputs(self.spec, given)
 
     def apply(self, options: Options, inputs: Mapping[str, Any]) -> dict[str, jax.Array]:
         operands = self._operands(inputs)
-        return self._jitted(self._call(options, operands), *operands.values())
+        return self._jitted(Call(self.spec, tuple(operands), (), options), *operands.values())
 
     def gradients(
         self,
@@ -102,7 +98,7 @@ class Op:
         wrt = [slot for slot in operands if slot.tensor in kernel.gradients]
         operands |= {Slot(name): outputs[name] for name in kernel.saves}
         operands |= {Slot(name).d: x for name, x in cotangents.items()}
-        call = self._call(options, operands, tuple(slot.d for slot in wrt))
+        call = Call(self.spec, tuple(operands), tuple(slot.d for slot in wrt), options)
         return nest(wrt, bind_aligned(self._backward, call, list(operands.values())))
 
     def public(self, function: Callable[_Parameters, _Result]) -> PublicOp[_Parameters, _Result]:
@@ -113,21 +109,16 @@ class Op:
     def _operands(self, inputs: Mapping[str, Any]) -> dict[Slot, Any]:
         return flatten({name: inputs[name] for name in self.spec.inputs if name in inputs})
 
-    def _call(
-        self, options: Options, operands: Mapping[Slot, Any], results: tuple[Slot, ...] = ()
-    ) -> Call:
-        return Call(self.spec, tuple(operands), results, options.attributes, options.implementation)
-
     def _bind(self, call: Call, given: tuple[jax.Array, ...]) -> dict[str, jax.Array]:
         inputs = {
             slot: arguments.narrow(call.tensor(slot), x)
             for slot, x in zip(call.operands, given, strict=True)
         }
         types = (Argument(s.tensor, s.part, x.shape, x.dtype.name) for s, x in inputs.items())
-        scope = Scope(self.spec, types, dict(call.attributes))
+        scope = Scope(self.spec, types, call.options.attributes)
         names = [name for name, output in self.spec.outputs.items() if output.when(scope)]
         call = dataclasses.replace(call, results=tuple(map(Slot, names)))
-        if call.implementation == "cuda":
+        if call.options.implementation == "cuda":
             frame = Frame(call, [jax.typeof(x) for x in inputs.values()])
             if error := backend.obstacle(frame):
                 raise backend.refusal(self.spec.name, error)
@@ -142,7 +133,7 @@ class Op:
         lower_portable = mlir.lower_fun(partial(evaluate, rule))
 
         def lower_elsewhere(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
-            if call.implementation == "cuda":
+            if call.options.implementation == "cuda":
                 platforms = ", ".join(ctx.platforms or ctx.module_context.platforms)
                 raise RuntimeError(
                     f'{self.spec.name}: implementation="cuda" needs an NVIDIA GPU, but this is '
@@ -153,12 +144,13 @@ class Op:
 
         def lower_for_cuda(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
             frame = Frame(call, cast(Any, ctx.avals_in))
+            implementation = call.options.implementation
             # With an empty operand there is nothing to launch: results are empty or constant.
-            if call.implementation == "xla" or any(0 in t.shape for t in frame.types.values()):
+            if implementation == "xla" or any(0 in t.shape for t in frame.types.values()):
                 return lower_portable(ctx, *values, call=call)
             devices = automatic_devices(ctx)
             if error := backend.obstacle(frame, devices):
-                if call.implementation == "cuda":
+                if implementation == "cuda":
                     raise backend.refusal(self.spec.name, error)
                 backend.warn_once(self.spec.name, str(error))
                 return lower_portable(ctx, *values, call=call)

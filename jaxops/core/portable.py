@@ -54,7 +54,7 @@ class Portable:
         call = frame.call
 
         def one_row(*inputs: jax.Array) -> list[jax.Array]:
-            named = self.definition(**nest(call.inputs, inputs), **dict(call.attributes))
+            named = self.definition(**nest(call.inputs, inputs), **call.options.attributes)
             return [named[s.tensor].astype(frame.result_type(s).dtype) for s in outputs]
 
         in_axes = [None if call.is_weight(slot) else 0 for slot in call.inputs]
@@ -65,7 +65,7 @@ def _by_hand(gradients: Gradients, frame: Frame, operands: Arrays) -> list[jax.A
     call = frame.call
 
     def one_row(*arrays: jax.Array) -> list[jax.Array]:
-        named = flatten(gradients(**nest(operands, arrays), **dict(call.attributes)))
+        named = flatten(gradients(**nest(operands, arrays), **call.options.attributes))
         return [named[slot.primal] for slot in call.results]
 
     in_axes = [None if call.is_weight(slot) else 0 for slot in operands]

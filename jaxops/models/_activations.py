@@ -6,6 +6,8 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
+from jaxops.ops._numerics import widen
+
 _erf_gelu = partial(jax.nn.gelu, approximate=False)
 _tanh_gelu = partial(jax.nn.gelu, approximate=True)
 
@@ -27,5 +29,4 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 def activate(name: str, x: jax.Array) -> jax.Array:
     """Applies an activation in at least float32, and rounds once."""
-    wide = jnp.float32 if x.dtype.itemsize < 4 else x.dtype
-    return ACTIVATIONS[name](x.astype(wide)).astype(x.dtype)
+    return ACTIVATIONS[name](widen(x)).astype(x.dtype)

@@ -1,6 +1,5 @@
 """The encoder under each of its four task heads."""
 
-import numbers
 from functools import partial
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
+from jaxops.core.arguments import is_count
 from jaxops.models._activations import activate
 from jaxops.models._config import override
 from jaxops.models._dropout import DropoutMode
@@ -71,7 +71,7 @@ class DebertaForSequenceClassification(_WithHead):
         With `max_texts=N` they are `[B, N, labels]`, for the texts that the mask numbers 1 to N,
         and 0 for those that a row lacks. The other arguments are those of `DebertaModel`.
         """
-        if max_texts is not None and (not isinstance(max_texts, numbers.Integral) or max_texts < 1):
+        if max_texts is not None and not is_count(max_texts):
             raise ValueError(
                 f"max_texts must be a static integer of at least 1, but got {max_texts!r}."
             )

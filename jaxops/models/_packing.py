@@ -1,14 +1,13 @@
 """Several texts to a row, so that little of a batch is padding."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxops.models._token_lists import TokenLists, ranges
-
-IdLists = Iterable[Sequence[int] | np.ndarray]
+from jaxops.core.arguments import is_count
+from jaxops.models._token_lists import IdLists, TokenLists, ranges
 
 
 class Packed(NamedTuple):
@@ -100,18 +99,10 @@ class Layout:
             rows = self.rows[texts] % row_count
             yield texts, Layout(rows, self.starts[texts], self.lengths[texts], self.ranks[texts])
 
-    def cells(self, row_length: int) -> np.ndarray:
-        """Where each token of each text lies in the flattened rows."""
-        return ranges(self.rows * row_length + self.starts, self.lengths)
-
     def fill(self, shape: tuple[int, int], tokens: np.ndarray) -> np.ndarray:
         filled = np.zeros(shape, np.int32)
-        filled.reshape(-1)[self.cells(shape[1])] = tokens
+        filled.reshape(-1)[ranges(self.rows * shape[1] + self.starts, self.lengths)] = tokens
         return filled
 
     def mask(self, shape: tuple[int, int]) -> np.ndarray:
         return self.fill(shape, np.repeat(self.ranks.astype(np.int32) + 1, self.lengths))
-
-
-def is_count(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0

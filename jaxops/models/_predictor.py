@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
+from jaxops.core.arguments import is_count
 from jaxops.models._config import DebertaConfig
 from jaxops.models._heads import (
     DebertaForMaskedLM,
@@ -19,8 +20,8 @@ from jaxops.models._heads import (
     DebertaForTokenClassification,
 )
 from jaxops.models._model import DebertaModel
-from jaxops.models._packing import IdLists, Layout, is_count
-from jaxops.models._token_lists import TokenLists
+from jaxops.models._packing import Layout
+from jaxops.models._token_lists import IdLists, TokenLists
 
 T = TypeVar("T")
 Model = (

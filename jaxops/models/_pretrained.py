@@ -1,7 +1,6 @@
 """What all five models can do besides being called: load, save, resize and freeze."""
 
 import dataclasses
-import numbers
 import os
 from collections.abc import Collection, Mapping
 from functools import partial
@@ -14,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
 from jaxops.models import _files
 from jaxops.models._checkpoint import Checkpoint, to_tensors
@@ -165,7 +165,7 @@ class Pretrained(nnx.Module):
 
     def resize_token_embeddings(self, n: int, *, rngs: nnx.Rngs) -> None:
         """Gives the vocabulary `n` tokens, in place. New ones start as in a new model."""
-        if not isinstance(n, numbers.Integral) or n < 1:
+        if not is_count(n):
             raise ValueError(f"resize_token_embeddings: n must be at least 1, but got {n!r}.")
         config = dataclasses.replace(self.config, vocab_size=n)
         added = max(n - self.config.vocab_size, 0)

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
+from jaxops.core.spec import FLOAT_DTYPES
 from jaxops.models._config import DebertaConfig
 
 
@@ -26,12 +28,9 @@ class Settings:
                 "Make one with DebertaConfig(**fields_of_config_json)."
             )
         for name, dtype in (("dtype", self.dtype), ("param_dtype", self.param_dtype)):
-            if dtype.name not in ("float32", "bfloat16", "float16", "float64"):
+            if dtype.name not in FLOAT_DTYPES:
                 raise TypeError(f"{name} must be float32, bfloat16 or float16, but got {dtype}.")
-        if self.implementation not in (None, "cuda", "xla"):
-            raise ValueError(
-                f'implementation must be None, "cuda" or "xla", but got {self.implementation!r}.'
-            )
+        check_implementation("implementation", self.implementation)
 
     @property
     def initializer(self) -> nnx.Initializer:

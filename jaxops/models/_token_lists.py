@@ -3,10 +3,12 @@
 import array
 import dataclasses
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
+
+IdLists = Iterable[Sequence[int] | np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
