@@ -1,0 +1,79 @@
+"""The README and every page in docs/: their Python runs, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import jax.numpy as jnp
+import pytest
+
+import jaxops
+from jaxops.core import backend
+from jaxops.core.op import OPS
+
+ROOT = Path(__file__).resolve().parents[2]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+# Python must not escape its test under another label, or under none.
+LANGUAGES = {"python", "sh", "text", "toml", "yaml", "cpp"}
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def read(page):
+    return page.read_text(encoding="utf-8")
+
+
+def examples(page):
+    """Each block of Python, compiled so that a traceback gives its line in the page."""
+    text = read(page)
+    return [
+        compile("\n" * text.count("\n", 0, block.start(2)) + block[2], page, "exec")
+        for block in FENCE.finditer(text)
+        if block[1] == "python"
+    ]
+
+
+def taken_for_granted(page):
+    """The names that a page uses without defining them."""
+    if page.name != "attention.md":
+        return {}
+    tokens, table = jnp.ones((1, 8, 2, 64), jnp.bfloat16), jnp.ones((16, 2, 64), jnp.bfloat16)
+    arrays = dict.fromkeys("qkv", tokens) | dict.fromkeys(("pos_q", "pos_k"), table)
+    return arrays | {"jaxops": jaxops, "attention_mask": jnp.ones((1, 8), bool)}
+
+
+@each([page for page in PAGES if examples(page)])
+def test_the_examples_run_in_order(page):
+    names = taken_for_granted(page)
+    # One page builds an op again, which must not replace the real one or its handlers.
+    with mock.patch.dict(OPS), mock.patch.object(backend, "register"):
+        for example in examples(page):
+            exec(example, names)
+
+
+@each(PAGES)
+def test_every_block_names_a_known_language(page):
+    assert {language for language, _ in FENCE.findall(read(page))} <= LANGUAGES
+    assert not re.search("```|~~~", FENCE.sub("", read(page)))
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    def anchors(file):
+        headings = re.findall(r"^#+ (.*)", FENCE.sub("", read(file)), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", FENCE.sub("", read(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", read(README), re.MULTILINE)
+    assert {ROOT / path for path in listed} == set(PAGES) - {README}
