@@ -5,14 +5,19 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def slot_matrix(queries: int, keys: int, span: int) -> jax.Array:
-    """DeBERTa v3's slot for each query and key."""
+def slots_by_distance(queries: int, keys: int, span: int) -> np.ndarray:
+    """DeBERTa v3's slot for each distance from `1 - keys` to `queries - 1`."""
     distance = np.arange(1 - keys, queries)
     linear, size = span // 2, np.abs(distance)
     growth = np.log(np.maximum(size, linear) / linear) / np.log((2 * span - 1) / linear)
     logarithmic = np.sign(distance) * (linear + np.ceil(growth * (linear - 1)))
     slots = np.clip(np.where(size <= linear, distance, logarithmic) + span, 0, 2 * span - 1)
-    return jnp.asarray(slots, jnp.int32)[jnp.arange(queries)[:, None] - jnp.arange(keys) + keys - 1]
+    return slots.astype(np.int32)
+
+
+def slot_matrix(queries: int, keys: int, span: int) -> jax.Array:
+    slots = jnp.asarray(slots_by_distance(queries, keys, span))
+    return slots[jnp.arange(queries)[:, None] - jnp.arange(keys) + keys - 1]
 
 
 def scores(c2c: jax.Array, c2p: jax.Array, p2c: jax.Array, factor: float) -> jax.Array:
@@ -40,8 +45,7 @@ def attention_by_shift(
 ) -> jax.Array:
     """Transformer-XL's way: multiply by every distance, then shift each row by one more."""
     length = q.shape[1]
-    slot = slot_matrix(length + 1, length + 1, len(pos_q) // 2)
-    ascending = jnp.concatenate([slot[0, :0:-1], slot[:, 0]])
+    ascending = slots_by_distance(length + 1, length + 1, len(pos_q) // 2)
 
     def term(tokens: jax.Array, by_distance: jax.Array) -> jax.Array:
         products = jnp.einsum("bthd,rhd->bhtr", tokens, by_distance)

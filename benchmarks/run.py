@@ -6,7 +6,7 @@ import re
 
 import jax
 
-SUITES = ("memory_bound", "attention", "long_sequences", "model", "peers", "cpu_model")
+SUITES = ("memory_bound", "attention", "long_sequences", "model", "sweep", "peers", "cpu_model")
 
 
 def main() -> None:
