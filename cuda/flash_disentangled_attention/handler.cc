@@ -1,24 +1,21 @@
 #include <cmath>
 #include <string>
+#include <type_traits>
 
-#include "ffi/registry.h"
+#include "ffi/staging.h"
 #include "flash_disentangled_attention/problem.h"
 
 namespace jaxops::flash {
 namespace {
 
-// Tensor cores are fed 16 bytes at a time.
-template <class Arraylike>
-Arraylike aligned(std::string_view name, Arraylike array) {
-  require(is_aligned(array), name, " must start at a multiple of 16 bytes");
-  return array;
-}
+// A build for other cards leaves the kernels of Hopper out.
+using Wgmma = std::conditional_t<JAXOPS_SM90A, Hopper, Ampere>;
 
 // Scratch holds the queries' part, and then the keys'.
 template <class Item>
 Item* scratch(const Call& call, const char* name, Dtype dtype, int64_t before, int64_t count) {
   const int64_t elements = (before + count) * sizeof(Item) / bytes_of(1, dtype);
-  return aligned(name, call[name].array(elements, dtype)).template as<Item>() + before;
+  return call[name].array(elements, dtype).template as<Item>() + before;
 }
 
 // Batch and head come first among a buffer's dims, so q has the dims [..., B, H, Q, D].
@@ -53,10 +50,10 @@ Side read_side(const Call& call, const Problem& problem, SideIndex index, Dtype 
                            ? call.weight(names.table, entries, table_size(problem), dtype)
                            : Weight{};
   return {
-      .tokens = aligned(names.tokens, call[names.tokens].array(size_of(problem, length), dtype)),
+      .tokens = call[names.tokens].exactly(size_of(problem, length), dtype),
       .length = length,
       .tiles = tiles,
-      .table = aligned(names.table, table),
+      .table = table,
       .offset =
           call.has(names.offset) ? call.weight(names.offset, entries, 1, Dtype::kInt32) : Weight{},
       .mask = call.optional(names.mask, entries.size() * length, Dtype::kInt32).as<int32_t>(),
@@ -80,7 +77,7 @@ bool is_on_hopper() {
 Array read_output(const Call& call, const Problem& problem, const char* name) {
   const Dtype dtype =
       call[name].dtype() == Dtype::kFloat32 ? Dtype::kFloat32 : problem.values.dtype;
-  return aligned(name, call[name].array(size_of(problem, problem.sides[kQueries].length), dtype));
+  return call[name].exactly(size_of(problem, problem.sides[kQueries].length), dtype);
 }
 
 int64_t lse_size(const Problem& problem) {
@@ -108,23 +105,24 @@ Problem read_problem(const Call& call) {
   for (SideIndex side : {kQueries, kKeys})
     problem.sides[side] = read_side(call, problem, side, q.dtype());
   require(problem.blocks >= problem.needed_blocks(), "expanded_tables has too few blocks");
-  problem.values =
-      aligned("v", call["v"].array(size_of(problem, problem.sides[kKeys].length), q.dtype()));
+  problem.values = call["v"].exactly(size_of(problem, problem.sides[kKeys].length), q.dtype());
   problem.scale = call.attribute<float>("scale", 1 / std::sqrt(problem.head_dim * (1. + tables)));
+  require(std::isfinite(problem.scale) && problem.scale > 0, "scale must be finite and above 0");
   problem.seeds = call.optional("seeds", problem.entries.size() * problem.heads * 4, Dtype::kUint32)
                       .as<uint32_t>();
+  require(problem.seeds || rate == 0, "the buffer seeds is missing");
   problem.dropout_threshold = std::ldexp(double{rate}, 32);
   problem.dropout_boost = 1 / (1 - double{rate});
   problem.out = read_output(call, problem, "out");
-  problem.lse = call["lse"].array(lse_size(problem), Dtype::kFloat32).as<float>();
-  problem.use_wgmma = call.attribute<bool>("use_wgmma") && is_on_hopper();
+  problem.lse = call["lse"].exactly(lse_size(problem), Dtype::kFloat32).as<float>();
+  problem.use_wgmma = call.attribute<bool>("use_wgmma") && JAXOPS_SM90A && is_on_hopper();
   return problem;
 }
 
 Gradients read_gradients(const Call& call, const Problem& problem) {
   const Dtype dtype = problem.values.dtype;
   const auto gradient = [&](const std::string& name, SideIndex side) {
-    return aligned(name, call.optional(name, size_of(problem, problem.sides[side].length), dtype));
+    return call.optional(name, size_of(problem, problem.sides[side].length), dtype);
   };
   Gradients gradients{.d_out = read_output(call, problem, "d_out")};
   const bool is_rounded = gradients.d_out.dtype == dtype;
@@ -150,19 +148,20 @@ Gradients read_gradients(const Call& call, const Problem& problem) {
 void handle_forward(const Call& call) {
   const Problem problem = read_problem(call);
   prepare(problem, nullptr, call.stream());
-  (problem.use_wgmma ? forward<Hopper> : forward<Ampere>)(problem, call.stream());
+  (problem.use_wgmma ? forward<Wgmma> : forward<Ampere>)(problem, call.stream());
 }
 
 void handle_backward(const Call& call) {
   const Problem problem = read_problem(call);
   const Gradients gradients = read_gradients(call, problem);
   prepare(problem, &gradients, call.stream());
-  (problem.use_wgmma ? backward<Hopper> : backward<Ampere>)(problem, gradients, call.stream());
+  (problem.use_wgmma ? backward<Wgmma> : backward<Ampere>)(problem, gradients, call.stream());
   fold_tables(problem, gradients, call.stream());
 }
 
-const Registered<handle_forward> kForward("flash_disentangled_attention_forward");
-const Registered<handle_backward> kBackward("flash_disentangled_attention_backward");
+// Tensor cores are fed 16 bytes at a time.
+const Registered<aligned<handle_forward>> kForward("flash_disentangled_attention_forward");
+const Registered<aligned<handle_backward>> kBackward("flash_disentangled_attention_backward");
 
 }  // namespace
 }  // namespace jaxops::flash
