@@ -150,12 +150,10 @@ class Backward : Consumer<C> {
       Engine::template multiply<T>(d_table, by_distance, own_tile(0).panel(panel), false);
       Engine::await(d_table);
       if (!wanted().d_table) continue;
-      Engine::add_rows(
-          block + panel * kPanelSize + accumulator_order(kWarpRows * seat_.warp, 0), d_table,
-          seat_.lane, [&](auto buffer) {
-            auto& shared = this->shared_;
-            return (buffer ? shared.spare_bands : shared.other_bands)[seat_.group].part_of(seat_);
-          });
+      Engine::add_rows(block + panel * kPanelSize + accumulator_order(kWarpRows * seat_.warp, 0),
+                       d_table, seat_.lane, [&](int i) {
+                         return this->band(i ? kSpareBand : kOtherBand).part_of(seat_);
+                       });
     }
     this->await(d_own);
   }

@@ -94,6 +94,8 @@ class Consumer {
     ++step_number_;
   }
 
+  __device__ Band& band(BandIndex index) const { return shared_.bands[index][seat_.group]; }
+
   // Array 0 is q or k, and array 1 its companion.
   __device__ SharedTile other_tile(int array) const { return pooled(step_.slots[0], array); }
   __device__ SharedTile own_tile(int array) const {
@@ -192,7 +194,7 @@ class Consumer {
 
   // Rounds the rows and writes them to the own tokens' place in an output, by way of the band.
   __device__ __forceinline__ void write(int output, Rows& rows) {
-    auto* staged = static_cast<uint16_t*>(shared_.own_bands[seat_.group].part_of(seat_));
+    auto* staged = static_cast<uint16_t*>(band(kOwnBand).part_of(seat_));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const Fragments rounded = round_tile<T>(rows[panel]);
@@ -242,7 +244,7 @@ class Consumer {
     Engine::await(product);
     Engine::await_stores();
     own_shifter_ = {};
-    shared_.own_bands[seat_.group].template store<kLower>(seat_, skewed(product, own_shifter_));
+    band(kOwnBand).template store<kLower>(seat_, skewed(product, own_shifter_));
   }
 
   // Each position term is one side's tokens times its table's window, read back along diagonals.
@@ -250,7 +252,7 @@ class Consumer {
   template <int kMore, class Own, class StartMore>
   __device__ __forceinline__ void near_scores(Accumulator& scores, const Own& own,
                                               StartMore start_more) {
-    Band &own_band = shared_.own_bands[seat_.group], &other_band = shared_.other_bands[seat_.group];
+    Band &own_band = band(kOwnBand), &other_band = band(kOtherBand);
     const float grow = 1 / band_scale<T>(problem_);
     const auto start = [&](Accumulator& product, const auto& tokens, auto block) {
       Engine::template multiply_transposed<T, kPanels>(product, tokens, block, false);

@@ -13,6 +13,8 @@ namespace jaxops::flash {
 
 enum Pass { kForward, kQueryGradients, kKeyGradients };
 
+enum BandIndex { kOwnBand, kOtherBand, kSpareBand };
+
 // How a kernel spends its shared memory.
 struct Sizes {
   int groups;  // consumer warpgroups
@@ -141,9 +143,8 @@ struct Shared {
 
   // Tiles come first, since their swizzle needs addresses that are multiples of 1024.
   Tile pool[C::kSizes.slots][2];
-  Band own_bands[C::kGroups], other_bands[C::kGroups];
-  std::conditional_t<C::kPass != kForward && C::Engine::kStagesTables, Band, Nothing>
-      spare_bands[C::kGroups];
+  // The backward pass sends its sums out of the other side's band, and a spare one.
+  Band bands[C::kPass != kForward && C::Engine::kStagesTables ? 3 : 2][C::kGroups];
   std::conditional_t<C::kPass == kForward, Nothing, GradientBand::Cells> gradient_bands[C::kGroups];
   Announcement announcements[C::kSizes.steps];
 
