@@ -169,15 +169,14 @@ class Backward : Consumer<C> {
   }
 
   __device__ __forceinline__ void add_far_terms(Rows& d_own) {
-    const Weight& table = args_.own_side().table;
 #pragma unroll 1
     for (int edge = kBefore; edge <= kAfter; ++edge) {
       const Floats<2> shares = edge == kBefore ? far_sums_[kBefore] : far_sums_[kAfter];
-      if (!table || __all_sync(kWholeWarp, shares[0] == 0 && shares[1] == 0)) continue;
+      if (!args_.own_side().table || __all_sync(kWholeWarp, shares[0] == 0 && shares[1] == 0))
+        continue;
       const Floats<2> sums{quad_sum(shares[0]), quad_sum(shares[1])};
       const int64_t group = problem_.entries.group_of(this->entry_);
-      const int slot = Distances(problem_, C::kOwn, group).edge_slot(problem_, edge);
-      const T* last_row = table.of(group).as<T>() + row_index(problem_, 0, 0, slot, this->head_);
+      const T* last_row = last_row_of<T>(problem_, C::kOwn, group, this->head_, edge);
       float* d_last_row =
           sums_ + problem_.blocks * (kPanels * kPanelSize) + (edge * 4 + seat_.warp) * kTile;
 #pragma unroll

@@ -58,7 +58,7 @@ class Consumer {
           body();
         }
       } else if (has(Step::kFar)) {
-        face_edge();
+        face_edge(own);
         if (Engine::kStagesTables && !has(Step::kMasked | Step::kDrops | Step::kEndsWindow)) {
           do {
             step_.flags = Step::kFar;
@@ -290,20 +290,45 @@ class Consumer {
     });
   }
 
-  __device__ __forceinline__ void face_edge() {
+  // Beyond the tables' reach, each term is one number a token.
+  template <class Own>
+  __device__ __forceinline__ void face_edge(const Own& own) {
     edge_ = has(Step::kFarAfter) ? kAfter : kBefore;
-    own_far_bias_ =
-        generate<2>([&](int row) { return own_statistics().far_bias[edge_][seat_.row(row)]; });
+    if constexpr (C::kFindsFarBias) {
+      other_last_row_ = repeated_last_row(C::kOther, 1 - edge_);
+      own_far_bias_ = row_dots<T>(own, repeated_last_row(C::kOwn, edge_));
+    } else {
+      own_far_bias_ =
+          generate<2>([&](int row) { return own_statistics().far_bias[edge_][seat_.row(row)]; });
+    }
   }
 
-  // Beyond the tables' reach, each term is one number a token. Returns the own tokens'.
+  __device__ __forceinline__ RegisterTile<kPanels> repeated_last_row(SideIndex side,
+                                                                     int edge) const {
+    const T* row = last_row_of<T>(problem_, side, problem_.entries.group_of(entry_), head_, edge);
+    const int channels = problem_.sides[side].table ? problem_.head_dim : 0;
+    RegisterTile<kPanels> tile;
+#pragma unroll
+    for (int channel = 0; channel < kPanels * kTile; channel += 8) {
+      Fragment& part = tile.panels[channel / kTile].parts[channel % kTile / 16];
+      part[channel % 16 / 4] = part[channel % 16 / 4 + 1] =
+          fetch_if<2>(channel < channels, row + channel + seat_.first_column()).bits[0];
+    }
+    return tile;
+  }
+
+  // Sets `bias` to the other tokens' term, or starts to, and returns the own tokens'.
   __device__ __forceinline__ Floats<2> far_bias(Accumulator& bias) {
     // Where rows are queries, the softmax can add their term along with their other constants.
     constexpr bool kAddsOwn = C::kOwn == kKeys;
-    with_columns(bias, other_statistics().far_bias[1 - edge_],
-                 [&](float& element, int row, float other) {
-                   element = kAddsOwn ? other + own_far_bias_[row] : other;
-                 });
+    if constexpr (C::kFindsFarBias) {
+      Engine::template multiply_transposed<T, kPanels>(bias, other_last_row_, other_tile(0), false);
+    } else {
+      with_columns(bias, other_statistics().far_bias[1 - edge_],
+                   [&](float& element, int row, float other) {
+                     element = kAddsOwn ? other + own_far_bias_[row] : other;
+                   });
+    }
     return kAddsOwn ? Floats<2>{} : own_far_bias_;
   }
 
@@ -312,6 +337,7 @@ class Consumer {
   int32_t text_id_[2];
   uint32_t hash_[2];
   Floats<2> own_far_bias_;
+  RegisterTile<kPanels> other_last_row_;
 };
 
 // `Worker` is the pass's consumer.

@@ -142,6 +142,10 @@ void forward(const Problem& problem, cudaStream_t stream) {
            .problem = problem},
           stream);
     };
+    if constexpr (Engine::kStagesTables) {
+      using Small = Config<Engine, T, kPanels, kForward, small_forward(kPanels)>;
+      if (is_small(problem)) return run.template operator()<Small>();
+    }
     if constexpr (Engine::kStagesTables && kPanels == 1) {
       using Tall = Config<Engine, T, kPanels, kForward, kTallForward>;
       if (is_taller_faster(problem)) return run.template operator()<Tall>();

@@ -57,6 +57,14 @@ __device__ __forceinline__ int64_t row_index(const Problem& problem, int length,
   return ((entry * length + token) * problem.heads + head) * problem.head_dim;
 }
 
+// The row of a side's table for all that lies beyond its reach at this edge.
+template <class T>
+__device__ __forceinline__ const T* last_row_of(const Problem& problem, SideIndex side,
+                                                int64_t group, int head, int edge) {
+  const int slot = Distances(problem, side, group).edge_slot(problem, edge);
+  return problem.sides[side].table.of(group).as<T>() + row_index(problem, 0, 0, slot, head);
+}
+
 // `prepare` has checked that these indices fit.
 __device__ __forceinline__ TokenStatistics* statistics_of(const Problem& problem, const Side& side,
                                                           int entry, int head, int tile) {

@@ -26,6 +26,9 @@ struct Sizes {
 // Three warpgroups hide each other's waits better than two, if a sequence has work for them all.
 constexpr Sizes kTallForward{3, 10, 8};
 
+// One, for a problem that is `is_small`.
+constexpr Sizes small_forward(int panels) { return {1, 5, 8, panels == 1 ? 2 : 1}; }
+
 constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
   if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 11, 8} : Sizes{2, 5, 8};
   if (is_hopper) return panels == 1 ? Sizes{2, 8, 8} : Sizes{1, 5, 8};
@@ -52,6 +55,7 @@ struct Config {
   static constexpr bool kOwnInRegisters = kPass == kForward || kGroups == 2;
   static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
   static constexpr int kWindowSlots = Engine::kStagesTables ? kGroups + 1 : 0;
+  static constexpr bool kFindsFarBias = Engine::kStagesTables && kPass == kForward && kGroups == 1;
   // Whether the next step can arrive before this one is done, unless it needs a whole new window.
   static constexpr bool kLooksAhead =
       Engine::kStagesTables && kSizes.slots >= kOwnSlots + kWindowSlots + 3;

@@ -125,12 +125,8 @@ __device__ __forceinline__ void find_far_bias(const Problem& problem, const T* t
     }
   }
   if (t != 0) return;
-  // Rounded as a band is, so that a score does not depend on how its tile is aligned.
-  const float shrink = band_scale<T>(problem);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    to.far_bias[i % 2][i / 2 * 8 + g] = float(T(sums[i / 4][i % 4] * shrink)) * (1 / shrink);
-  }
+  for (int i = 0; i < 16; ++i) to.far_bias[i % 2][i / 2 * 8 + g] = sums[i / 4][i % 4];
 }
 
 // A warp takes d_out . out along each row of a tile, eight lanes a row.
@@ -197,8 +193,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
                              distances.is_far_after(problem.sides[opposite(index)].tiles - 1);
   if (has_far_tiles && side.table) {
     const auto last_row = [&](Edge edge) {
-      return side.table.of(group).as<T>() +
-             row_index(problem, 0, 0, distances.edge_slot(problem, edge), head);
+      return last_row_of<T>(problem, index, group, head, edge);
     };
     find_far_bias(problem, side.tokens.as<T>() + corner, rows, last_row(kBefore), last_row(kAfter),
                   to);
@@ -224,7 +219,8 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
   }
 }
 
-// How many blocks do each kind of job. The longest jobs come first.
+// How many blocks do each kind of job. Those that wait on L2 run beside the start of
+// `describe`, which waits on memory.
 struct Jobs {
   unsigned describe, expand, summarise;
   unsigned shares;  // into which the expansion of one head's table is divided
@@ -238,25 +234,32 @@ __global__ __launch_bounds__(kThreads, kDescribes ? 2 : 6) void run_jobs(
   unsigned job = blockIdx.x;
   const unsigned warp = threadIdx.x / kWarpSize;
   if (job == 0 && threadIdx.x < 2) *problem.sides[threadIdx.x].work_counter = 0;
-  if (kDescribes && job < jobs.describe)
-    return describe_tile<T>(problem, gradients, job * kWarps + warp);
-  job -= jobs.describe;
   if (job < jobs.expand) return expand_share<T>(problem, gradients, job, jobs.shares);
-  summarise_tile(problem, (job - jobs.expand) * kWarps + warp);
+  job -= jobs.expand;
+  if (job < jobs.summarise) return summarise_tile(problem, job * kWarps + warp);
+  if (kDescribes) describe_tile<T>(problem, gradients, (job - jobs.summarise) * kWarps + warp);
 }
 
 }  // namespace
+
+bool is_small(const Problem& problem) {
+  const int tiles = problem.sides[kQueries].tiles;
+  return problem.use_wgmma &&
+         (tiles == 1 || problem.entries.size() * problem.heads * tiles <= multiprocessors());
+}
 
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream) {
   const int64_t tiles = problem.entries.size() * (problem.sides[0].tiles + problem.sides[1].tiles);
   require(tiles * problem.heads < 1 << 30, "q and k have too many tiles: ", tiles * problem.heads);
   const int64_t tables = problem.entries.groups * problem.heads * 2;
-  const int64_t shares = std::clamp<int64_t>(6 * multiprocessors() / tables, 1, problem.blocks + 1);
   const auto is_near = [&](const Side& side) {
     return !side.offset && kTile * (side.tiles - 2) + 1 < problem.reach;
   };
-  const bool needs_statistics = gradients || problem.seeds || !problem.has_tables() ||
-                                !std::ranges::all_of(problem.sides, is_near);
+  const bool has_far_tiles = !problem.has_tables() || !std::ranges::all_of(problem.sides, is_near);
+  const bool needs_statistics = gradients || problem.seeds || (has_far_tiles && !is_small(problem));
+  // With statistics to find, expanding takes half of the blocks that run at once.
+  const int64_t shares = std::clamp<int64_t>(
+      (needs_statistics ? 1 : 6) * multiprocessors() / tables, 1, problem.blocks + 1);
   const Jobs jobs{
       .describe = needs_statistics ? unsigned(ceil_div(tiles * problem.heads, kWarps)) : 0,
       .expand = problem.has_tables() ? unsigned(tables * shares) : 0,

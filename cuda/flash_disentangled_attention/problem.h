@@ -111,6 +111,10 @@ struct Gradients {
   }
 };
 
+// Whether the wgmma forward pass has too few queries to share keys among warpgroups. It then has
+// time to spare, and finds far tiles' bias itself, which saves `prepare` a pass over the keys.
+bool is_small(const Problem& problem);
+
 // Fills the scratch. `gradients` is null for the forward pass.
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream);
 

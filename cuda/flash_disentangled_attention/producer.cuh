@@ -107,7 +107,8 @@ class Producer {
     if (flags & Step::kMasked) {
       copy(to.text_ids, text_ids_of(side, item_.entry, step.tile));
     }
-    if (flags & (Step::kFar | Step::kDrops) || C::kPass == kKeyGradients) {
+    if ((flags & Step::kFar && !C::kFindsFarBias) || flags & Step::kDrops ||
+        C::kPass == kKeyGradients) {
       copy(to.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile));
     }
 

@@ -187,6 +187,7 @@ template <int kPanels>
 struct RegisterTile {
   Fragments panels[kPanels];
 
+  RegisterTile() = default;
   __device__ RegisterTile(SharedTile from, const Seat& seat) {
 #pragma unroll
     for (int index = 0; index < kPanels; ++index) panels[index] = from.panel(index).rows_of(seat);
@@ -202,5 +203,21 @@ __device__ __forceinline__ float quad_max(float x) {
 }
 
 __device__ __forceinline__ float quad_sum(float x) { return warp_sum(x, 4); }
+
+// The dot product of each of the thread's two rows in one tile with the same row of another.
+template <class T, int kPanels>
+__device__ __forceinline__ Floats<2> row_dots(const RegisterTile<kPanels>& a,
+                                              const RegisterTile<kPanels>& b) {
+  return generate<2>([&](int row) {
+    float sum = 0;
+#pragma unroll
+    for (int channel = 0; channel < kPanels * kTile; channel += 8) {
+      const float2 x = unpack<T>(a.panel(channel / kTile).pair(row, channel % kTile)),
+                   y = unpack<T>(b.panel(channel / kTile).pair(row, channel % kTile));
+      sum += x.x * y.x + x.y * y.y;
+    }
+    return quad_sum(sum);
+  });
+}
 
 }  // namespace jaxops::flash

@@ -16,7 +16,6 @@ _QUERIES_IN_BLOCK = 128
 # With fewer or shorter chunks, the merge and each chunk's own tables cost what the split saves.
 _FEWEST_CHUNKS = 3
 _SHORTEST_CHUNK = 1024
-_KEYS_OF_OVERHEAD = 256  # that take as long as it does to start and finish a chunk
 _MOST_CHUNKS = 128  # that attention_update merges
 
 _Named = dict[str, jax.Array]
@@ -36,17 +35,11 @@ def _chunk_count(q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> int:
         return 1
     (batch, queries, heads, _), keys = q_shape, k_shape[1]
     blocks = batch * heads * ceil_div(queries, _QUERIES_IN_BLOCK)
-    most = min(keys // _SHORTEST_CHUNK, _MOST_CHUNKS)
-    one_wave = min(_MULTIPROCESSORS // blocks, most)
-    if one_wave < _FEWEST_CHUNKS:
+    most = min(_MULTIPROCESSORS // blocks, keys // _SHORTEST_CHUNK, _MOST_CHUNKS)
+    if most < _FEWEST_CHUNKS:
         return 1
-
-    def cost(count: int) -> int:
-        return ceil_div(count * blocks, _MULTIPROCESSORS) * (keys // count + _KEYS_OF_OVERHEAD)
-
     # Any count but a divisor needs padded copies of k and v.
-    divisors = [count for count in range(one_wave // 2 + 1, most + 1) if keys % count == 0]
-    return min(divisors, key=cost, default=one_wave)
+    return next((count for count in range(most, most // 2, -1) if keys % count == 0), most)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
