@@ -12,7 +12,6 @@ if(NOT "$ENV{JAXOPS_ARCH}" STREQUAL "")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
-find_package(nanobind CONFIG REQUIRED)
 
 # Sets `variable` to the folder of a Python package in the build environment, or to nothing.
 function(find_python_package variable package)
@@ -22,6 +21,8 @@ function(find_python_package variable package)
   set(${variable} "${folder}" PARENT_SCOPE)
 endfunction()
 
+find_python_package(nanobind_folder nanobind)
+find_package(nanobind CONFIG REQUIRED HINTS "${nanobind_folder}/cmake")
 find_python_package(jaxlib_folder jaxlib)
 find_python_package(toolkit_folder nvidia.cu13)
 if(EXISTS "${toolkit_folder}/bin/nvcc" AND NOT DEFINED ENV{CUDACXX})
