@@ -5,8 +5,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv-test}
-read -ra requirements <<<"${ORACLES-torch==2.13.0 transformers} ${JAX:-}"
-scripts/install.sh "$venv" test "${requirements[@]}"
+read -ra arguments <<<"test ${ORACLES-torch==2.13.0 transformers} ${JAX:-}"
+scripts/install.sh "$venv" "${arguments[@]}"
 
 if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
   # With no GPU, jax's CUDA plugin still compiles for H100s, but must not be the back end.
