@@ -143,7 +143,11 @@ class Pretrained(nnx.Module):
         discarded: Collection[str] = (),
         **options: Any,
     ) -> Self:
-        build = partial(cls, checkpoint.config, **options)
+        config = checkpoint.config
+        # Layers take long to build, so a config with too many must fail first.
+        last_layer = ("encoder", "layer", config.num_hidden_layers - 1)
+        checkpoint.read((*last_layer, "output", "LayerNorm", "scale"), (config.hidden_size,))
+        build = partial(cls, config, **options)
         return restore(
             build, checkpoint, rngs=rngs, sharding=sharding, heads=cls._heads, discarded=discarded
         )

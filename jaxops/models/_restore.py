@@ -1,5 +1,6 @@
 """Builds a module around a checkpoint's tensors."""
 
+import functools
 import warnings
 from collections.abc import Callable, Collection
 from typing import TypeVar
@@ -38,10 +39,11 @@ def restore(
     parameters = parameters_of(module)
     stored = {path[0] for path in parameters if path in checkpoint}
     fresh = [head for head in heads if head in discarded or head not in stored]
-    initial = _initial_values(build, fresh, rngs) if fresh else {}
+    initial = functools.cache(lambda: _initial_values(build, fresh, rngs))
 
-    for path, parameter in parameters.items():
-        value = initial[path] if path in initial else checkpoint.read(path, parameter.shape)
+    # New heads come last, so that nothing is allocated for sizes that the checkpoint contradicts.
+    for path, parameter in sorted(parameters.items(), key=lambda item: item[0][0] in fresh):
+        value = initial()[path] if path[0] in fresh else checkpoint.read(path, parameter.shape)
         # Cast on the host, so that no device ever holds more than its own shard.
         value = value.astype(parameter.dtype, order="C")
         placement = None if sharding is None else sharding(path, value.shape)

@@ -18,6 +18,7 @@ from jaxops.models import (
     DebertaForSequenceClassification,
     DebertaModel,
     _files,
+    _restore,
 )
 
 LABELS = {0: "no", 1: "maybe", 2: "oui, sûr"}
@@ -151,6 +152,22 @@ def test_a_new_number_of_labels_gets_a_new_classifier(model, folder):
     assert 0.01 < loaded.classifier.kernel[...].std() < 0.03
     assert_same_parameters(loaded.pooler, model.pooler)
     assert load(folder, num_labels=3).config == model.config
+
+
+@pytest.mark.parametrize(
+    ("absurd", "message"),
+    [
+        ({"num_hidden_layers": 1024}, r"no tensor .*layer\.1023\."),
+        ({"hidden_size": 2**15}, r"the shape \(32768,\), but the checkpoint has"),
+        ({"vocab_size": 2**24}, r"word_embeddings.* the shape \(16777216, "),
+    ],
+)
+def test_a_config_that_outgrows_its_checkpoint_allocates_nothing(
+    folder, monkeypatch, absurd, message
+):
+    monkeypatch.delattr(_restore, "_initial_values")
+    with pytest.raises(ValueError, match=message):
+        load(folder, num_labels=5, **absurd)
 
 
 def test_a_missing_head_is_initialised(model, folder):
