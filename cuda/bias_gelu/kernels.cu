@@ -2,139 +2,154 @@
 #include <algorithm>
 
 #include "bias_gelu/kernels.h"
+#include "common/gelu.cuh"
 #include "common/partial_sums.h"
-#include "common/vector.cuh"
 
 namespace jaxops::bias_gelu {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kRowsInFlight = 4;
+constexpr int kThreads = 256;
+constexpr int64_t kMostTurns = 128;
+// Up to here a launch costs more than the work, and so does a second kernel to add sums up.
+constexpr int kFewElements = 1 << 19, kFewRows = 512;
 
-struct Normal {
-  float distribution, density;
+// A block is kAcross threads wide. Each takes kInFlight rows of N columns at a time.
+template <int N_, int kAcross_, int kInFlight_>
+struct Shape {
+  static constexpr int N = N_, kAcross = kAcross_, kInFlight = kInFlight_;
+  static constexpr int kColumns = kAcross * N, kRows = kThreads / kAcross * kInFlight;
 };
 
-// Abramowitz and Stegun's formula 26.2.17, whose error is below 7.5e-8. It takes half the
-// instructions of erff, which would limit the 16-bit kernels, and gives the density too.
-__device__ __forceinline__ Normal standard_normal(float z) {
-  const float density = 0.39894228f * fast_exp2(-0.72134752f * z * z);
-  float t;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(t) : "f"(1 + 0.2316419f * fabsf(z)));
-  const float series =
-      0.31938153f + t * (-0.35656378f + t * (1.78147794f + t * (-1.82125598f + t * 1.33027443f)));
-  const float tail = density * t * series;
-  return {z > 0 ? 1 - tail : tail, density};
-}
+using Wide = Shape<8, 16, 2>;
+using Brief = Shape<8, 16, 1>;
+using Tall = Shape<8, 4, 2>;
+using Unaligned = Shape<1, 32, 4>;
 
 // The part of the array that a thread covers. Of a group's `turns` blocks over the same columns,
-// each takes kRowsInFlight rows in turn.
-template <int N>
+// each takes kRows rows in turn.
+template <class S>
 struct Share {
-  int64_t group, turn, column, end_row, stride;
+  static constexpr int N = S::N;
+  int64_t group, turn, first_column, stride;
 
-  __device__ Share(const Problem& problem, unsigned turns)
-      : stride(int64_t{turns} * kRowsInFlight) {
-    const unsigned strips = ceil_div(problem.width, kThreads * N);
+  __device__ Share(const Problem& problem, unsigned turns) : stride(int64_t{turns} * S::kRows) {
+    const unsigned strips = ceil_div(problem.width, S::kColumns);
     group = blockIdx.x / strips / turns;
     turn = blockIdx.x / strips % turns;
-    column = (int64_t{blockIdx.x % strips} * kThreads + threadIdx.x) * N;
-    end_row = (group + 1) * problem.rows.group_size;
+    first_column = int64_t{blockIdx.x % strips} * S::kColumns;
   }
 
   // Calls `use(index, x + bias, load(index))` for each vector, with several rows' loads in flight.
   template <class T, class Load, class Use>
   __device__ __forceinline__ void each(const Problem& problem, Load load, Use use) const {
-    const Floats<N> bias =
-        problem.bias ? fetch<N>(problem.bias.of(group), column).floats() : Floats<N>{};
-    for (int64_t row = end_row - problem.rows.group_size + turn * kRowsInFlight; row < end_row;
-         row += stride) {
-      Raw<T, N> x[kRowsInFlight];
-      decltype(load(0)) loaded[kRowsInFlight];
+    const int64_t column = first_column + threadIdx.x % S::kAcross * N;
+    if (column >= problem.width) return;
+    const int64_t top = group * problem.rows.group_size, end = top + problem.rows.group_size;
+    const int64_t first = top + turn * S::kRows + threadIdx.x / S::kAcross * S::kInFlight;
+#pragma unroll 1
+    for (int64_t row = first; row < end; row += stride) {
+      Raw<T, N> x[S::kInFlight];
+      decltype(load(0)) loaded[S::kInFlight];
 #pragma unroll
-      for (int n = 0; n < kRowsInFlight; ++n) {
-        const int64_t index = min(row + n, end_row - 1) * problem.width + column;
+      for (int n = 0; n < S::kInFlight; ++n) {
+        const int64_t index = min(row + n, end - 1) * problem.width + column;
         x[n] = fetch<N>(problem.x.as<T>() + index);
         loaded[n] = load(index);
       }
+      // Read here, so that its wait overlaps theirs.
+      const Floats<N> bias =
+          problem.bias ? fetch<N>(problem.bias.of(group), column).floats() : Floats<N>{};
 #pragma unroll
-      for (int n = 0; n < kRowsInFlight; ++n) {
-        if (row + n < end_row)
-          use((row + n) * problem.width + column, x[n].floats() + bias, loaded[n]);
+      for (int n = 0; n < S::kInFlight; ++n) {
+        if (row + n < end) use((row + n) * problem.width + column, x[n].floats() + bias, loaded[n]);
       }
     }
   }
 };
 
-template <class T, int N>
+// The block's sum down its column `threadIdx.x`, in the threads that have such a column.
+template <class S>
+__device__ __forceinline__ float column_sum(Floats<S::N> sums) {
+  __shared__ Floats<S::N> of_warp[kThreads / kWarpSize][S::kAcross];
+#pragma unroll
+  for (int step = S::kAcross; step < kWarpSize; step *= 2) {
+    sums = sums + generate<S::N>([&](int i) { return __shfl_xor_sync(kWholeWarp, sums[i], step); });
+  }
+  const int lane = threadIdx.x % kWarpSize, column = threadIdx.x % S::kColumns;
+  if (lane < S::kAcross) of_warp[threadIdx.x / kWarpSize][lane] = sums;
+  __syncthreads();
+  return total(generate<kThreads / kWarpSize>(
+      [&](int warp) { return of_warp[warp][column / S::N][column % S::N]; }));
+}
+
+template <class T, class S>
 __global__ __launch_bounds__(kThreads) void activate(Problem problem, T* out, unsigned turns) {
-  const Share<N> share(problem, turns);
-  if (share.column >= problem.width) return;
+  const Share<S> share(problem, turns);
   share.template each<T>(
       problem, [](int64_t) { return 0; },
-      [&](int64_t index, const Floats<N>& z, int) {
-        store(out + index,
-              generate<N>([&](int i) { return z[i] * standard_normal(z[i]).distribution; }));
+      [&](int64_t index, const Floats<S::N>& z, int) {
+        store(out + index, generate<S::N>([&](int i) { return gelu(z[i]); }));
       });
 }
 
-template <class T, int N>
+template <class T, class S>
 __global__ __launch_bounds__(kThreads) void differentiate(Problem problem, Gradients to,
                                                           unsigned turns) {
-  const Share<N> share(problem, turns);
-  if (share.column >= problem.width) return;
+  constexpr int N = S::N;
+  const Share<S> share(problem, turns);
   Floats<N> d_bias{};
   share.template each<T>(
       problem, [&](int64_t index) { return fetch<N>(to.d_out.as<T>() + index); },
       [&](int64_t index, const Floats<N>& z, const Raw<T, N>& d_out) {
-        const auto dz = d_out.floats() * generate<N>([&](int i) {
-                          const Normal normal = standard_normal(z[i]);
-                          return normal.distribution + z[i] * normal.density;
-                        });
+        const auto dz = d_out.floats() * generate<N>([&](int i) { return gelu_slope(z[i]); });
         if (to.d_x) store(to.d_x.as<T>() + index, dz);
         d_bias = d_bias + dz;
       });
-  if (to.d_bias)
-    store(to.partial_sums + (share.group * turns + share.turn) * problem.width + share.column,
-          d_bias);
+  if (!to.d_bias) return;
+  float* sums = turns == 1 ? to.d_bias.of(share.group).template as<float>()
+                           : to.partial_sums + (share.group * turns + share.turn) * problem.width;
+  const float sum = column_sum<S>(d_bias);
+  const int64_t column = share.first_column + threadIdx.x;
+  if (threadIdx.x < S::kColumns && column < problem.width) sums[column] = sum;
 }
 
-// Calls `body.operator()<T, vector length>(blocks across a row)`.
-template <class Body>
-void with_variant(const Problem& problem, bool others_aligned, Body body) {
+// Calls `body.operator()<T, shape>(blocks across, blocks down)`, with `Small` if it can and should.
+template <class Small, class Body>
+void with_variant(const Problem& problem, bool others_aligned, bool is_small, Body body) {
   with_float_type(problem.x.dtype, [&]<class T>() {
-    if (problem.width % 8 == 0 && others_aligned && all_aligned(problem.x, problem.bias)) {
-      body.template operator()<T, 8>(ceil_div(problem.width, kThreads * 8));
-    } else {
-      body.template operator()<T, 1>(ceil_div(problem.width, kThreads));
+    const auto run = [&]<class S>(S) {
+      body.template operator()<T, S>(problem.rows.groups * ceil_div(problem.width, S::kColumns),
+                                     ceil_div(problem.rows.group_size, S::kRows));
+    };
+    if (problem.width % 8 || !others_aligned || !all_aligned(problem.x, problem.bias)) {
+      return run(Unaligned{});
     }
+    is_small ? run(Small{}) : run(Wide{});
   });
 }
 
 }  // namespace
 
 void forward(const Problem& problem, Array out, cudaStream_t stream) {
-  with_variant(problem, is_aligned(out), [&]<class T, int N>(int64_t strips) {
-    const int64_t turns = ceil_div(problem.rows.group_size, kRowsInFlight);
-    launch(activate<T, N>, {problem.rows.groups * turns * strips, kThreads}, stream, problem,
-           out.as<T>(), turns);
-  });
+  with_variant<Brief>(problem, is_aligned(out), problem.rows.size() * problem.width <= kFewElements,
+                      [&]<class T, class S>(int64_t strips, int64_t turns) {
+                        launch(activate<T, S>, {strips * turns, kThreads}, stream, problem,
+                               out.as<T>(), turns);
+                      });
 }
 
 void backward(const Problem& problem, const Gradients& to, cudaStream_t stream) {
-  with_variant(
-      problem, all_aligned(to.d_out, to.d_x, to.partial_sums), [&]<class T, int N>(int64_t strips) {
-        const int64_t groups = problem.rows.groups;
-        int64_t turns = ceil_div(problem.rows.group_size, kRowsInFlight);
-        if (to.d_bias) {
-          const int64_t resident =
-              resident_blocks(differentiate<T, N>, kThreads) / (groups * strips);
-          turns = std::clamp<int64_t>(resident, 1, to.partial_rows);
-        }
-        launch(differentiate<T, N>, {groups * turns * strips, kThreads}, stream, problem, to,
-               turns);
-        add_partial_sums(to.partial_sums, groups, turns, problem.width, {{to.d_bias}, 1}, stream);
-      });
+  const bool is_short = problem.rows.group_size <= kFewRows;
+  with_variant<Tall>(problem, all_aligned(to.d_out, to.d_x), is_short,
+                     [&]<class T, class S>(int64_t strips, int64_t turns) {
+                       if (to.d_bias)
+                         turns = is_short ? 1 : std::min({turns, to.partial_rows, kMostTurns});
+                       launch(differentiate<T, S>, {strips * turns, kThreads}, stream, problem, to,
+                              turns);
+                       if (turns == 1) return;
+                       add_partial_sums(to.partial_sums, problem.rows.groups, turns, problem.width,
+                                        {{to.d_bias}, 1}, stream);
+                     });
 }
 
 }  // namespace jaxops::bias_gelu

@@ -2,18 +2,19 @@
 
 #include <algorithm>
 
-#include "common/launch.cuh"
+#include "common/vector.cuh"
 
 namespace jaxops {
 namespace {
 
-constexpr int kColumns = 16;
+constexpr int kColumns = kWarpSize / 2;
 constexpr int kLanes = 64;  // threads that share one column's partial sums
+constexpr int kInFlight = 8;
 
 __global__ __launch_bounds__(kColumns* kLanes) void add_rows(
     const float* partial_sums, int rows, int64_t width,
     const __grid_constant__ SumResults results) {
-  __shared__ float sums[kLanes][kColumns];
+  __shared__ float of_warp[kLanes / 2][kColumns];
   const unsigned strips = ceil_div(width, kColumns), vector = blockIdx.x / strips % results.count;
   const int64_t group = blockIdx.x / strips / results.count, pitch = results.count * width;
   const int64_t column = int64_t{blockIdx.x % strips} * kColumns + threadIdx.x;
@@ -21,15 +22,18 @@ __global__ __launch_bounds__(kColumns* kLanes) void add_rows(
   const float* partial = partial_sums + group * rows * pitch + vector * width + column;
 
   float sum = 0;
-  if (column < width) {
-#pragma unroll 8
-    for (int row = threadIdx.y; row < rows; row += kLanes) sum += partial[row * pitch];
+  for (int first = threadIdx.y; first < rows && column < width; first += kInFlight * kLanes) {
+    sum += total(generate<kInFlight>([&](int n) {
+      const int row = first + n * kLanes;
+      return row < rows ? partial[row * pitch] : 0;
+    }));
   }
-  sums[threadIdx.y][threadIdx.x] = sum;
+  sum += __shfl_xor_sync(kWholeWarp, sum, kColumns);
+  if (threadIdx.y % 2 == 0) of_warp[threadIdx.y / 2][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || column >= width) return;
-  for (int lane = 1; lane < kLanes; ++lane) sum += sums[lane][threadIdx.x];
-  results.vectors[vector].of(group).as<float>()[column] = sum;
+  results.vectors[vector].of(group).as<float>()[column] =
+      total(generate<kLanes / 2>([&](int warp) { return of_warp[warp][threadIdx.x]; }));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""A thread takes 8 columns if the width allows, and 4 rows at a time; a block 128 threads."""
+"""A thread takes 8 columns if the width allows. Launches change at 512 rows and 2^19 elements."""
 
 import numpy as np
 import pytest
@@ -14,6 +14,9 @@ from jaxops import bias_gelu
         sanitized((2, 7, 1032), "bfloat16", "bfloat16"),
         sanitized((5, 131), "float16", "float32"),
         sanitized((40,), "float32", "float32"),
+        sanitized((515, 1032), "float16", "float32"),
+        sanitized((515, 35), "bfloat16", "bfloat16"),
+        ((300, 40), "float32", "float32"),
         ((9, 3072), "float16", "float16"),
         ((70001, 8), "bfloat16", "float32"),
         ((0, 16), "float32", "float32"),
