@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <climits>
+#include <type_traits>
 
 #include "common/arrays.h"
 #include "common/error.h"
@@ -52,6 +53,11 @@ int resident_blocks(Kernel kernel, int threads) {
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, 0));
   return blocks * multiprocessors();
 }
+
+template <class T>
+constexpr Dtype kDtypeOf = std::is_same_v<T, half>       ? Dtype::kFloat16
+                           : std::is_same_v<T, bfloat16> ? Dtype::kBfloat16
+                                                         : Dtype::kFloat32;
 
 // Calls `body.operator()<T>()` with the C++ type of a 16-bit float dtype.
 template <class Body>

@@ -6,6 +6,8 @@
 //   fetch<N>(column)    starts to load N elements; `.floats()` of the result is their value, z
 //   keep(column, z)     lets the row write z out
 //   send(column, dz)    takes the gradient of z, and returns all that flows into z
+//
+// `source.prefetch(index, column)` asks L2 for what the backward pass will read there.
 #pragma once
 
 #include <algorithm>
@@ -28,10 +30,16 @@ __device__ __forceinline__ auto centre(const Team& team, const Values& z, float 
   return team.hold([=](Column at) { return z(at) - first - mean; });
 }
 
-template <class Team, class Source>
+// With kIsPlain there is one group, and the weights and the result have the source's dtype. Knowing
+// that takes out the branches that would make their loads wait for one another.
+template <class Team, class Source, bool kIsPlain>
 __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source source,
                                                              LayerNorm norm, Array out) {
   constexpr int N = Team::kVector;
+  if constexpr (kIsPlain) {
+    norm.rows.groups = 1;
+    out.dtype = norm.gamma.first.dtype = norm.beta.first.dtype = Source::kDtype;
+  }
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (index >= norm.rows.size()) return;
   const int64_t group = norm.rows.group_of(index);
@@ -82,6 +90,13 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
     const auto raw_d_out =
         team.hold([&](Column at) { return fetch<N>(to.d_out, index * norm.width + at.index); });
     const auto first = row.template fetch<1>(0);
+    // Keeps memory busy while this row is worked on.
+    if (const int64_t next = index + blocks; next < end) {
+      team.each([&](Column at) {
+        source.prefetch(next, at.index);
+        prefetch((to.d_out + (next * norm.width + at.index)).data);
+      });
+    }
     const auto z = team.hold([&](Column at) { return terms(at).floats(); });
     const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
 
@@ -105,7 +120,7 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
   }
   d_gamma.finish();
   d_beta.finish();
-  d_bias.finish();
+  if (to.d_bias) d_bias.finish();
 }
 
 // The threads, in whole warps, that cover a row with `columns` each.
@@ -119,10 +134,13 @@ inline int streaming_threads(int64_t width) {
 
 template <class Source>
 void launch_forward(const Source& source, const LayerNorm& norm, Array out, cudaStream_t stream) {
-  const auto run = [&](auto team, int threads) {
+  const bool is_plain = norm.rows.groups == 1 && out.dtype == Source::kDtype &&
+                        norm.gamma.first.dtype == out.dtype && norm.beta.first.dtype == out.dtype;
+  const auto run = [&]<class Team>(Team team, int threads) {
     const int teams = threads == kWarpSize ? 4 : 1;
     const Grid grid{ceil_div(norm.rows.size(), teams), dim3(threads, teams)};
-    launch(forward<decltype(team), Source>, grid, stream, team, source, norm, out);
+    launch(is_plain ? forward<Team, Source, true> : forward<Team, Source, false>, grid, stream,
+           team, source, norm, out);
   };
   if (norm.width % 8 || norm.width > 8192 || !source.is_aligned() ||
       !all_aligned(norm.gamma, norm.beta, out)) {

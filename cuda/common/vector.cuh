@@ -127,6 +127,11 @@ __device__ __forceinline__ Raw<T, N> fetch_if(bool wanted, const T* from) {
   return raw;
 }
 
+// Starts to bring the 32 bytes around `data` into L2.
+__device__ __forceinline__ void prefetch(const void* data) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+}
+
 // For global memory. Plain assignment would let the compiler split a wide store into words.
 template <class Value>
 __device__ __forceinline__ void store_whole(void* to, const Value& value) {
@@ -160,7 +165,7 @@ __device__ __forceinline__ void store(T* to, const Floats<N>& values) {
   store_whole(to, round_all<N, T>(values));
 }
 
-// N elements of a float type that is known at run time. N is 1 or 8.
+// N elements of a float type that is known at run time. N is 1, 2 or 8.
 template <int N>
 struct AnyRaw {
   static constexpr int kHalf = (N + 1) / 2;

@@ -67,6 +67,7 @@ struct Row {
 template <class T>
 struct Source {
   static constexpr bool kIsContiguous = false;
+  static constexpr Dtype kDtype = kDtypeOf<T>;
   Embeddings from;
   int64_t width;
 
@@ -74,6 +75,9 @@ struct Source {
     return all_aligned(from.word.table, from.type.table, from.position.table, from.word.d_table,
                        from.type.d_table, from.position.d_table);
   }
+
+  // A token's rows are not known until its ids have been read.
+  __device__ void prefetch(int64_t, int64_t) const {}
 
   __device__ Row<T> row(int64_t token, int64_t group) const {
     const auto given = [&](const int32_t* ids, int otherwise) {

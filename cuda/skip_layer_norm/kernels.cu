@@ -48,11 +48,17 @@ struct Row {
 template <class T, bool kHasBias>
 struct Source {
   static constexpr bool kIsContiguous = true;
+  static constexpr Dtype kDtype = kDtypeOf<T>;
   Residual arrays;
   int64_t width;
 
   bool is_aligned() const {
     return all_aligned(arrays.x, arrays.skip, arrays.bias, arrays.sum, arrays.d_sum, arrays.d_x);
+  }
+
+  __device__ void prefetch(int64_t index, int64_t column) const {
+    jaxops::prefetch(arrays.x.as<T>() + index * width + column);
+    jaxops::prefetch(arrays.skip.as<T>() + index * width + column);
   }
 
   __device__ Row<T, kHasBias> row(int64_t index, int64_t group) const {

@@ -141,9 +141,7 @@ __global__ __maxnreg__(!kOneSweep             ? 128
     for (int n = 0; n < kHeld; ++n) {
       const int plane = first + own_plane + n * kPlanesAtOnce;
       if (token + kLookahead >= args.tokens || plane >= planes) continue;
-      const int8_t* later =
-          (half ? args.skip : args.x) + start + plane * plane_stride + kLookahead * kPlane;
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(later));
+      prefetch((half ? args.skip : args.x) + start + plane * plane_stride + kLookahead * kPlane);
     }
     if constexpr (kOneSweep) stage_weights(first);
 #pragma unroll
