@@ -1,7 +1,7 @@
 """Shapes follow the kernels' edges.
 
-D is read in vectors if it is a multiple of 8. Parts are taken four at a time, by one variant for up
-to 8 parts and another for up to 128.
+D is read in vectors if it is a multiple of 8. Up to 4 or 8 parts of one dtype, with float32 lse,
+are taken all at once. Others are taken four at a time, by variants for up to 8 and up to 128.
 """
 
 import jax
@@ -43,6 +43,7 @@ def test_each_pair_of_dtypes(implementation, dtype, out_dtype):
         sanitized((3, 37, 1), "float16", BOTH),
         ((4, 37, 128), "float16", ("go",)),
         sanitized((5, 37, 20), "bfloat16", ("lse",)),
+        sanitized((6, 37, 24), "bfloat16", BOTH),
         sanitized((8, 37, 72), "float32", ()),
         sanitized((9, 37, 40), "bfloat16", ()),
         ((9, 7, 33), "float32", ("go",)),
