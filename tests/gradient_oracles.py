@@ -108,6 +108,17 @@ def skip_layer_norm(cotangents, *, x, skip, gamma, bias=None, eps=1e-12, return_
     return gradients | {"x": d_z, "skip": d_z, "bias": _sum_of_rows(d_z)}
 
 
+def dense_gelu(cotangents, *, x, kernel, bias):
+    x, kernel = as_float64(x), as_float64(kernel)
+    gradients = bias_gelu(cotangents, x=x @ kernel, bias=bias)
+    rows = tuple(range(x.ndim - 1))
+    return {
+        "x": gradients["x"] @ kernel.T,
+        "kernel": np.tensordot(x, gradients["x"], (rows, rows)),
+        "bias": gradients["bias"],
+    }
+
+
 def bias_gelu(cotangents, *, x, bias=None):
     z = as_float64(x) + (0.0 if bias is None else as_float64(bias))
     d_z = cotangents[0] * (normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi))

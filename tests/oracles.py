@@ -167,6 +167,10 @@ def bias_gelu(x, bias=None):
     return z * normal_distribution(z)
 
 
+def dense_gelu(x, kernel, bias):
+    return bias_gelu(as_float64(x) @ as_float64(kernel), bias)
+
+
 def interleave(x):
     *batch, tokens, width = x.shape
     interleaved = np.empty((*batch, width // 32, tokens, 32), x.dtype)

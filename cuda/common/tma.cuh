@@ -1,0 +1,86 @@
+// Hopper's copy engine, for 16-bit arrays. One thread starts a copy of a whole box.
+//
+// In shared memory a box has rows of 128 bytes, and the 16-byte pieces of row r are swizzled: piece
+// p lies at p ^ (r % 8). Loads read zeros outside the array, and stores write nothing there.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/barrier.cuh"
+#include "common/error.h"
+
+namespace jaxops::tma {
+
+// Describes a dense array and the box that a copy moves. Both list the innermost axis first.
+template <int kRank>
+CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int (&box)[kRank]) {
+  static const auto encode = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint64_t sizes[kRank], strides[kRank], bytes = 2;
+  cuuint32_t box_sizes[kRank], steps[kRank];
+  for (int axis = 0; axis < kRank; ++axis) {
+    sizes[axis] = shape[axis];
+    strides[axis] = bytes *= shape[axis];
+    box_sizes[axis] = box[axis];
+    steps[axis] = 1;
+  }
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, strides, box_sizes, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require(status == CUDA_SUCCESS, "TMA cannot address the array (driver error ", status, ")");
+  return map;
+}
+
+__device__ __forceinline__ void prefetch(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Lets TMA and wgmma see what this thread has written to shared memory, new barriers included.
+__device__ __forceinline__ void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void load(void* to, const CUtensorMap& from, int column, int row,
+                                     Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2,%3}], [%4];" ::"r"(shared_address(to)),
+      "l"(&from), "r"(column), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
+// Delivers the box to the same place, and the same barrier, in all kBlocks blocks of the cluster.
+template <int kBlocks>
+__device__ __forceinline__ void multicast(void* to, const CUtensorMap& from, int column, int row,
+                                          Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2,%3}], [%4], %5;" ::"r"(shared_address(to)),
+      "l"(&from), "r"(column), "r"(row), "r"(barrier.address()), "h"(uint16_t{(1 << kBlocks) - 1})
+      : "memory");
+}
+
+__device__ __forceinline__ void store(const CUtensorMap& to, int column, int row,
+                                      const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1,%2}], [%3];" ::"l"(&to),
+      "r"(column), "r"(row), "r"(shared_address(from))
+      : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until this thread's committed stores have read their shared memory.
+__device__ __forceinline__ void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+}  // namespace jaxops::tma

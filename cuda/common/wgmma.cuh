@@ -1,0 +1,95 @@
+// Hopper's tensor cores, which a warpgroup of four warps drives. Only sm_90a has them.
+#pragma once
+
+#include <type_traits>
+
+#include "common/launch.cuh"
+
+namespace jaxops::wgmma {
+
+constexpr int kGroupThreads = 4 * kWarpSize;
+
+// An operand in shared memory, as TMA leaves it: panels of swizzled 128-byte rows. `panel_bytes`
+// counts only if one instruction reads across panels.
+__device__ __forceinline__ uint64_t descriptor(uint32_t address, int panel_bytes = 0) {
+  constexpr uint32_t kEightRows = 1024 >> 4, kSwizzle128 = 1 << 30;
+  return uint64_t{kEightRows | kSwizzle128} << 32 |
+         ((address & 0x3ffff) >> 4) + (panel_bytes << 12);
+}
+
+// Comes before a run of products, and `commit` after it.
+__device__ __forceinline__ void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until all but the last kPending runs are done.
+template <int kPending>
+__device__ __forceinline__ void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Stops the compiler from moving a use of an accumulator across a `fence` or a `wait`.
+template <int kCount>
+__device__ __forceinline__ void pin(float (&d)[kCount]) {
+#pragma unroll
+  for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+}
+
+// A warpgroup gives registers up, or waits for those that others have given up.
+template <int kCount>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+#define JAXOPS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define JAXOPS_16(i) JAXOPS_4(i), JAXOPS_4(i + 4), JAXOPS_4(i + 8), JAXOPS_4(i + 12)
+#define JAXOPS_32(i) JAXOPS_16(i), JAXOPS_16(i + 16)
+#define JAXOPS_N64                                         \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAXOPS_N128                                                       \
+  JAXOPS_N64                                                              \
+      ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define JAXOPS_N192                                                       \
+  JAXOPS_N128                                                             \
+      ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+      "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define JAXOPS_WGMMA(type, n, descriptors, accumulates, ...)                        \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates                         \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+               " {" JAXOPS_N##n "}, " descriptors ", p, 1, 1, 0, 1;}"               \
+               : __VA_ARGS__                                                        \
+               : "l"(a), "l"(b), "r"(int(accumulate)))
+#define JAXOPS_WGMMA_IF(n, ...)                                                                  \
+  if constexpr (2 * kCount == n && std::is_same_v<T, half>) JAXOPS_WGMMA("f16", n, __VA_ARGS__); \
+  if constexpr (2 * kCount == n && std::is_same_v<T, bfloat16>) JAXOPS_WGMMA("bf16", n, __VA_ARGS__)
+
+// Starts d (+)= a b, for row-major a [64, 16] and b [16, 2 kCount]. Each warp has 16 rows of d. A
+// thread has two of those, 8 apart, and in each a pair of columns out of every 8.
+template <class T, int kCount>
+__device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_t b,
+                                         bool accumulate) {
+  static_assert(kCount % 32 == 0 && kCount <= 96, "b has one to three panels");
+  JAXOPS_WGMMA_IF(64, "%32, %33", "%34", JAXOPS_32(0));
+  JAXOPS_WGMMA_IF(128, "%64, %65", "%66", JAXOPS_32(0), JAXOPS_32(32));
+  JAXOPS_WGMMA_IF(192, "%96, %97", "%98", JAXOPS_32(0), JAXOPS_32(32), JAXOPS_32(64));
+}
+
+#undef JAXOPS_WGMMA_IF
+#undef JAXOPS_WGMMA
+#undef JAXOPS_N192
+#undef JAXOPS_N128
+#undef JAXOPS_N64
+#undef JAXOPS_32
+#undef JAXOPS_16
+#undef JAXOPS_4
+
+}  // namespace jaxops::wgmma
