@@ -17,6 +17,8 @@ constexpr int kMaxGroups = 3;  // own tiles in a block; the last block's may lie
 constexpr int kMaxLength = 1 << 28;
 constexpr int kMaxReach = 1 << 22;
 
+constexpr float kLog2E = 1.44269504089f;
+
 enum SideIndex { kQueries, kKeys };
 
 // Beyond the tables' reach, the other side's tokens lie all before or all after one's own.
@@ -108,6 +110,10 @@ struct Gradients {
     return sides[side].d_tokens || sides[side].d_table || (side == kKeys && d_values);
   }
 };
+
+// Whether the wgmma forward pass has too few queries to share keys among warpgroups. It then has
+// time to spare, and finds far tiles' bias itself, which saves `prepare` a pass over the keys.
+bool is_small(const Problem& problem);
 
 // Fills the scratch. `gradients` is null for the forward pass.
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream);
