@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from timing import microseconds, random
+from timing import compared, microseconds, random
 
 import jaxops
 from jaxops import ring
@@ -42,19 +42,15 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     yield ["Long sequences", "Queries x keys", "Split", "Unsplit", "Split/unsplit"]
     unsplit = partial(jaxops.flash_disentangled_attention, key_splits=1)
 
-    def row(name: str, shape: str, split_time: float, unsplit_time: float) -> list[str]:
-        ratio = split_time / unsplit_time
-        return [name, shape, f"{split_time:.0f}", f"{unsplit_time:.0f}", f"{ratio:.3f}"]
-
     name, shape = f"ring steps over {BLOCKS} blocks", f"{LENGTH}x{LENGTH}"
     if wanted(f"{name} {shape}"):
         q, k, v, *tables = whole = arrays(LENGTH, LENGTH)
         blocks = (jnp.split(x, BLOCKS, axis=1) for x in (k, v))
         steps_time = microseconds(ring_steps, q, *blocks, *tables)
-        yield row(name, shape, steps_time, microseconds(unsplit, *whole))
+        yield compared(name, shape, steps_time, microseconds(unsplit, *whole))
 
     name, shape = "key splitting", f"{FEW_QUERIES}x{MANY_KEYS}"
     if wanted(f"{name} {shape}"):
         whole = arrays(FEW_QUERIES, MANY_KEYS)
         split_time = microseconds(jaxops.flash_disentangled_attention, *whole)
-        yield row(name, shape, split_time, microseconds(unsplit, *whole))
+        yield compared(name, shape, split_time, microseconds(unsplit, *whole))

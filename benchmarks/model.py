@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import plain
 from flax import nnx
-from timing import ON_GPU, integers, microseconds, random, wall_time
+from timing import ON_GPU, compared, integers, microseconds, random
 
-from jaxops.models import DebertaConfig, DebertaForSequenceClassification, Predictor
+from jaxops.models import DebertaConfig, DebertaForSequenceClassification
 
 LAYERS, HEADS, WIDTH, WORDS = 12, 12, 768, 128_100
 CONFIG = DebertaConfig(
@@ -77,7 +76,7 @@ def bert(layers: list[dict[str, Any]], hidden: jax.Array) -> jax.Array:
     return hidden
 
 
-def _compile(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+def compiled(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
     """The compiled function of flat arguments, followed by those."""
     leaves, tree = jax.tree.flatten(arguments)
     flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
@@ -92,56 +91,29 @@ def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     return both
 
 
-def programs(model: Any, wanted: Callable[[str], bool]) -> dict[tuple[str, str], list[Any]]:
-    """For each row, our compiled call and the yardstick's."""
-    layers, frozen = random_bert(), model.deberta.for_inference()
-    graph, parameters, rest = nnx.split(model.deberta, nnx.Param, ...)
+def encode(encoder: Any, ids: jax.Array) -> jax.Array:
+    return encoder(ids).last_hidden_state
 
-    def infer(encoder: Any, ids: jax.Array) -> jax.Array:
-        return encoder(ids).last_hidden_state
 
-    train = _with_gradients(lambda parameters, ids: infer(nnx.merge(graph, parameters, rest), ids))
+def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
+    yield ["Model", "Shape", "jaxops", "BERT", "Ours/BERT"]
+    encoder, layers = random_deberta().deberta, random_bert()
+    graph, parameters, rest = nnx.split(encoder, nnx.Param, ...)
+    infer = encode, encoder.for_inference()
+    train = _with_gradients(lambda parameters, ids: encode(nnx.merge(graph, parameters, rest), ids))
     rows = [
-        ("forward", (32, 512), (infer, frozen), bert),
+        ("forward", (32, 512), infer, bert),
         ("forward and backward", (32, 512), (train, parameters), _with_gradients(bert)),
-        ("forward", (4, 4096), (infer, frozen), bert),
-        ("forward, wall time", (1, 128), (infer, frozen), bert),
+        ("forward", (4, 4096), infer, bert),
     ]
     with ThreadPoolExecutor() as pool:
         pending = {
             (name, f"{shape[0]}x{shape[1]}"): [
-                pool.submit(_compile, *ours, integers(shape, WORDS)),
-                pool.submit(_compile, theirs, layers, random((*shape, WIDTH), jnp.bfloat16)),
+                pool.submit(compiled, *ours, integers(shape, WORDS)),
+                pool.submit(compiled, theirs, layers, random((*shape, WIDTH), jnp.bfloat16)),
             ]
             for name, shape, ours, theirs in rows
             if wanted(f"{name} {shape[0]}x{shape[1]}")
         }
-    return {row: [future.result() for future in pair] for row, pair in pending.items()}
-
-
-def _packed_and_padded(model: Any) -> tuple[float, float]:
-    """The wall time to classify 2048 texts of 16 to 256 tokens, by Predictor and padded to 512."""
-    rng = np.random.default_rng(0)
-    texts = [rng.integers(1, WORDS, length).tolist() for length in rng.integers(16, 257, 2048)]
-    ids = np.array([text + [0] * (512 - len(text)) for text in texts], np.int32).reshape(
-        -1, 32, 512
-    )
-    classify, *leaves, _ = _compile(
-        lambda model, ids: model(ids, ids != 0).logits, model.for_inference(), ids[0]
-    )
-    predictor = Predictor(model, shapes=[(32, 512)])
-    padded = wall_time(lambda: [classify(*leaves, batch) for batch in ids], repeats=1)
-    return wall_time(predictor, texts, repeats=3), padded
-
-
-def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
-    def row(name: str, shape: str, ours: float, theirs: float) -> list[str]:
-        return [name, shape, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"]
-
-    yield ["Model", "Shape", "jaxops", "Yardstick", "Ours/yardstick"]
-    model = random_deberta()
-    for (name, shape), pair in programs(model, wanted).items():
-        time = partial(wall_time, repeats=200) if "wall" in name else microseconds
-        yield row(name, shape, *(time(*program) for program in pair))
-    if wanted(name := "packed against padded, wall time"):
-        yield row(name, "2048 texts", *_packed_and_padded(model))
+    for row, pair in pending.items():
+        yield compared(*row, *(microseconds(*program.result()) for program in pair))

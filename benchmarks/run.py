@@ -6,7 +6,16 @@ import re
 
 import jax
 
-SUITES = ("memory_bound", "attention", "long_sequences", "model", "sweep", "peers", "cpu_model")
+SUITES = (
+    "serving",
+    "memory_bound",
+    "attention",
+    "long_sequences",
+    "model",
+    "sweep",
+    "peers",
+    "cpu_model",
+)
 
 
 def main() -> None:

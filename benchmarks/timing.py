@@ -34,6 +34,11 @@ def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
     return 1e3 * statistics.median(measure(*arguments)[1])
 
 
+def compared(name: str, shape: str, time: float, yardstick: float) -> list[str]:
+    """A row of a table."""
+    return [name, shape, f"{time:.0f}", f"{yardstick:.0f}", f"{time / yardstick:.3g}"]
+
+
 def copy_rate() -> float:
     """Bytes read and written per microsecond, by a kernel that copies 1 GiB."""
     x = random((2**28,), jnp.float32)

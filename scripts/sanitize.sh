@@ -9,11 +9,15 @@ export XLA_PYTHON_CLIENT_ALLOCATOR=platform
 
 status=0
 for tool in ${TOOLS:-memcheck racecheck initcheck}; do
-  only_ours=(--kernel-name kns=jaxops)
-  # initcheck must see XLA's kernels too, or it takes what they wrote for unwritten.
-  if [ "$tool" = initcheck ]; then only_ours=(); fi
+  options=(--kernel-name kns=jaxops) tests=cuda
+  if [ "$tool" = initcheck ]; then
+    # It must see XLA's kernels too, or it takes what they wrote for unwritten. It cannot see TMA's
+    # stores at all, so kernels that use them run only where nothing but the host reads the results.
+    options=(--check-api-memory-access no)
+    tests="cuda and (hard_conditions or not (wgmma or dense_gelu))"
+  fi
   echo "$tool"
-  compute-sanitizer --tool "$tool" "${only_ours[@]}" --error-exitcode 1 \
-    "${PYTHON:-../.venv-test/bin/python}" -m pytest --quiet -m sanitize -k cuda "$@" || status=1
+  compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 \
+    "${PYTHON:-../.venv-test/bin/python}" -m pytest --quiet -m sanitize -k "$tests" "$@" || status=1
 done
 exit $status

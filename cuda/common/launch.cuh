@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "common/arrays.h"
-#include "common/error.h"
+#include "common/device.h"
 
 namespace jaxops {
 
@@ -36,15 +36,6 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   kernel<<<grid.blocks, grid.threads, grid.shared_bytes, stream>>>(arguments...);
   check(cudaGetLastError());
 }
-
-inline int device_attribute(cudaDeviceAttr attribute) {
-  int device, value;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
-}
-
-inline int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 // How many blocks of `kernel` the whole GPU runs at once.
 template <class Kernel>

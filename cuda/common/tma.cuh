@@ -78,9 +78,11 @@ __device__ __forceinline__ void commit_stores() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until this thread's committed stores have read their shared memory.
+// Waits until all but the last kPending of this thread's committed stores have read their shared
+// memory.
+template <int kPending = 0>
 __device__ __forceinline__ void await_stores() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace jaxops::tma

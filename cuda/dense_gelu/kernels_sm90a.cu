@@ -279,7 +279,7 @@ void run_cheapest(const Problem& problem, cudaStream_t stream) {
 }  // namespace
 
 void forward(const Problem& problem, cudaStream_t stream) {
-  require(device_attribute(cudaDevAttrComputeCapabilityMajor) == 9, "the GPU is not a Hopper");
+  require(is_on_hopper(), "the GPU is not a Hopper");
   require(problem.depth % 8 == 0 && problem.width % 8 == 0, "K and N must be multiples of 8");
   require(all_aligned(problem.x, problem.kernel, problem.bias, problem.out),
           "the arrays must start at multiples of 16 bytes");

@@ -2,7 +2,7 @@
 // hopper.cuh says what each function does.
 #pragma once
 
-#include "flash_disentangled_attention/barrier.cuh"
+#include "flash_disentangled_attention/tiles.cuh"
 
 namespace jaxops::flash {
 
@@ -32,7 +32,7 @@ struct Ampere {
     }
   };
 
-  __device__ static void publish() {}
+  __device__ static void publish_barriers() {}
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier&) {

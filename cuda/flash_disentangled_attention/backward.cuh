@@ -141,15 +141,18 @@ class Backward : Consumer<C> {
   __device__ __forceinline__ void use_band(Rows& d_own, Half half) {
     seat_.sync_group();
     const Fragments by_token = band_.by_token(seat_), by_distance = band_.by_distance(seat_);
-    this->accumulate(d_own, by_token, this->template table_block<C::kOwn>(half));
+    // Short texts leave most distances without a gradient.
+    const bool adds = wanted().d_table && __any_sync(kWholeWarp, by_distance.any());
     float* block =
         sums_ + (step_.tile - this->tile_ + half - 1 - first_block_) * (kPanels * kPanelSize);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       Accumulator d_table;
       Engine::template multiply<T>(d_table, by_distance, own_tile(0).panel(panel), false);
-      Engine::await(d_table);
-      if (!wanted().d_table) continue;
+      Engine::template multiply<T>(d_own[panel], by_token,
+                                   this->template table_block<C::kOwn>(half).panel(panel), true);
+      Engine::template await<1>(d_table);
+      if (!adds) continue;
       Engine::add_rows(block + panel * kPanelSize + accumulator_order(kWarpRows * seat_.warp, 0),
                        d_table, seat_.lane, [&](int i) {
                          return this->band(i ? kSpareBand : kOtherBand).part_of(seat_);

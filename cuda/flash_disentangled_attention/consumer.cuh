@@ -294,9 +294,10 @@ class Consumer {
   template <class Own>
   __device__ __forceinline__ void face_edge(const Own& own) {
     edge_ = has(Step::kFarAfter) ? kAfter : kBefore;
-    if constexpr (C::kFindsFarBias) {
-      other_last_row_ = repeated_last_row(C::kOther, 1 - edge_);
-      own_far_bias_ = row_dots<T>(own, repeated_last_row(C::kOwn, edge_));
+    if constexpr (C::kFindsFarBias) other_last_row_ = repeated_last_row(C::kOther, 1 - edge_);
+    if constexpr (C::kPass == kForward) {
+      own_far_bias_ =
+          as_if_banded<T>(problem_, row_dots<T>(own, repeated_last_row(C::kOwn, edge_)));
     } else {
       own_far_bias_ =
           generate<2>([&](int row) { return own_statistics().far_bias[edge_][seat_.row(row)]; });
@@ -317,12 +318,19 @@ class Consumer {
     return tile;
   }
 
-  // Sets `bias` to the other tokens' term, or starts to, and returns the own tokens'.
+  // Sets `bias` to the other tokens' term, and returns the own tokens'.
   __device__ __forceinline__ Floats<2> far_bias(Accumulator& bias) {
     // Where rows are queries, the softmax can add their term along with their other constants.
     constexpr bool kAddsOwn = C::kOwn == kKeys;
     if constexpr (C::kFindsFarBias) {
       Engine::template multiply_transposed<T, kPanels>(bias, other_last_row_, other_tile(0), false);
+      Engine::await(bias);
+#pragma unroll
+      for (int i = 0; i < 32; i += 4) {
+        const Floats<2> pair = as_if_banded<T>(problem_, {bias.values[i], bias.values[i + 1]});
+#pragma unroll
+        for (int j = 0; j < 4; ++j) bias.values[i + j] = pair[j % 2];
+      }
     } else {
       with_columns(bias, other_statistics().far_bias[1 - edge_],
                    [&](float& element, int row, float other) {
@@ -349,12 +357,10 @@ __global__ __launch_bounds__(C::kThreads, C::kSizes.blocks_per_multiprocessor) v
   shared.init();
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0);
   if (warp < 4 * C::kGroups) {
-    if constexpr (C::kGroups > 1)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(C::kConsumerRegisters));
+    if constexpr (C::kGroups > 1) wgmma::grow_registers<C::kConsumerRegisters>();
     Worker(arguments, shared).run();
   } else {
-    if constexpr (C::kGroups > 1)
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(C::kProducerRegisters));
+    if constexpr (C::kGroups > 1) wgmma::shrink_registers<C::kProducerRegisters>();
     if (warp == 4 * C::kGroups) Producer<C>(arguments, shared).run();
   }
 }

@@ -51,6 +51,14 @@ __device__ __forceinline__ float band_scale(const Problem& problem) {
   return std::is_same_v<T, half> ? fminf(1, problem.scale) : 1;
 }
 
+// A far tile's term, rounded as it would be in a band: a constant term must stay constant from near
+// tiles to far ones, however large it is.
+template <class T>
+__device__ __forceinline__ Floats<2> as_if_banded(const Problem& problem, Floats<2> terms) {
+  const float shrink = band_scale<T>(problem);
+  return round_all<2, T>(terms * shrink).floats() * (1 / shrink);
+}
+
 // The index of the first element of a token's row in q, k, v or their like.
 __device__ __forceinline__ int64_t row_index(const Problem& problem, int length, int64_t entry,
                                              int token, int head) {

@@ -2,6 +2,7 @@
 #include <string>
 #include <type_traits>
 
+#include "common/device.h"
 #include "ffi/staging.h"
 #include "flash_disentangled_attention/problem.h"
 
@@ -64,13 +65,6 @@ Side read_side(const Call& call, const Problem& problem, SideIndex index, Dtype 
       .statistics = scratch<TokenStatistics>(call, "token_statistics", Dtype::kFloat32,
                                              before * problem.heads, count * problem.heads),
       .work_counter = scratch<int32_t>(call, "work_counters", Dtype::kInt32, index, 1)};
-}
-
-bool is_on_hopper() {
-  int device, major;
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-  return major == 9;
 }
 
 // Of the same dtype as q, or float32.

@@ -1,9 +1,8 @@
 // The engine for sm_90a: TMA copies tiles, and wgmma multiplies them while the warps go on.
 #pragma once
 
-#include <cuda.h>
-
-#include "flash_disentangled_attention/barrier.cuh"
+#include "common/tma.cuh"
+#include "flash_disentangled_attention/tiles.cuh"
 
 namespace jaxops::flash {
 
@@ -39,30 +38,15 @@ struct Hopper {
     CUtensorMap map;
 
     Tensor() = default;
-    Tensor(const Problem& problem, Array array, int length, cuuint32_t rows = kTile) {
+    Tensor(const Problem& problem, Array array, int length, int rows = kTile) {
       if (!array) return;
-      static const auto encode = [] {
-        void* function;
-        check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                               cudaEnableDefault));
-        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-      }();
-      const cuuint64_t sizes[] = {cuuint64_t(problem.head_dim), cuuint64_t(problem.heads),
-                                  cuuint64_t(length), cuuint64_t(problem.entries.size())};
-      const cuuint64_t strides[] = {2 * sizes[0], 2 * sizes[0] * sizes[1],
-                                    2 * sizes[0] * sizes[1] * sizes[2]};
-      const cuuint32_t box[] = {kTile, 1, rows, 1}, steps[] = {1, 1, 1, 1};
-      // Whatever lies outside the array arrives as zeros, and is not written.
-      const CUresult status =
-          encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, array.data, sizes, strides, box, steps,
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-      require(status == CUDA_SUCCESS, "TMA cannot address the array (driver error ", status, ")");
+      map = tma::tensor_map(array.data,
+                            {problem.head_dim, problem.heads, length, problem.entries.size()},
+                            {kTile, 1, rows, 1});
     }
   };
 
-  // Lets copies see what this thread has written to shared memory.
-  __device__ static void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+  __device__ static void publish_barriers() { tma::publish_shared(); }
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier& barrier) {
@@ -88,15 +72,13 @@ struct Hopper {
   __device__ static void finish(Barrier& barrier, int bytes, Write write) {
     if (!is_leader()) return;
     write();
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier.address()),
-                 "r"(bytes)
-                 : "memory");
+    barrier.arrive_expecting(bytes);
   }
 
   // Starts to copy out 16 rows of a panel, which this warp has written.
   __device__ static void store_rows(const uint16_t* from, const Tensor& to, int entry, int token,
                                     int head, int channel) {
-    publish();
+    tma::publish_shared();
     __syncwarp();
     if (is_leader()) {
       asm volatile(
@@ -117,7 +99,7 @@ struct Hopper {
     for (int i = 0; i < 8; ++i) {
       static_cast<Floats<4>*>(buffer(i / 4))[i % 4 * kWarpSize + lane] = rows.quartet(i);
     }
-    publish();
+    tma::publish_shared();
     __syncwarp();
     if (is_leader()) {
 #pragma unroll
@@ -134,7 +116,7 @@ struct Hopper {
   // Waits until all but the last kPending of this warp's stores have read their buffers.
   template <int kPending = 0>
   __device__ static void await_stores() {
-    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+    tma::await_stores<kPending>();
     __syncwarp();
   }
 
@@ -153,7 +135,7 @@ struct Hopper {
       step<T, false>(d, a.panel(k / 4), k % 4, descriptor(b.panel(k / 4), k % 4 * 32),
                      accumulate || k);
     }
-    commit();
+    wgmma::commit();
   }
 
   // Starts d (+)= a b, for one panel of b.
@@ -164,7 +146,7 @@ struct Hopper {
 #pragma unroll
     for (int k = 0; k < 4; ++k)
       step<T, true>(d, a, k, descriptor(b, k * 16 * 2 * kTile), accumulate || k);
-    commit();
+    wgmma::commit();
   }
 
   // Waits until all but the last kPending products are done. `d` must not be one of those.
@@ -192,8 +174,6 @@ struct Hopper {
   __device__ __forceinline__ static void begin(Accumulator& d) {
     asm volatile("wgmma.fence.sync.aligned;" : JAXOPS_ACCUMULATOR(d)::"memory");
   }
-
-  __device__ static void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
   template <class T, bool kSumsRows>
   __device__ __forceinline__ static void step(Accumulator& d, const Fragments& a, int k, uint64_t b,

@@ -7,7 +7,6 @@
 #pragma once
 
 #include "flash_disentangled_attention/bands.cuh"
-#include "flash_disentangled_attention/barrier.cuh"
 
 namespace jaxops::flash {
 
@@ -156,7 +155,7 @@ struct Shared {
     if (threadIdx.x < C::kSizes.steps) {
       announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
       announcements[threadIdx.x].done.init(C::kGroups * kGroupThreads);
-      C::Engine::publish();
+      C::Engine::publish_barriers();
     }
     __syncthreads();
   }

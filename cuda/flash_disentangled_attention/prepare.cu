@@ -126,7 +126,11 @@ __device__ __forceinline__ void find_far_bias(const Problem& problem, const T* t
   }
   if (t != 0) return;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) to.far_bias[i % 2][i / 2 * 8 + g] = sums[i / 4][i % 4];
+  for (int i = 0; i < 8; ++i) {
+    const float* pair = sums[i / 2] + i % 2 * 2;
+    const Floats<2> bias = as_if_banded<T>(problem, {pair[0], pair[1]});
+    to.far_bias[kBefore][8 * i + g] = bias[kBefore], to.far_bias[kAfter][8 * i + g] = bias[kAfter];
+  }
 }
 
 // A warp takes d_out . out along each row of a tile, eight lanes a row.
@@ -189,9 +193,11 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
   TokenStatistics& to = *statistics_of(problem, side, entry, head, tile);
 
   const Distances distances(problem, index, group);
-  const bool has_far_tiles = !problem.has_tables() || distances.is_far_before(1 - side.tiles) ||
+  const bool has_far_tiles = distances.is_far_before(1 - side.tiles) ||
                              distances.is_far_after(problem.sides[opposite(index)].tiles - 1);
-  if (has_far_tiles && side.table) {
+  // The forward pass finds the queries' term itself.
+  const bool finds_far_bias = has_far_tiles && side.table && (gradients.d_out || index == kKeys);
+  if (finds_far_bias) {
     const auto last_row = [&](Edge edge) {
       return last_row_of<T>(problem, index, group, head, edge);
     };
@@ -204,11 +210,13 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
     find_baselines<T>(problem, gradients, corner, rows, mask, to);
   }
   for (int row = lane; row < kTile; row += kWarpSize) {
-    if (has_far_tiles && !side.table) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
+    if (!finds_far_bias) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
     if (problem.seeds) {
       const uint32_t position = uint32_t(side.first_position(group)) + first_token + row;
       to.hash[row] =
           position_hash(position, problem.seeds + (entry * problem.heads + head) * 4 + 2 * index);
+    } else if (has_cotangent) {
+      to.hash[row] = 0;  // It is copied along with what follows it.
     }
     if (has_cotangent) {
       const int64_t query =

@@ -30,7 +30,8 @@ struct alignas(16) TileSummary {
   int32_t is_one_text;      // whether all 64 are equal and not 0
 };
 
-// What the kernels need to know about each token of a tile, for one head.
+// What the kernels need to know about each token of a tile, for one head. A step copies only
+// as far as the last member that it reads.
 struct alignas(16) TokenStatistics {
   float far_bias[2][kTile];  // the token times its table's last row, by Edge
   uint32_t hash[kTile];      // for dropout

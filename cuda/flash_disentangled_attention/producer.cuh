@@ -107,10 +107,13 @@ class Producer {
     if (flags & Step::kMasked) {
       copy(to.text_ids, text_ids_of(side, item_.entry, step.tile));
     }
-    if ((flags & Step::kFar && !C::kFindsFarBias) || flags & Step::kDrops ||
-        C::kPass == kKeyGradients) {
-      copy(to.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile));
-    }
+    const bool needs_far_bias = flags & Step::kFar && !C::kFindsFarBias;
+    const int wanted = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
+                       : flags & Step::kDrops    ? offsetof(TokenStatistics, lse_log2)
+                                                 : needs_far_bias * offsetof(TokenStatistics, hash);
+    if (wanted)
+      copy(to.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile),
+           wanted);
 
     const int newest = step.tile - item_.first_tile;
 #pragma unroll 1
@@ -172,9 +175,9 @@ class Producer {
   }
 
   template <class Target>
-  __device__ __forceinline__ void copy(Target& to, const void* from) {
-    Engine::copy_bytes(&to, from, sizeof to, shared_.announcement(step_number_).ready);
-    bytes_ += sizeof to;
+  __device__ __forceinline__ void copy(Target& to, const void* from, int bytes = sizeof(Target)) {
+    Engine::copy_bytes(&to, from, bytes, shared_.announcement(step_number_).ready);
+    bytes_ += bytes;
   }
 
   __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Tensor& from,

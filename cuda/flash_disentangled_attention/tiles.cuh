@@ -4,11 +4,13 @@
 // columns out of every 8. wgmma and mma.sync agree on this.
 #pragma once
 
+#include "common/barrier.cuh"
+#include "common/wgmma.cuh"
 #include "flash_disentangled_attention/geometry.cuh"
 
 namespace jaxops::flash {
 
-constexpr int kGroupThreads = 4 * kWarpSize;
+using wgmma::kGroupThreads;
 constexpr int kWarpRows = 16;
 constexpr int kPanelBytes = 2 * kPanelSize;
 
@@ -80,6 +82,14 @@ struct Fragments {
   __device__ uint32_t pair(int row, int column) const {
     return parts[column / 16][column / 8 % 2 * 2 + row];
   }
+
+  // Whether any element is other than 0 or -0.
+  __device__ bool any() const {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) bits |= parts[i / 4][i % 4];
+    return bits & 0x7fff7fff;
+  }
 };
 
 template <class T>
@@ -97,10 +107,6 @@ template <class T>
 __device__ __forceinline__ Fragments round_tile(const Accumulator& tile, float scale = 1) {
   return {round_part<T>(tile, 0, scale), round_part<T>(tile, 1, scale),
           round_part<T>(tile, 2, scale), round_part<T>(tile, 3, scale)};
-}
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
 }
 
 // Lane l gives the address of row l % 16, from column l / 16 * 8 on. With kTransposed, each quarter
