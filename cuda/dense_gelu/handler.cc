@@ -1,27 +1,30 @@
 #include "dense_gelu/kernels.h"
-#include "ffi/registry.h"
+#include "ffi/staging.h"
 
 namespace jaxops::dense_gelu {
 namespace {
 
 void handle_forward(const Call& call) {
-  const Batch rows = call.batch(call["x"]);
+  const Batch rows = call.batch(call["x"].with_own_dims(1));
   const int64_t depth = call["x"].dim(-1), width = call["out"].dim(-1);
   const Array x = call["x"].floats(rows.size() * depth);
+  require(rows.groups == 1, "the kernel takes one set of weights, but got ", rows.groups);
+  require(depth % 8 == 0 && width % 8 == 0, "x and out must have widths that are multiples of 8");
   const Array bias = call.weight("bias", rows, width).first;
   require(bias.dtype == x.dtype || bias.dtype == Dtype::kFloat32, "bias has the wrong dtype");
-  require(rows.groups == 1, "the kernel takes one set of weights, but got ", rows.groups);
-  forward({.rows = rows.size(),
-           .depth = depth,
-           .width = width,
-           .x = x,
-           .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
-           .bias = bias,
-           .out = call["out"].array(rows.size() * width, x.dtype)},
-          call.stream());
+  const Problem problem{.rows = rows.size(),
+                        .depth = depth,
+                        .width = width,
+                        .x = x,
+                        .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
+                        .bias = bias,
+                        .out = call["out"].exactly(rows.size() * width, x.dtype)};
+  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
+  if constexpr (JAXOPS_SM90A) forward(problem, call.stream());
 }
 
-const Registered<handle_forward> kForward("dense_gelu_forward");
+// The copy engine takes only addresses that are multiples of 16 bytes.
+const Registered<aligned<handle_forward>> kForward("dense_gelu_forward");
 
 }  // namespace
 }  // namespace jaxops::dense_gelu

@@ -280,9 +280,6 @@ void run_cheapest(const Problem& problem, cudaStream_t stream) {
 
 void forward(const Problem& problem, cudaStream_t stream) {
   require(device_attribute(cudaDevAttrComputeCapabilityMajor) == 9, "the GPU is not a Hopper");
-  require(problem.depth % 8 == 0 && problem.width % 8 == 0, "K and N must be multiples of 8");
-  require(all_aligned(problem.x, problem.kernel, problem.bias, problem.out),
-          "the arrays must start at multiples of 16 bytes");
   require(std::max({problem.rows, problem.depth, problem.width}) <= INT_MAX / 2,
           "TMA cannot address more than 2^30 rows or columns");
   run_cheapest<Tiling<2, 2>, Tiling<1, 3>, Tiling<1, 2>, Tiling<1, 1>>(problem, stream);

@@ -53,7 +53,7 @@ def _fused(
 
 
 def _is_on_hopper() -> bool:
-    if not backend.nvidia_gpu() or backend.machine_obstacle():
+    if not backend.nvidia_gpu() or backend.machine_obstacle() or 90 not in backend.extension.cubins:
         return False
     return all(device.compute_capability == "9.0" for device in jax.local_devices())
 
