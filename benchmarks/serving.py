@@ -1,4 +1,4 @@
-"""Wall times of the whole model. Run these first: once CUPTI has attached, every launch is slower."""
+"""Wall times of the whole model. They come first, since CUPTI slows every later launch."""
 
 import statistics
 from collections.abc import Callable, Iterator

@@ -10,12 +10,14 @@ void handle_forward(const Call& call) {
   const Array x = call["x"].floats(rows.size() * depth);
   require(rows.groups == 1, "the kernel takes one set of weights, but got ", rows.groups);
   require(depth % 8 == 0 && width % 8 == 0, "x and out must have widths that are multiples of 8");
+  const Array bias = call.weight("bias", rows, width).first;
+  require(bias.dtype == x.dtype || bias.dtype == Dtype::kFloat32, "bias has the wrong dtype");
   const Problem problem{.rows = rows.size(),
                         .depth = depth,
                         .width = width,
                         .x = x,
                         .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
-                        .bias = call.weight("bias", rows, width).first,
+                        .bias = bias,
                         .out = call["out"].exactly(rows.size() * width, x.dtype)};
   require(JAXOPS_SM90A, "this build has no kernels for Hopper");
   if constexpr (JAXOPS_SM90A) forward(problem, call.stream());
