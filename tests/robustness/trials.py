@@ -97,10 +97,9 @@ class Trial:
         if _is_float(actual.dtype):
             dtypes = [x.dtype.name for x in jax.tree.leaves(split_arrays(self.inputs)[0])]
             dtypes += [dtype for _, dtype in self.outputs.values()]
-            tolerance = max(self.spec.tolerances.get(dtype, 0) for dtype in dtypes if _is_float(dtype))
-            tolerance *= times * np.abs(expected[np.isfinite(expected)]).max(
-                initial=max(1, least_size)
-            )
+            loosest = max(self.spec.tolerances.get(dtype, 0) for dtype in filter(_is_float, dtypes))
+            size = np.abs(expected[np.isfinite(expected)]).max(initial=max(1, least_size))
+            tolerance = times * loosest * size
         else:
             tolerance = self.spec.tolerances[actual.dtype.name]
         np.testing.assert_allclose(
