@@ -29,7 +29,8 @@ class Consumer {
   __device__ __forceinline__ void begin_item() {
     seat_.forget_lane();
     const Item item = announcement().item;
-    entry_ = item.entry, head_ = item.head, tile_ = item.first_tile + seat_.group;
+    const Place place = args_.place(item, item.first_tile + seat_.group);
+    entry_ = place.entry, head_ = item.head, tile_ = place.tile;
     const Side& side = args_.own_side();
     const TokenStatistics& statistics = own_statistics();
 #pragma unroll
@@ -373,7 +374,12 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   const Problem& problem = arguments.problem;
   arguments.scale_log2 = problem.scale * kLog2E;
   arguments.items_in_row = ceil_div(problem.sides[C::kOwn].tiles, C::kGroups);
-  arguments.items = problem.entries.size() * problem.heads * arguments.items_in_row;
+  const Batch& entries = problem.entries;
+  arguments.stacks_entries = C::kPass != kForward && problem.sides[0].tiles == 1 &&
+                             problem.sides[1].tiles == 1 &&
+                             (entries.groups == 1 || entries.group_size % C::kGroups == 0);
+  const int rows = ceil_div(entries.size(), arguments.stacks_entries ? C::kGroups : 1);
+  arguments.items = rows * problem.heads * arguments.items_in_row;
   // For sums that repeat, a block stays with one head and each warpgroup with one copy.
   const int copies = arguments.gradients.copies;
   const int blocks = copies > 1 ? problem.heads * (copies / C::kGroups)

@@ -72,6 +72,10 @@ struct alignas(16) Item {
   int first_tile, entry, head;
 };
 
+struct Place {
+  int entry, tile;
+};
+
 // A short list of the pool's slots, with the newest first.
 struct SlotList {
   uint32_t nibbles = 0;
@@ -126,6 +130,16 @@ struct Arguments {
   Gradients gradients;
   float scale_log2;
   int items, items_in_row;  // the latter of one entry and head
+  // If each side has a single tile, an item is that of kGroups entries, as if they were one
+  // sequence whose tiles meet only themselves.
+  bool stacks_entries;
+
+  // Where an item's tile lies. One that does not exist lies past the end of an entry that does.
+  __device__ Place place(const Item& item, int tile) const {
+    if (C::kPass == kForward || !stacks_entries) return {item.entry, tile};
+    return item.entry + tile < problem.entries.size() ? Place{item.entry + tile, 0}
+                                                      : Place{item.entry, 1};
+  }
 
   __device__ const Side& own_side() const { return problem.sides[C::kOwn]; }
   __device__ const Side& other_side() const { return problem.sides[C::kOther]; }

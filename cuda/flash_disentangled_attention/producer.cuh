@@ -19,7 +19,7 @@ class Producer {
     for (int index = blockIdx.x; index < args_.items; index = next_item(index)) {
       // Heads vary fastest: their rows are neighbours in memory, and their tables' sums are apart.
       item_ = {.first_tile = index / problem_.heads % args_.items_in_row * C::kGroups,
-               .entry = index / problem_.heads / args_.items_in_row,
+               .entry = index / problem_.heads / args_.items_in_row * entries_in_item(),
                .head = index % problem_.heads};
       feed_item();
     }
@@ -34,6 +34,8 @@ class Producer {
   struct Tables {
     const uint16_t *own, *other;
   };
+
+  __device__ int entries_in_item() const { return args_.stacks_entries ? C::kGroups : 1; }
 
   // Masks make items unequal, so blocks take them as they become free, unless sums must repeat.
   __device__ int next_item(int item) const {
@@ -64,7 +66,8 @@ class Producer {
   __device__ __forceinline__ uint32_t plan(int tile, const Distances& distances) const {
     const auto summary = [&](const Side& side, int index) {
       constexpr TileSummary kNoText{.lowest = 1, .highest = 0};
-      return index < side.tiles ? side.summaries[item_.entry * side.tiles + index] : kNoText;
+      const auto [entry, tile] = args_.place(item_, index);
+      return tile < side.tiles ? side.summaries[entry * side.tiles + tile] : kNoText;
     };
     const TileSummary other = summary(args_.other_side(), tile);
     uint32_t flags = 0;
@@ -77,7 +80,8 @@ class Producer {
                                                           : Step::kNear;
       if (!own.is_one_text || !other.is_one_text) of_group |= Step::kMasked;
       if (problem_.seeds) of_group |= Step::kDrops;
-      if (max(own.lowest, other.lowest) > min(own.highest, other.highest)) of_group = 0;
+      const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
+      if (!shares_ids || (args_.stacks_entries && ahead != 0)) of_group = 0;
       flags |= of_group << Step::kFlagBits * group | of_group << Step::kFlagBits * C::kGroups;
     }
     constexpr uint32_t kForAll = 0x01010101;
@@ -100,19 +104,20 @@ class Producer {
     if (!has_own_tiles_) copy_own_tiles();
 
     const int slot = take_slot();
+    const Place place = args_.place(item_, step.tile);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], step.tile);
+    for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], place);
     Announcement& to = shared_.announcement(step_number_);
     const Side& side = args_.other_side();
     if (flags & Step::kMasked) {
-      copy(to.text_ids, text_ids_of(side, item_.entry, step.tile));
+      copy(to.text_ids, text_ids_of(side, place.entry, place.tile));
     }
     const bool needs_far_bias = flags & Step::kFar && !C::kFindsFarBias;
     const int wanted = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
                        : flags & Step::kDrops    ? offsetof(TokenStatistics, lse_log2)
                                                  : needs_far_bias * offsetof(TokenStatistics, hash);
     if (wanted)
-      copy(to.statistics, statistics_of(problem_, side, item_.entry, item_.head, step.tile),
+      copy(to.statistics, statistics_of(problem_, side, place.entry, item_.head, place.tile),
            wanted);
 
     const int newest = step.tile - item_.first_tile;
@@ -123,7 +128,7 @@ class Producer {
       copy(shared_.pool[window_[0]][0], tables.own + int64_t{block} * kBlockSize);
       copy(shared_.pool[window_[0]][1], tables.other - int64_t{block + 1} * kBlockSize);
     }
-    step.slots = window_, step.own_slots = own_slots_;
+    step.tile = place.tile, step.slots = window_, step.own_slots = own_slots_;
     step.slots.push(slot);
     announce(step);
   }
@@ -134,7 +139,7 @@ class Producer {
     for (int i = C::kGroups * C::kOwnArrays - 1; i >= 0; --i) {
       if (i % 2 || i == C::kGroups * C::kOwnArrays - 1) own_slots_.push(take_slot());
       copy_tile(shared_.pool[own_slots_[0]][i % 2], args_.own[i / C::kGroups],
-                item_.first_tile + i % C::kGroups);
+                args_.place(item_, item_.first_tile + i % C::kGroups));
     }
     has_own_tiles_ = true;
   }
@@ -181,11 +186,11 @@ class Producer {
   }
 
   __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Tensor& from,
-                                            int tile) {
+                                            Place place) {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
-      Engine::copy_panel(to[panel], from, item_.entry, tile * kTile, item_.head, panel * kTile,
-                         shared_.announcement(step_number_).ready);
+      Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head,
+                         panel * kTile, shared_.announcement(step_number_).ready);
     }
     bytes_ += sizeof to;
   }

@@ -1,6 +1,6 @@
 """Flash attention's results and gradients, on shapes that cross the edges of its kernels.
 
-Tiles have 64 tokens, and a block owns one or two of them. A pair of tiles is far when all its
+Tiles have 64 tokens, and a block owns one to three of them. A pair of tiles is far when all its
 distances share a slot, and near otherwise.
 """
 
@@ -22,6 +22,29 @@ LENGTHS = [
     case("few_queries", (2, 3, 257, 2, 32), sanitize=True),
     case("few_keys", (2, 321, 19, 2, 128), "float16", sanitize=True),
     case("many_work_items", (21, 140, 140, 8, 32), mask=ragged(21, 140)),
+    case("more_tiles_than_lanes", (1, 2200, 2200, 1, 32), span=64),
+    # With one tile a side, the backward pass takes two entries at a time.
+    case("stacked_entries", (4, 64, 64, 2, 64), span=32),
+    case("stacked_far_entries", (3, 20, 40, 2, 32), "float16", k_offset=300),
+    case(
+        "stacked_masked_entries",
+        (5, 50, 50, 2, 64),
+        mask=runs([(0, 50)], [(1, 50)], [(1, 9), (2, 41)], [(0, 50)], [(0, 20), (1, 30)]),
+        dropout_rate=0.1,
+        dropout_key=KEY,
+        sanitize=True,
+    ),
+    # The forward pass has one warpgroup a block until an H100 has more tiles than multiprocessors.
+    case("two_warpgroups", (9, 250, 520, 4, 64), q_offset=70),
+    case("two_warpgroups_d128", (23, 100, 330, 3, 128), "float16", sanitize=True),
+    case(
+        "two_warpgroups_masked",
+        (17, 128, 300, 4, 32),
+        mask=(ragged(17, 128), ragged(17, 300)[::-1]),
+        dropout_rate=0.1,
+        dropout_key=KEY,
+        sanitize=True,
+    ),
     # 70 heads of 3 tiles of queries fill an H100 once with three warpgroups, but twice with two.
     case("three_warpgroups", (10, 190, 450, 7, 64), k_offset=-130),
     case(
