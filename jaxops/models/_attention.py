@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops.models._dropout import DropoutMode
-from jaxops.models._projections import join, project, project_in_turn
+from jaxops.models._projections import is_plain, join, project, project_in_turn
 from jaxops.models._scores import attention_weights, score_scale
 from jaxops.models._sequence import on_slices
 from jaxops.models._settings import Settings
@@ -18,9 +18,9 @@ from jaxops.ring import ring_disentangled_attention
 # The position queries and keys, `[2*span, H, D]`, each None if no term reads it.
 Positions = tuple[jax.Array | None, jax.Array | None]
 
-# With this few tokens and channels a launch costs more than a copy, so one product for q, k and v
-# beats three, even though it must be split afterwards.
-_FEW_TOKENS, _FEW_CHANNELS = 512, 1024
+# For a short input to a model this narrow, a launch costs more than a copy. So one product for q, k
+# and v beats three, even though it must be split afterwards.
+_FEW_CHANNELS = 1024
 
 
 class SelfAttention(nnx.Module):
@@ -116,10 +116,8 @@ class SelfAttention(nnx.Module):
         """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
         content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
         ready = {} if self.frozen_positions is None else self.frozen_positions.get_value()
-        is_plain = all(type(projection) is nnx.Linear for projection in content.values())
-        tokens = hidden.shape[0] * hidden.shape[1]
-        is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
-        if self.joined_projection is not None and is_plain and is_short:
+        joins = self.settings.is_short_inference(hidden) and all(map(is_plain, content.values()))
+        if self.joined_projection is not None and joins:
             kernel, bias = self.joined_projection.get_value()
             parts = jnp.split(hidden @ kernel + bias[None, None], len(content), axis=2)
             ready = ready | dict(zip(content, map(self._heads, parts), strict=True))

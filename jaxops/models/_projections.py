@@ -9,6 +9,11 @@ from flax import nnx
 T = TypeVar("T")
 
 
+def is_plain(projection: Any) -> bool:
+    """Whether it is `x @ kernel + bias`. A subclass such as `nnx.LoRALinear` computes more."""
+    return type(projection) is nnx.Linear
+
+
 def project(projection: Any, x: jax.Array) -> jax.Array:
     """`projection(x)`, in the dtype of `x` whatever a replaced projection returns."""
     return gathered(projection)(x).astype(x.dtype)
@@ -38,7 +43,7 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
 
 def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias of one product that stands for all of these, if they are plain."""
-    if any(type(projection) is not nnx.Linear for projection in projections):
+    if not all(map(is_plain, projections)):
         return None
     kernels = [whole(projection.kernel[...]) for projection in projections]
     biases = [
@@ -50,8 +55,7 @@ def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
 
 def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """The product, and a bias that the next kernel must add, if the two can be had apart."""
-    # The exact type, since a subclass such as nnx.LoRALinear computes more than its kernel says.
-    if type(projection) is not nnx.Linear or projection.bias is None:
+    if not is_plain(projection) or projection.bias is None:
         return project(projection, x), None
     operands = (x, whole(projection.kernel[...]))
     product = projection.dot_general(
