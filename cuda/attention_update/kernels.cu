@@ -44,11 +44,12 @@ struct Inputs {
         lse_gap(problem.lse.run_stride - run),
         go_gap(problem.go.run_stride - run) {}
 
-  __device__ Array go_of(int part) const {
-    return {go[part].data, kIsTyped ? kDtypeOf<T> : go[part].dtype};
+  // A part or its gradient, with a dtype that the compiler knows if it can.
+  __device__ static Array as_go(Array part) {
+    return {part.data, kIsTyped ? kDtypeOf<T> : part.dtype};
   }
-  __device__ Array lse_of(int part) const {
-    return {lse[part].data, kIsTyped ? Dtype::kFloat32 : lse[part].dtype};
+  __device__ static Array as_lse(Array part) {
+    return {part.data, kIsTyped ? Dtype::kFloat32 : part.dtype};
   }
   // Of a loop over runs of parts.
   __device__ int end() const { return kIsTyped ? kCapacity : parts; }
@@ -64,7 +65,9 @@ struct Inputs {
 __device__ float canonical(float lse) { return lse == INFINITY ? -INFINITY : lse; }
 
 // exp(lse - top), and zero for an empty part even if all are.
-__device__ float weight_of(float lse, float top) { return lse == -INFINITY ? 0 : expf(lse - top); }
+__device__ float weight_of(float lse, float top) {
+  return expf(lse == -INFINITY ? lse : lse - top);
+}
 
 // The sum of the parts' weights so far, relative to the largest.
 struct Weights {
@@ -98,8 +101,8 @@ struct Run {
     AnyRaw<1> raw_logs[In::kInFlight];
 #pragma unroll
     for (int n = 0; n < In::kInFlight; ++n) {
-      values[n] = fetch<N>(in.go_of(first + n), go_index);
-      raw_logs[n] = fetch<1>(in.lse_of(first + n), lse_index);
+      values[n] = fetch<N>(In::as_go(in.go[first + n]), go_index);
+      raw_logs[n] = fetch<1>(In::as_lse(in.lse[first + n]), lse_index);
     }
     logs = generate<In::kInFlight>([&](int n) {
       return first + n < in.parts ? canonical(raw_logs[n].floats()[0]) : -INFINITY;
@@ -161,10 +164,9 @@ __global__ __launch_bounds__(kThreads) void split_gradient(
           dots + generate<In::kInFlight>([&](int n) { return total(run.values[n].floats() * d); });
       logs = run.logs;
     }
-    dots = generate<In::kInFlight>([&](int n) {
-      const float dot = warp_sum(dots[n], lanes);
-      return logs[n] == -INFINITY ? 0 : dot;
-    });
+#pragma unroll 1
+    for (int step = lanes / 2; step > 0; step /= 2) dots = dots + exchange(dots, step);
+    dots = generate<In::kInFlight>([&](int n) { return logs[n] == -INFINITY ? 0 : dots[n]; });
   };
 
   Weights weights;
@@ -185,9 +187,9 @@ __global__ __launch_bounds__(kThreads) void split_gradient(
       for (int n = 0; n < In::kInFlight; ++n) {
         const int part = first + n;
         if (part >= in.parts) break;
-        if (d_go[part]) store(d_go[part], go_index + column, d * shares[n]);
+        if (d_go[part]) store(In::as_go(d_go[part]), go_index + column, d * shares[n]);
         const Floats<1> gradient{shares[n] == 0 ? 0 : shares[n] * (dots[n] - baseline)};
-        if (d_lse[part] && column == 0) store(d_lse[part], lse_index, gradient);
+        if (d_lse[part] && column == 0) store(In::as_lse(d_lse[part]), lse_index, gradient);
       }
     }
   }
@@ -197,19 +199,22 @@ bool each_aligned(const std::vector<Array>& parts) {
   return std::ranges::all_of(parts, [](Array part) { return is_aligned(part); });
 }
 
+// Absent gradients have any dtype.
 bool each_is(Dtype dtype, const std::vector<Array>& parts) {
-  return std::ranges::all_of(parts, [&](Array part) { return part.dtype == dtype; });
+  return std::ranges::all_of(parts, [&](Array part) { return !part || part.dtype == dtype; });
 }
 
 // Calls `body.operator()<inputs, vector length>()`.
 template <class Body>
-void with_variant(const Problem& problem, bool others_aligned, Body body) {
+void with_variant(const Problem& problem, Array merged, const std::vector<Array>& d_lse,
+                  const std::vector<Array>& d_go, Body body) {
   const auto& go = problem.go.arrays;
-  if (problem.width % 8 || !others_aligned || !each_aligned(go)) {
+  if (problem.width % 8 || !is_aligned(merged) || !each_aligned(go) || !each_aligned(d_go)) {
     return body.template operator()<Inputs<kMaxParts>, 1>();
   }
   if (go.size() > kFewParts) return body.template operator()<Inputs<kMaxParts>, 8>();
-  if (!each_is(go[0].dtype, go) || !each_is(Dtype::kFloat32, problem.lse.arrays)) {
+  if (!each_is(go[0].dtype, go) || !each_is(go[0].dtype, d_go) ||
+      !each_is(Dtype::kFloat32, problem.lse.arrays) || !each_is(Dtype::kFloat32, d_lse)) {
     return body.template operator()<Inputs<kFewParts>, 8>();
   }
   with_float_type(go[0].dtype, [&]<class T>() {
@@ -222,7 +227,7 @@ void with_variant(const Problem& problem, bool others_aligned, Body body) {
 }  // namespace
 
 void forward(const Problem& problem, Array output, float* lse_m, cudaStream_t stream) {
-  with_variant(problem, is_aligned(output), [&]<class In, int N>() {
+  with_variant(problem, output, {}, {}, [&]<class In, int N>() {
     const Grid grid{ceil_div(problem.rows * (problem.width / N), kThreads), kThreads};
     launch(merge<In, N>, grid, stream, In(problem), output, lse_m);
   });
@@ -231,7 +236,7 @@ void forward(const Problem& problem, Array output, float* lse_m, cudaStream_t st
 void backward(const Problem& problem, Array d_output, const float* d_lse_m,
               const std::vector<Array>& d_lse, const std::vector<Array>& d_go,
               cudaStream_t stream) {
-  with_variant(problem, is_aligned(d_output) && each_aligned(d_go), [&]<class In, int N>() {
+  with_variant(problem, d_output, d_lse, d_go, [&]<class In, int N>() {
     const int lanes = std::min<int>(kWarpSize, std::bit_ceil<unsigned>(problem.width / N));
     launch(split_gradient<In, N>, {ceil_div(problem.rows * lanes, kThreads), kThreads}, stream,
            In(problem), d_output, d_lse_m, typename In::List(d_lse), typename In::List(d_go),

@@ -9,7 +9,7 @@ namespace jaxops::bias_gelu {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kMostTurns = 128;
+constexpr int64_t kSummingBlocks = 1536;  // a few waves; more would only make more partial sums
 // Up to here a launch costs more than the work, and so does a second kernel to add sums up.
 constexpr int kFewElements = 1 << 19, kFewRows = 512;
 
@@ -23,7 +23,7 @@ struct Shape {
 using Wide = Shape<8, 16, 2>;
 using Brief = Shape<8, 16, 1>;
 using Tall = Shape<8, 4, 2>;
-using Unaligned = Shape<1, 32, 4>;
+using Unaligned = Shape<1, 128, 4>;
 
 // The part of the array that a thread covers. Of a group's `turns` blocks over the same columns,
 // each takes kRows rows in turn.
@@ -70,16 +70,15 @@ struct Share {
 // The block's sum down its column `threadIdx.x`, in the threads that have such a column.
 template <class S>
 __device__ __forceinline__ float column_sum(Floats<S::N> sums) {
-  __shared__ Floats<S::N> of_warp[kThreads / kWarpSize][S::kAcross];
+  constexpr int kTeam = std::max(S::kAcross, kWarpSize), kTeams = kThreads / kTeam;
+  __shared__ Floats<S::N> of_team[kTeams][S::kAcross];
 #pragma unroll
-  for (int step = S::kAcross; step < kWarpSize; step *= 2) {
-    sums = sums + generate<S::N>([&](int i) { return __shfl_xor_sync(kWholeWarp, sums[i], step); });
-  }
-  const int lane = threadIdx.x % kWarpSize, column = threadIdx.x % S::kColumns;
-  if (lane < S::kAcross) of_warp[threadIdx.x / kWarpSize][lane] = sums;
+  for (int step = S::kAcross; step < kWarpSize; step *= 2) sums = sums + exchange(sums, step);
+  const int lane = threadIdx.x % kTeam, column = threadIdx.x % S::kColumns;
+  if (lane < S::kAcross) of_team[threadIdx.x / kTeam][lane] = sums;
   __syncthreads();
-  return total(generate<kThreads / kWarpSize>(
-      [&](int warp) { return of_warp[warp][column / S::N][column % S::N]; }));
+  return total(
+      generate<kTeams>([&](int team) { return of_team[team][column / S::N][column % S::N]; }));
 }
 
 template <class T, class S>
@@ -139,17 +138,19 @@ void forward(const Problem& problem, Array out, cudaStream_t stream) {
 }
 
 void backward(const Problem& problem, const Gradients& to, cudaStream_t stream) {
-  const bool is_short = problem.rows.group_size <= kFewRows;
-  with_variant<Tall>(problem, all_aligned(to.d_out, to.d_x), is_short,
-                     [&]<class T, class S>(int64_t strips, int64_t turns) {
-                       if (to.d_bias)
-                         turns = is_short ? 1 : std::min({turns, to.partial_rows, kMostTurns});
-                       launch(differentiate<T, S>, {strips * turns, kThreads}, stream, problem, to,
-                              turns);
-                       if (turns == 1) return;
-                       add_partial_sums(to.partial_sums, problem.rows.groups, turns, problem.width,
-                                        {{to.d_bias}, 1}, stream);
-                     });
+  with_variant<Tall>(
+      problem, all_aligned(to.d_out, to.d_x), problem.rows.group_size <= kFewRows,
+      [&]<class T, class S>(int64_t strips, int64_t turns) {
+        if (to.d_bias) {
+          turns = std::is_same_v<S, Tall>
+                      ? 1
+                      : std::min({turns, to.partial_rows, ceil_div(kSummingBlocks, strips)});
+        }
+        launch(differentiate<T, S>, {strips * turns, kThreads}, stream, problem, to, turns);
+        if (turns == 1) return;
+        add_partial_sums(to.partial_sums, problem.rows.groups, turns, problem.width,
+                         {{to.d_bias}, 1}, stream);
+      });
 }
 
 }  // namespace jaxops::bias_gelu

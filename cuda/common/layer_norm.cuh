@@ -5,7 +5,7 @@
 //   is_present()        false for a row that has no values; its output is `filler()`
 //   fetch<N>(column)    starts to load N elements; `.floats()` of the result is their value, z
 //   keep(column, z)     lets the row write z out
-//   send(column, dz)    takes the gradient of z, and returns all that flows into z
+//   send(column, dz)    takes the gradient of z, and returns what to add to `d_bias`
 //
 // `source.prefetch(index, column)` asks L2 for what the backward pass will read there.
 #pragma once
@@ -30,15 +30,16 @@ __device__ __forceinline__ auto centre(const Team& team, const Values& z, float 
   return team.hold([=](Column at) { return z(at) - first - mean; });
 }
 
-// With kIsPlain there is one group, and the weights and the result have the source's dtype. Knowing
-// that takes out the branches that would make their loads wait for one another.
-template <class Team, class Source, bool kIsPlain>
+// With a WeightType, gamma and beta have that type, the result has the source's, and there is one
+// group. Knowing that takes out the branches that would make loads wait for one another.
+template <class Team, class Source, class WeightType = void>
 __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source source,
                                                              LayerNorm norm, Array out) {
   constexpr int N = Team::kVector;
-  if constexpr (kIsPlain) {
+  if constexpr (!std::is_void_v<WeightType>) {
     norm.rows.groups = 1;
-    out.dtype = norm.gamma.first.dtype = norm.beta.first.dtype = Source::kDtype;
+    norm.gamma.first.dtype = norm.beta.first.dtype = kDtypeOf<WeightType>;
+    out.dtype = kDtypeOf<typename Source::Element>;
   }
   const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (index >= norm.rows.size()) return;
@@ -132,15 +133,25 @@ inline int streaming_threads(int64_t width) {
   return threads_for(std::min<int64_t>(width, 4 * StreamedRow::kMaxThreads), 4);
 }
 
+template <class Team, class Source>
+auto choose_forward(const LayerNorm& norm, Array out) {
+  using T = typename Source::Element;
+  if constexpr (Team::kVector > 1) {
+    const Dtype weights = norm.gamma.first.dtype;
+    if (norm.rows.groups == 1 && out.dtype == kDtypeOf<T> && norm.beta.first.dtype == weights) {
+      if (weights == kDtypeOf<T>) return forward<Team, Source, T>;
+      if (weights == Dtype::kFloat32) return forward<Team, Source, float>;
+    }
+  }
+  return forward<Team, Source>;
+}
+
 template <class Source>
 void launch_forward(const Source& source, const LayerNorm& norm, Array out, cudaStream_t stream) {
-  const bool is_plain = norm.rows.groups == 1 && out.dtype == Source::kDtype &&
-                        norm.gamma.first.dtype == out.dtype && norm.beta.first.dtype == out.dtype;
   const auto run = [&]<class Team>(Team team, int threads) {
-    const int teams = threads == kWarpSize ? 4 : 1;
+    const int teams = threads == kWarpSize ? 2 : 1;
     const Grid grid{ceil_div(norm.rows.size(), teams), dim3(threads, teams)};
-    launch(is_plain ? forward<Team, Source, true> : forward<Team, Source, false>, grid, stream,
-           team, source, norm, out);
+    launch(choose_forward<Team, Source>(norm, out), grid, stream, team, source, norm, out);
   };
   if (norm.width % 8 || norm.width > 8192 || !source.is_aligned() ||
       !all_aligned(norm.gamma, norm.beta, out)) {

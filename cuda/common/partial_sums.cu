@@ -9,11 +9,11 @@ namespace {
 
 constexpr int kColumns = kWarpSize / 2;
 constexpr int kLanes = 64;  // threads that share one column's partial sums
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 4;
 
-__global__ __launch_bounds__(kColumns* kLanes) void add_rows(
-    const float* partial_sums, int rows, int64_t width,
-    const __grid_constant__ SumResults results) {
+__global__ __launch_bounds__(kColumns* kLanes,
+                             2) void add_rows(const float* partial_sums, int rows, int64_t width,
+                                              const __grid_constant__ SumResults results) {
   __shared__ float of_warp[kLanes / 2][kColumns];
   const unsigned strips = ceil_div(width, kColumns), vector = blockIdx.x / strips % results.count;
   const int64_t group = blockIdx.x / strips / results.count, pitch = results.count * width;

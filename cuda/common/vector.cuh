@@ -236,6 +236,12 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return power;
 }
 
+// The values of the lane whose number differs from this one's in the bit `step`.
+template <int N>
+__device__ __forceinline__ Floats<N> exchange(const Floats<N>& values, int step) {
+  return generate<N>([&](int i) { return __shfl_xor_sync(kWholeWarp, values[i], step); });
+}
+
 // The sum over each aligned run of `lanes` lanes, which is a power of two.
 template <class T>
 __device__ __forceinline__ T warp_sum(T value, int lanes = kWarpSize) {

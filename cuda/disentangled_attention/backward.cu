@@ -46,7 +46,10 @@ struct Chunk {
     constexpr int kRowsAtOnce = kThreads * N / kColumns, kInFlight = 4;
     constexpr int kStore = kByQuery || N == 1 ? N : 4 / sizeof(T);
     const int column = threadIdx.x * N % kColumns;
-    for (int first = threadIdx.x * N / kColumns; first < kRows; first += kInFlight * kRowsAtOnce) {
+    // No diagonal reaches further past the last position than a margin.
+    if (kByQuery && column >= columns + kMargin) return;
+    const int end = kByQuery ? kRows : min(kRows, rows + kMargin);
+    for (int first = threadIdx.x * N / kColumns; first < end; first += kInFlight * kRowsAtOnce) {
       const auto row = [&](int n) { return first + n * kRowsAtOnce; };
       const auto exists = [&](int n) { return row(n) < rows && column < columns; };
       const auto offset = [&](int n) { return int64_t{row(n)} * stride + column; };

@@ -39,7 +39,7 @@ struct Entry {
 template <class T>
 struct Row {
   Entry<T> word, type, position;
-  bool is_masked;
+  bool is_masked, has_first_type;
 
   __device__ bool is_present() const {
     return !is_masked & word.is_valid & type.is_valid & position.is_valid;
@@ -58,16 +58,17 @@ struct Row {
   template <int N>
   __device__ Floats<N> send(int64_t column, const Floats<N>& dz) const {
     word.add_gradient(column, dz);
-    type.add_gradient(column, dz);
     position.add_gradient(column, dz);
-    return dz;
+    if (has_first_type) return dz;
+    type.add_gradient(column, dz);
+    return {};
   }
 };
 
 template <class T>
 struct Source {
+  using Element = T;
   static constexpr bool kIsContiguous = false;
-  static constexpr Dtype kDtype = kDtypeOf<T>;
   Embeddings from;
   int64_t width;
 
@@ -92,7 +93,8 @@ struct Source {
     return {{from.word, word, group, width},
             {from.type, type, group, width},
             {from.position, position, group, width},
-            is_masked};
+            is_masked,
+            type == 0};
   }
 };
 
@@ -106,8 +108,11 @@ void forward(const Embeddings& embeddings, const LayerNorm& norm, Array out, cud
 
 void backward(const Embeddings& embeddings, const LayerNorm& norm,
               const LayerNormGradients& gradients, cudaStream_t stream) {
+  // Most tokens have type 0, and their atomics would queue. That row is summed as a bias is.
+  LayerNormGradients to = gradients;
+  to.d_bias = embeddings.type.d_table;
   with_float_type(embeddings.word.table.first.dtype, [&]<class T>() {
-    layer_norm::launch_backward(Source<T>{embeddings, norm.width}, norm, gradients, stream);
+    layer_norm::launch_backward(Source<T>{embeddings, norm.width}, norm, to, stream);
   });
 }
 

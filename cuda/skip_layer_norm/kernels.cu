@@ -47,8 +47,8 @@ struct Row {
 
 template <class T, bool kHasBias>
 struct Source {
+  using Element = T;
   static constexpr bool kIsContiguous = true;
-  static constexpr Dtype kDtype = kDtypeOf<T>;
   Residual arrays;
   int64_t width;
 

@@ -5,9 +5,10 @@ cannot tell whether either matters. So a primitive stands for both forms: every 
 it into the two kernels, and it becomes the one only if it is compiled as it is, for this machine.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,9 @@ from jaxops.core.kernel import automatic_devices
 from jaxops.core.op import OPS, Op
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
+
+# With fewer, TMA spends longer on filling a tile with zeros than a second kernel would take.
+_FEWEST_ROWS = 128
 
 
 def dense_gelu(
@@ -58,13 +62,17 @@ def _is_on_hopper() -> bool:
     return all(device.compute_capability == "9.0" for device in jax.local_devices())
 
 
-def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *values: Any, **options: Any) -> Any:
+def _should_fuse(ctx: mlir.LoweringRuleContext) -> bool:
     # An export may be run on another card.
-    stays_here = not ctx.module_context.lowering_parameters.for_export
-    can_shard = automatic_devices(ctx) == 1 or jax.config.values.get(
-        "jax_use_shardy_partitioner", True
-    )
-    form = _fused if stays_here and can_shard and _is_on_hopper() else _apart
+    if ctx.module_context.lowering_parameters.for_export or not _is_on_hopper():
+        return False
+    devices, rows = automatic_devices(ctx), math.prod(cast(Any, ctx.avals_in[0]).shape[:-1])
+    can_shard = devices == 1 or jax.config.values.get("jax_use_shardy_partitioner", True)
+    return can_shard and rows >= _FEWEST_ROWS * devices
+
+
+def _lower_for_cuda(ctx: mlir.LoweringRuleContext, *values: Any, **options: Any) -> Any:
+    form = _fused if _should_fuse(ctx) else _apart
     return mlir.lower_fun(form, multiple_results=False)(ctx, *values, **options)
 
 

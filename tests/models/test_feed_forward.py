@@ -36,7 +36,7 @@ def intermediate(fields=None, implementation="cuda", dtype=jnp.bfloat16):
 
 
 def hidden(dtype=jnp.bfloat16, **options):
-    return jax.ShapeDtypeStruct((4, 6, 32), dtype, **options)
+    return jax.ShapeDtypeStruct((4, 128, 32), dtype, **options)
 
 
 def kernels(text):
@@ -67,6 +67,10 @@ def test_inference(options, expected):
     assert kernels_of(call, module, hidden(module.settings.dtype)) == expected
 
 
+def test_a_few_tokens():
+    assert kernels_of(call, intermediate(), hidden().update(shape=(1, 127, 32))) == APART
+
+
 def test_another_card(monkeypatch):
     monkeypatch.setattr(_dense_gelu, "_is_on_hopper", lambda: False)
     assert kernels_of(call, intermediate(), hidden()) == APART
@@ -90,7 +94,7 @@ def test_a_replaced_product_is_called():
     assert kernels_of(call, module, hidden()) == APART
 
 
-@pytest.mark.parametrize("shape", ["4, 6, 32", "batch, 6, 32"])
+@pytest.mark.parametrize("shape", ["4, 128, 32", "batch, 128, 32"])
 def test_an_export_runs_on_any_card(shape):
     module = intermediate(implementation=None)
     export = jax.export.export(
@@ -116,5 +120,5 @@ def test_each_shard_of_the_batch_runs_the_kernel(axis_type):
     function = jax.shard_map(call, mesh=mesh, **specs) if is_manual else call
     hlo = jax.jit(function).lower(module, hidden(sharding=split)).compile().as_text()
     assert kernels(hlo) == FUSED
-    assert h100["kernel_calls"](hlo)["forward"][0]["x"].shape == (1, 6, 32)
+    assert h100["kernel_calls"](hlo)["forward"][0]["x"].shape == (1, 128, 32)
     assert "all-gather" not in hlo
