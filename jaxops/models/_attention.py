@@ -18,9 +18,9 @@ from jaxops.ring import ring_disentangled_attention
 # The position queries and keys, `[2*span, H, D]`, each None if no term reads it.
 Positions = tuple[jax.Array | None, jax.Array | None]
 
-# For a short input to a model this narrow, a launch costs more than a copy. So one product for q, k
-# and v beats three, even though it must be split afterwards.
-_FEW_CHANNELS = 1024
+# With this few tokens and channels a launch costs more than a copy, so one product for q, k and v
+# beats three, even though it must be split afterwards.
+_FEW_TOKENS, _FEW_CHANNELS = 512, 1024
 
 
 class SelfAttention(nnx.Module):
@@ -116,8 +116,10 @@ class SelfAttention(nnx.Module):
         """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
         content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
         ready = {} if self.frozen_positions is None else self.frozen_positions.get_value()
-        joins = self.settings.is_short_inference(hidden) and all(map(is_plain, content.values()))
-        if self.joined_projection is not None and joins:
+        are_plain = all(map(is_plain, content.values()))
+        tokens = hidden.shape[0] * hidden.shape[1]
+        is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
+        if self.joined_projection is not None and are_plain and is_short:
             kernel, bias = self.joined_projection.get_value()
             parts = jnp.split(hidden @ kernel + bias[None, None], len(content), axis=2)
             ready = ready | dict(zip(content, map(self._heads, parts), strict=True))

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.core.call import Implementation
 from jaxops.models._projections import whole
 from jaxops.models._settings import Settings
 from jaxops.ops._numerics import layer_norm, widen
@@ -25,8 +24,6 @@ class LayerNorm(nnx.Module):
     def of_sum(self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None) -> jax.Array:
         """The norm of `x + skip + x_bias`, in one kernel."""
         settings = self.settings
-        # XLA splits a short product along its depth, and its own norm adds the parts up for free.
-        preferred: Implementation = "xla" if settings.is_short_inference(x) else None
         return skip_layer_norm(
             x,
             skip,
@@ -34,5 +31,5 @@ class LayerNorm(nnx.Module):
             settings.readable(self.bias[...]),
             bias=None if x_bias is None else settings.readable(x_bias),
             eps=settings.config.layer_norm_eps,
-            implementation=settings.implementation or preferred,
+            implementation=settings.implementation,
         )

@@ -192,7 +192,7 @@ class Pretrained(nnx.Module):
         frozen.eval()
         for parameter in parameters_of(frozen).values():
             parameter.set_value(parameter[...].astype(self.dtype))
-        frozen._change_settings(param_dtype=self.dtype, is_for_inference=True)
+        frozen._change_settings(param_dtype=self.dtype)
         for _, node in nnx.iter_graph(frozen):
             if isinstance(node, nnx.Dropout):
                 node.rngs = None

@@ -1,7 +1,6 @@
 """What every part of a model is built with."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -13,8 +12,6 @@ from jaxops.core.call import Implementation
 from jaxops.core.spec import FLOAT_DTYPES
 from jaxops.models._config import DebertaConfig
 
-_FEW_TOKENS = 512
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -23,7 +20,6 @@ class Settings:
     param_dtype: jnp.dtype
     implementation: Implementation
     sequence_axis: str | None = None
-    is_for_inference: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.config, DebertaConfig):
@@ -39,11 +35,6 @@ class Settings:
     @property
     def initializer(self) -> nnx.Initializer:
         return nnx.initializers.normal(self.config.initializer_range)
-
-    def is_short_inference(self, hidden: jax.Array) -> bool:
-        """Whether launching kernels will take longer than running them."""
-        tokens = math.prod(hidden.shape[:-1])
-        return self.is_for_inference and isinstance(tokens, int) and tokens <= _FEW_TOKENS
 
     def linear(self, inputs: int, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
         return nnx.Linear(

@@ -14,10 +14,8 @@ def along_last_axis(vector: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float) -> jax.Array:
-    # The shift makes a constant row exactly zero, and keeps a large mean out of the sums. As a sum,
-    # unlike a slice, it stays in one GPU kernel with the others.
-    is_first = along_last_axis(jnp.arange(z.shape[-1]) == 0, z) != 0
-    shifted = z - jax.lax.stop_gradient(z.sum(-1, keepdims=True, where=is_first))
+    # The shift makes a constant row exactly zero, and keeps a large mean out of the sums.
+    shifted = z - jax.lax.stop_gradient(z[..., :1])
     centred = shifted - shifted.mean(-1, keepdims=True)
     normal = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
     return normal * along_last_axis(gamma, z) + along_last_axis(beta, z)
