@@ -295,7 +295,7 @@ class Consumer {
   template <class Own>
   __device__ __forceinline__ void face_edge(const Own& own) {
     edge_ = has(Step::kFarAfter) ? kAfter : kBefore;
-    if constexpr (C::kFindsFarBias) other_last_row_ = repeated_last_row(C::kOther, 1 - edge_);
+    if constexpr (C::kIsSmall) other_last_row_ = repeated_last_row(C::kOther, 1 - edge_);
     if constexpr (C::kPass == kForward) {
       own_far_bias_ =
           as_if_banded<T>(problem_, row_dots<T>(own, repeated_last_row(C::kOwn, edge_)));
@@ -323,7 +323,7 @@ class Consumer {
   __device__ __forceinline__ Floats<2> far_bias(Accumulator& bias) {
     // Where rows are queries, the softmax can add their term along with their other constants.
     constexpr bool kAddsOwn = C::kOwn == kKeys;
-    if constexpr (C::kFindsFarBias) {
+    if constexpr (C::kIsSmall) {
       Engine::template multiply_transposed<T, kPanels>(bias, other_last_row_, other_tile(0), false);
       Engine::await(bias);
 #pragma unroll

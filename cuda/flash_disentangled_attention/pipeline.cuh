@@ -54,7 +54,7 @@ struct Config {
   static constexpr bool kOwnInRegisters = kPass == kForward || kGroups == 2;
   static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
   static constexpr int kWindowSlots = Engine::kStagesTables ? kGroups + 1 : 0;
-  static constexpr bool kFindsFarBias = Engine::kStagesTables && kPass == kForward && kGroups == 1;
+  static constexpr bool kIsSmall = Engine::kStagesTables && kPass == kForward && kGroups == 1;
   // Whether the next step can arrive before this one is done, unless it needs a whole new window.
   static constexpr bool kLooksAhead =
       Engine::kStagesTables && kSizes.slots >= kOwnSlots + kWindowSlots + 3;

@@ -112,7 +112,7 @@ class Producer {
     if (flags & Step::kMasked) {
       copy(to.text_ids, text_ids_of(side, place.entry, place.tile));
     }
-    const bool needs_far_bias = flags & Step::kFar && !C::kFindsFarBias;
+    const bool needs_far_bias = flags & Step::kFar && !C::kIsSmall;
     const int wanted = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
                        : flags & Step::kDrops    ? offsetof(TokenStatistics, lse_log2)
                                                  : needs_far_bias * offsetof(TokenStatistics, hash);
