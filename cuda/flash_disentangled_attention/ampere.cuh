@@ -32,7 +32,7 @@ struct Ampere {
     }
   };
 
-  __device__ static void publish_barriers() {}
+  __device__ static void publish() {}
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier&) {
@@ -139,13 +139,6 @@ struct Ampere {
   }
 
  private:
-  // Copies 16 bytes, or writes as many zeros.
-  __device__ static void copy_chunk(void* to, const void* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(exists ? 16 : 0)
-                 : "memory");
-  }
-
   __device__ static Fragment part(const Fragments& a, int k) { return a.parts[k]; }
   __device__ static Fragment part(SharedTile a, int k) {
     return a.fragment(threadIdx.x / kWarpSize % 4, k);

@@ -36,7 +36,7 @@ class Consumer {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int at = seat_.row(row);
-      text_id_[row] = tile_ < side.tiles ? text_ids_of(side, entry_, tile_)[at] : 0;
+      text_id_[row] = side.text_id(entry_, tile_ * kTile + at);
       hash_[row] = problem_.seeds ? statistics.hash[at] : 0;
     }
   }
@@ -224,6 +224,7 @@ class Consumer {
 
   __device__ __forceinline__ void wait_for_step() {
     announcement().ready.wait(shared_.lap_parity(step_number_));
+    if (C::kIsSmall && args_.is_tiny) Engine::publish();  // the tables, which lanes have copied
     step_ = announcement().step;
     step_.flags = step_.flags_of(seat_.group);
   }
@@ -378,6 +379,7 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   arguments.stacks_entries = C::kPass != kForward && problem.sides[0].tiles == 1 &&
                              problem.sides[1].tiles == 1 &&
                              (entries.groups == 1 || entries.group_size % C::kGroups == 0);
+  arguments.is_tiny = C::kIsSmall && is_tiny(problem);
   const int rows = ceil_div(entries.size(), arguments.stacks_entries ? C::kGroups : 1);
   arguments.items = rows * problem.heads * arguments.items_in_row;
   // For sums that repeat, a block stays with one head and each warpgroup with one copy.

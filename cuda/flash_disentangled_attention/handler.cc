@@ -141,7 +141,7 @@ Gradients read_gradients(const Call& call, const Problem& problem) {
 
 void handle_forward(const Call& call) {
   const Problem problem = read_problem(call);
-  prepare(problem, nullptr, call.stream());
+  if (!is_tiny(problem)) prepare(problem, nullptr, call.stream());
   (problem.use_wgmma ? forward<Wgmma> : forward<Ampere>)(problem, call.stream());
 }
 

@@ -46,7 +46,8 @@ struct Hopper {
     }
   };
 
-  __device__ static void publish_barriers() { tma::publish_shared(); }
+  // Lets TMA and wgmma see what this thread can see in shared memory.
+  __device__ static void publish() { tma::publish_shared(); }
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier& barrier) {
@@ -78,7 +79,7 @@ struct Hopper {
   // Starts to copy out 16 rows of a panel, which this warp has written.
   __device__ static void store_rows(const uint16_t* from, const Tensor& to, int entry, int token,
                                     int head, int channel) {
-    tma::publish_shared();
+    publish();
     __syncwarp();
     if (is_leader()) {
       asm volatile(
@@ -99,7 +100,7 @@ struct Hopper {
     for (int i = 0; i < 8; ++i) {
       static_cast<Floats<4>*>(buffer(i / 4))[i % 4 * kWarpSize + lane] = rows.quartet(i);
     }
-    tma::publish_shared();
+    publish();
     __syncwarp();
     if (is_leader()) {
 #pragma unroll

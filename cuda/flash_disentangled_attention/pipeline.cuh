@@ -133,6 +133,7 @@ struct Arguments {
   // If each side has a single tile, an item is that of kGroups entries, as if they were one
   // sequence whose tiles meet only themselves.
   bool stacks_entries;
+  bool is_tiny;
 
   // Where an item's tile lies. One that does not exist lies past the end of an entry that does.
   __device__ Place place(const Item& item, int tile) const {
@@ -169,7 +170,7 @@ struct Shared {
     if (threadIdx.x < C::kSizes.steps) {
       announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
       announcements[threadIdx.x].done.init(C::kGroups * kGroupThreads);
-      C::Engine::publish_barriers();
+      C::Engine::publish();
     }
     __syncthreads();
   }

@@ -76,10 +76,7 @@ __device__ void summarise_tile(const Problem& problem, int64_t job) {
   int lowest = INT_MAX, highest = INT_MIN;
   bool has_padding = false;
   for (int row = lane; row < kTile; row += kWarpSize) {
-    const int token = tile * kTile + row;
-    const int id = token >= side.length ? 0
-                   : side.mask          ? side.mask[entry * side.length + token]
-                                        : 1;
+    const int id = side.text_id(entry, tile * kTile + row);
     text_ids_of(side, entry, tile)[row] = id;
     has_padding |= id == 0;
     if (id != 0) lowest = min(lowest, id), highest = max(highest, id);
@@ -248,12 +245,20 @@ __global__ __launch_bounds__(kThreads, kDescribes ? 2 : 6) void run_jobs(
   if (kDescribes) describe_tile<T>(problem, gradients, (job - jobs.summarise) * kWarps + warp);
 }
 
+bool fits_one_wave(const Problem& problem) {
+  return problem.entries.size() * problem.heads * problem.sides[kQueries].tiles <=
+         multiprocessors();
+}
+
 }  // namespace
 
 bool is_small(const Problem& problem) {
-  const int tiles = problem.sides[kQueries].tiles;
-  return problem.use_wgmma &&
-         (tiles == 1 || problem.entries.size() * problem.heads * tiles <= multiprocessors());
+  return problem.use_wgmma && (problem.sides[kQueries].tiles == 1 || fits_one_wave(problem));
+}
+
+bool is_tiny(const Problem& problem) {
+  return problem.use_wgmma && !problem.seeds && problem.sides[kKeys].tiles <= 2 &&
+         fits_one_wave(problem);
 }
 
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream) {

@@ -58,6 +58,10 @@ struct Side {
   __device__ int first_position(int64_t group) const {
     return offset ? *offset.of(group).as<int32_t>() : 0;
   }
+
+  __device__ int32_t text_id(int64_t entry, int token) const {
+    return token >= length ? 0 : mask ? mask[entry * length + token] : 1;
+  }
 };
 
 struct Problem {
@@ -115,6 +119,10 @@ struct Gradients {
 // Whether the wgmma forward pass has too few queries to share keys among warpgroups. It then has
 // time to spare, and finds far tiles' bias itself, which saves `prepare` a pass over the keys.
 bool is_small(const Problem& problem);
+
+// Whether it is moreover so short that it does without `prepare`, whose launch would take a third
+// of the time. Its producer reads the tables and the masks as they are.
+bool is_tiny(const Problem& problem);
 
 // Fills the scratch. `gradients` is null for the forward pass.
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream);

@@ -109,6 +109,13 @@ __device__ __forceinline__ Fragments round_tile(const Accumulator& tile, float s
           round_part<T>(tile, 2, scale), round_part<T>(tile, 3, scale)};
 }
 
+// Starts to copy 16 bytes, or to write as many zeros without reading.
+__device__ __forceinline__ void copy_chunk(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 16 : 0)
+               : "memory");
+}
+
 // Lane l gives the address of row l % 16, from column l / 16 * 8 on. With kTransposed, each quarter
 // of the fragment is transposed in its place.
 template <bool kTransposed = false>
