@@ -5,21 +5,36 @@
 
 namespace jaxops {
 
-// The normal distribution function, in under half the instructions of erff. The polynomial is a
-// minimax fit to log2 of the tail. It puts both this and z times it within 3.5e-8, and goes on
-// falling past |z| = 6, where the fit ends.
+// The most that the normal distribution function, or z times it, is off by.
+enum class Accuracy {
+  kFloat32,  // 3.5e-8
+  kHalf,     // 6.5e-7, for 16-bit results where each instruction counts
+};
+
+// The coefficients start at the highest power.
+template <class... Lower>
+__device__ __forceinline__ float polynomial(float x, float value, Lower... lower) {
+  ((value = fmaf(value, x, lower)), ...);
+  return value;
+}
+
+// Under half the instructions of erff. Each polynomial is a minimax fit to log2 of the tail, and
+// goes on falling however large z is.
+template <Accuracy kAccuracy = Accuracy::kFloat32>
 __device__ __forceinline__ float normal_distribution(float z) {
-  constexpr float kFromHighest[] = {-1.4443546e-6f, 2.3536628e-5f, -1.15445975e-4f,
-                                    -2.9489512e-4f, 7.2497786e-3f, -5.2608658e-2f,
-                                    -0.45917758f,   -1.1511079f,   -1};
-  float exponent = kFromHighest[0];
-#pragma unroll
-  for (int i = 1; i < 9; ++i) exponent = fmaf(exponent, fabsf(z), kFromHighest[i]);
-  const float tail = fast_exp2(exponent);
+  const float tail = fast_exp2(
+      kAccuracy == Accuracy::kFloat32
+          ? polynomial(fabsf(z), -1.4443546e-6f, 2.3536628e-5f, -1.15445975e-4f, -2.9489512e-4f,
+                       7.2497786e-3f, -5.2608658e-2f, -0.45917758f, -1.1511079f, -1.f)
+          : polynomial(fabsf(z), -5.00263014e-4f, 7.28240258e-3f, -5.23433013e-2f, -0.459414013f,
+                       -1.15105208f, -1.00000185f));
   return z > 0 ? 1 - tail : tail;
 }
 
-__device__ __forceinline__ float gelu(float z) { return z * normal_distribution(z); }
+template <Accuracy kAccuracy = Accuracy::kFloat32>
+__device__ __forceinline__ float gelu(float z) {
+  return z * normal_distribution<kAccuracy>(z);
+}
 
 __device__ __forceinline__ float gelu_slope(float z) {
   constexpr float kLog2Peak = -1.32574806f;  // of the density

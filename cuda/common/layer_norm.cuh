@@ -149,7 +149,7 @@ auto choose_forward(const LayerNorm& norm, Array out) {
 template <class Source>
 void launch_forward(const Source& source, const LayerNorm& norm, Array out, cudaStream_t stream) {
   const auto run = [&]<class Team>(Team team, int threads) {
-    const int teams = threads == kWarpSize ? 2 : 1;
+    const int teams = threads > kWarpSize ? 1 : norm.width > 512 ? 2 : 4;
     const Grid grid{ceil_div(norm.rows.size(), teams), dim3(threads, teams)};
     launch(choose_forward<Team, Source>(norm, out), grid, stream, team, source, norm, out);
   };
@@ -158,12 +158,15 @@ void launch_forward(const Source& source, const LayerNorm& norm, Array out, cuda
     return run(StreamedRow{norm.width}, streaming_threads(norm.width));
   }
   // A row gets as few warps as can hold it, which takes the fewest instructions. It is spread thin
-  // if rows are too few to fill the GPU, or so many that only bandwidth counts.
+  // if rows are too few to fill the GPU, or so many that only bandwidth counts. Contiguous rows
+  // of 1024 to 2048 are quickest halfway between the two.
   const int width = norm.width;
   const int64_t rows = norm.rows.size();
-  const bool is_thin = width <= 8 * HeldRow<1>::kMaxThreads &&
-                       (rows < 2048 || (Source::kIsContiguous && rows >= 32768));
-  const int threads = threads_for(width, is_thin ? 8 : 32);
+  const bool are_few = rows < 2048 && rows * width < 2048 * 768;
+  const bool is_thin =
+      width <= 8 * HeldRow<1>::kMaxThreads && (are_few || (Source::kIsContiguous && rows >= 32768));
+  const bool is_halved = Source::kIsContiguous && width >= 1024 && width <= 2048;
+  const int threads = threads_for(width, is_thin ? 8 : is_halved ? 16 : 32);
   switch (ceil_div(width, 8 * threads)) {
     case 1:
       return run(HeldRow<1>{width}, threads);

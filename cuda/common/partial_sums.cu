@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kColumns = kWarpSize / 2;
 constexpr int kLanes = 64;  // threads that share one column's partial sums
-constexpr int kInFlight = 4;
+constexpr int kInFlight = 8;
 
 __global__ __launch_bounds__(kColumns* kLanes,
                              2) void add_rows(const float* partial_sums, int rows, int64_t width,
@@ -22,18 +22,21 @@ __global__ __launch_bounds__(kColumns* kLanes,
   const float* partial = partial_sums + group * rows * pitch + vector * width + column;
 
   float sum = 0;
-  for (int first = threadIdx.y; first < rows && column < width; first += kInFlight * kLanes) {
-    sum += total(generate<kInFlight>([&](int n) {
-      const int row = first + n * kLanes;
-      return row < rows ? partial[row * pitch] : 0;
-    }));
+  if (column < width) {
+    for (int first = threadIdx.y; first < rows; first += kInFlight * kLanes) {
+      sum += total(generate<kInFlight>([&](int n) {
+        const int row = first + n * kLanes;
+        return row < rows ? partial[row * pitch] : 0;
+      }));
+    }
   }
   sum += __shfl_xor_sync(kWholeWarp, sum, kColumns);
   if (threadIdx.y % 2 == 0) of_warp[threadIdx.y / 2][threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || column >= width) return;
-  results.vectors[vector].of(group).as<float>()[column] =
-      total(generate<kLanes / 2>([&](int warp) { return of_warp[warp][threadIdx.x]; }));
+#pragma unroll
+  for (int warp = 1; warp < kLanes / 2; ++warp) sum += of_warp[warp][threadIdx.x];
+  results.vectors[vector].of(group).as<float>()[column] = sum;
 }
 
 }  // namespace

@@ -190,7 +190,8 @@ class Consumer {
     if (lane_ < kCluster) shared_.released[stage].arrive_in(lane_);
   }
 
-  // A warp sends its 16 rows off by itself, and so waits for no other.
+  // A warp sends its 16 rows off by itself, and so waits for no other. Its arithmetic still slows
+  // the other warpgroup's products, by about a cycle an instruction.
   __device__ __forceinline__ void activate_and_store(Sums& sums, const Bias& bias, int column,
                                                      int row) {
     auto& results = shared_.results[warp_];
@@ -200,7 +201,8 @@ class Consumer {
 #pragma unroll
     for (int square = 0; square < Tiles::kColumns / 16; ++square) {
       const auto pairs = round_all<8, T>(generate<8>([&](int i) {
-        return gelu(sums[8 * square + i] + bias[2 * square + i / 4].floats()[i % 2]);
+        return gelu<Accuracy::kHalf>(sums[8 * square + i] +
+                                     bias[2 * square + i / 4].floats()[i % 2]);
       }));
       const int piece = (square % 4 * 2 + lane_ / 16) ^ lane_ % 8;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(

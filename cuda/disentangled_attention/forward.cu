@@ -1,14 +1,14 @@
 // A block gathers a tile of each position term, a warp reading neighbouring slots of one row of c2p
 // or p2c. Shared memory then turns both into rows of scores, for wide loads of c2c and wide stores.
+#include <algorithm>
+
 #include "common/vector.cuh"
 #include "disentangled_attention/kernels.h"
 
 namespace jaxops::disentangled_attention {
 namespace {
 
-constexpr int kTile = 64;
 constexpr int kThreads = 256;
-constexpr int kSteps = kTile * kTile / kThreads;  // rows that a thread gathers from each term
 
 // For vectors that are aligned to no more than a word.
 template <int N, class T>
@@ -17,9 +17,10 @@ __device__ __forceinline__ Floats<N> read_by_words(const T* from) {
   return generate<N>([&](int i) { return fetch<kWord>(from + i - i % kWord).floats()[i % kWord]; });
 }
 
-template <class T, int kVector>
+template <class T, int kTile, int kVector>
 __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms terms, SlotTable table,
                                                       T* scores) {
+  constexpr int kSteps = kTile * kTile / kThreads;  // rows that a thread gathers from each term
   // An odd number of words a row keeps columns free of bank conflicts.
   constexpr int kPitch = kTile + 4 / sizeof(T);
   constexpr int kVectorsInRow = kTile / kVector, kRowsAtOnce = kThreads / kVectorsInRow;
@@ -89,10 +90,17 @@ void forward(const Problem& problem, const Terms& terms, SlotTable table, Array 
   const auto run = [&]<class T>() {
     constexpr int kVector = 16 / sizeof(T);
     const bool is_wide = problem.keys % kVector == 0 && all_aligned(terms.c2c, scores);
-    const int64_t tiles = int64_t{ceil_div(problem.queries, kTile)} * ceil_div(problem.keys, kTile);
-    launch(is_wide ? add_terms<T, kVector> : add_terms<T, 1>,
-           {problem.matrices.size() * tiles, kThreads}, stream, problem, terms, table,
-           scores.as<T>());
+    const auto in_tiles = [&]<int kTile, int N>() {
+      const int64_t tiles =
+          int64_t{ceil_div(problem.queries, kTile)} * ceil_div(problem.keys, kTile);
+      launch(add_terms<T, kTile, N>, {problem.matrices.size() * tiles, kThreads}, stream, problem,
+             terms, table, scores.as<T>());
+    };
+    // Only wide loads make a large tile pay, and short matrices would leave it mostly empty.
+    const int shorter = std::min(problem.queries, problem.keys);
+    if (shorter <= 16) return in_tiles.template operator()<16, 1>();
+    if (shorter <= 64 || !is_wide) return in_tiles.template operator()<32, 1>();
+    in_tiles.template operator()<64, kVector>();
   };
   if (scores.dtype == Dtype::kInt8) return run.operator()<int8_t>();
   with_float_type(scores.dtype, run);

@@ -1,4 +1,4 @@
-"""Shapes follow the kernels' edges: tiles of 64 by 64 scores, and blocks of 64 slots."""
+"""Shapes follow the kernels' edges: tiles of 16, 32 or 64 scores a side, and blocks of 64 slots."""
 
 import jax
 import numpy as np
@@ -37,7 +37,14 @@ def test_matches_tensorrt(implementation, case):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "int8"])
 @pytest.mark.parametrize(
-    ("shape", "span"), [((2, 3, 128, 128), 32), sanitized((2, 67, 131), 37)], ids=str
+    ("shape", "span"),
+    [
+        ((2, 3, 128, 128), 32),
+        sanitized((2, 67, 131), 37),
+        sanitized((2, 67, 80), 37),
+        ((3, 13, 35), 5),
+    ],
+    ids=str,
 )
 def test_each_dtype(implementation, shape, span, dtype):
     arguments = make_arguments(shape, dtype, span=span)

@@ -1,6 +1,6 @@
 """Shapes follow the kernel's edges.
 
-A row sits in one warp's registers up to width 1024, and in several warps' up to 8192. Wider rows,
+A row sits in one warp's registers below width 1024, and in several warps' up to 8192. Wider rows,
 and widths that are no multiple of 8, are streamed. From about 2000 rows on, the launch differs.
 """
 
