@@ -281,7 +281,7 @@ void run_cheapest(const Problem& problem, cudaStream_t stream) {
 }  // namespace
 
 void forward(const Problem& problem, cudaStream_t stream) {
-  require(device_attribute(cudaDevAttrComputeCapabilityMajor) == 9, "the GPU is not a Hopper");
+  require(is_on_hopper(), "the GPU is not a Hopper");
   require(std::max({problem.rows, problem.depth, problem.width}) <= INT_MAX / 2,
           "TMA cannot address more than 2^30 rows or columns");
   run_cheapest<Tiling<2, 2>, Tiling<1, 3>, Tiling<1, 2>, Tiling<1, 1>>(problem, stream);
