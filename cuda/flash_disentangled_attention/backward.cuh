@@ -9,13 +9,14 @@
 
 #include <functional>
 
-#include "flash_disentangled_attention/consumer.cuh"
+#include "flash_disentangled_attention/launch.cuh"
+#include "flash_disentangled_attention/scores.cuh"
 
 namespace jaxops::flash {
 
 template <class C>
-class Backward : Consumer<C> {
-  using Base = Consumer<C>;
+class Backward : Scorer<C> {
+  using Base = Scorer<C>;
   using Base::args_, Base::problem_, Base::seat_, Base::step_, Base::kPanels, Base::has,
       Base::own_tile, Base::other_tile;
   using typename Base::Engine, typename Base::T, typename Base::Rows;

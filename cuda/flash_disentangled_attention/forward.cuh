@@ -3,13 +3,14 @@
 
 #include <functional>
 
-#include "flash_disentangled_attention/consumer.cuh"
+#include "flash_disentangled_attention/launch.cuh"
+#include "flash_disentangled_attention/scores.cuh"
 
 namespace jaxops::flash {
 
 template <class C>
-class Forward : Consumer<C> {
-  using Base = Consumer<C>;
+class Forward : Scorer<C> {
+  using Base = Scorer<C>;
   using Base::problem_, Base::seat_;
   using typename Base::Engine, typename Base::T, typename Base::Rows;
 

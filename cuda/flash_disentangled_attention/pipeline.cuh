@@ -54,6 +54,7 @@ struct Config {
   static constexpr bool kOwnInRegisters = kPass == kForward || kGroups == 2;
   static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
   static constexpr int kWindowSlots = Engine::kStagesTables ? kGroups + 1 : 0;
+  // For a problem that `is_small`.
   static constexpr bool kIsSmall = Engine::kStagesTables && kPass == kForward && kGroups == 1;
   // Whether the next step can arrive before this one is done, unless it needs a whole new window.
   static constexpr bool kLooksAhead =
@@ -133,7 +134,9 @@ struct Arguments {
   // If each side has a single tile, an item is that of kGroups entries, as if they were one
   // sequence whose tiles meet only themselves.
   bool stacks_entries;
-  bool is_tiny;
+  bool skips_prepare;
+
+  __device__ bool is_tiny() const { return C::kIsSmall && skips_prepare; }
 
   // Where an item's tile lies. One that does not exist lies past the end of an entry that does.
   __device__ Place place(const Item& item, int tile) const {

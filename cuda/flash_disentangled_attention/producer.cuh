@@ -1,7 +1,8 @@
 // The warp that schedules a block's work and copies what it needs into shared memory.
 #pragma once
 
-#include "flash_disentangled_attention/pipeline.cuh"
+#include "flash_disentangled_attention/plan.cuh"
+#include "flash_disentangled_attention/unprepared.cuh"
 
 namespace jaxops::flash {
 
@@ -26,7 +27,7 @@ class Producer {
     begin_step();
     announce({.tile = Step::kStop});
     // A warp's cp.async operations must not outlive it.
-    if (!Engine::kStagesTables || is_tiny()) asm volatile("cp.async.wait_all;" ::: "memory");
+    if (!Engine::kStagesTables || args_.is_tiny()) asm volatile("cp.async.wait_all;" ::: "memory");
   }
 
  private:
@@ -35,12 +36,11 @@ class Producer {
     const uint16_t *own, *other;
   };
 
-  __device__ bool is_tiny() const { return C::kIsSmall && args_.is_tiny; }
   __device__ int entries_in_item() const { return args_.stacks_entries ? C::kGroups : 1; }
 
   // Masks make items unequal, so blocks take them as they become free, unless sums must repeat.
   __device__ int next_item(int item) const {
-    if (args_.gradients.copies > 1 || is_tiny()) return item + gridDim.x;
+    if (args_.gradients.copies > 1 || args_.is_tiny()) return item + gridDim.x;
     int taken;
     if (lane_ == 0) taken = atomicAdd(args_.own_side().work_counter, 1);
     return gridDim.x + __shfl_sync(kWholeWarp, taken, 0);
@@ -53,7 +53,7 @@ class Producer {
                         args_.table_block(C::kOther, other, group, item_.head, 0)};
     has_own_tiles_ = false;
     for (int first = 0; first < args_.other_side().tiles; first += kWarpSize) {
-      const uint32_t flags = plan(first + lane_, own);
+      const uint32_t flags = plan(args_, item_, first + lane_, own);
       for (uint32_t needed = __ballot_sync(kWholeWarp, flags); needed; needed &= needed - 1) {
         const int index = __ffs(needed) - 1;
         feed_step({.tile = first + index, .flags = __shfl_sync(kWholeWarp, flags, index)}, tables);
@@ -61,39 +61,6 @@ class Producer {
     }
     begin_step();
     announce({.tile = Step::kEndOfItem, .own_slots = own_slots_});
-  }
-
-  // The flags of 32 neighbouring tiles, one a lane. Runs end with them.
-  __device__ __forceinline__ uint32_t plan(int tile, const Distances& distances) const {
-    const auto summary = [&](const Side& side, int index) {
-      constexpr TileSummary kNoText{.lowest = 1, .highest = 0};
-      const auto [entry, tile] = args_.place(item_, index);
-      if (tile >= side.tiles) return kNoText;
-      if (is_tiny()) return TileSummary{1, 1, !side.mask && (tile + 1) * kTile <= side.length};
-      return side.summaries[entry * side.tiles + tile];
-    };
-    const TileSummary other = summary(args_.other_side(), tile);
-    uint32_t flags = 0;
-#pragma unroll
-    for (int group = 0; group < C::kGroups; ++group) {
-      const TileSummary own = summary(args_.own_side(), item_.first_tile + group);
-      const int ahead = tile - item_.first_tile - group;
-      uint32_t of_group = !problem_.has_tables() || distances.is_far_before(ahead) ? Step::kFar
-                          : distances.is_far_after(ahead) ? Step::kFar | Step::kFarAfter
-                                                          : Step::kNear;
-      if (!own.is_one_text || !other.is_one_text) of_group |= Step::kMasked;
-      if (problem_.seeds) of_group |= Step::kDrops;
-      const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
-      if (!shares_ids || (args_.stacks_entries && ahead != 0)) of_group = 0;
-      flags |= of_group << Step::kFlagBits * group | of_group << Step::kFlagBits * C::kGroups;
-    }
-    constexpr uint32_t kForAll = 0x01010101;
-    const uint32_t near = flags & Step::kNear * kForAll;
-    const uint32_t before = __shfl_up_sync(kWholeWarp, near, 1) * (lane_ > 0);
-    const uint32_t after = __shfl_down_sync(kWholeWarp, near, 1) * (lane_ < kWarpSize - 1);
-    const uint32_t starts = near & ~before, ends = near & ~after;
-    return flags | starts * Step::kStartsRun | ends * Step::kEndsRun |
-           (ends >> Step::kFlagBits * C::kGroups) * Step::kEndsWindow * kForAll;
   }
 
   __device__ __forceinline__ void feed_step(Step step, Tables tables) {
@@ -112,7 +79,7 @@ class Producer {
     for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], place);
     Announcement& to = shared_.announcement(step_number_);
     const Side& side = args_.other_side();
-    if (flags & Step::kMasked && !is_tiny())
+    if (flags & Step::kMasked && !args_.is_tiny())
       copy(to.text_ids, text_ids_of(side, place.entry, place.tile));
     const bool needs_far_bias = flags & Step::kFar && !C::kIsSmall;
     const int wanted = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
@@ -127,49 +94,18 @@ class Producer {
     for (int block = newest - new_blocks + 1; block <= newest; ++block) {
       constexpr int kBlockSize = C::kPanels * kPanelSize;
       window_.push(take_slot());
-      if (is_tiny()) {
-        gather_blocks(block);
-        continue;
+      auto& pair = shared_.pool[window_[0]];
+      if (args_.is_tiny()) {
+        gather_blocks(args_, item_, block, pair, to.ready);
+      } else {
+        copy(pair[0], tables.own + int64_t{block} * kBlockSize);
+        copy(pair[1], tables.other - int64_t{block + 1} * kBlockSize);
       }
-      copy(shared_.pool[window_[0]][0], tables.own + int64_t{block} * kBlockSize);
-      copy(shared_.pool[window_[0]][1], tables.other - int64_t{block + 1} * kBlockSize);
     }
-    if (flags & Step::kMasked && is_tiny()) {
-      for (int row = lane_; row < kTile; row += kWarpSize)
-        to.text_ids[row] = side.text_id(place.entry, place.tile * kTile + row);
-      __syncwarp();
-    }
+    if (flags & Step::kMasked && args_.is_tiny()) read_text_ids(side, place, to.text_ids);
     step.tile = place.tile, step.slots = window_, step.own_slots = own_slots_;
     step.slots.push(slot);
     announce(step);
-  }
-
-  // Fills the window's newest slot from the tables themselves, each row from its distance's slot.
-  __device__ __forceinline__ void gather_blocks(int own_block) {
-    const int64_t group = problem_.entries.group_of(item_.entry);
-    int slots[2][2];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int block = i / 2 ? -1 - own_block : own_block, row = i % 2 * kWarpSize + lane_;
-      slots[i / 2][i % 2] = Distances(problem_, i / 2 ? C::kOther : C::kOwn, group)
-                                .slot(problem_, block * kTile + paired_order(row));
-    }
-    const int column = lane_ % 8 * 8, stride = problem_.heads * problem_.head_dim;
-#pragma unroll
-    for (int i = 0; i < 2 * C::kPanels; ++i) {
-      const int which = i % 2, channel = i / 2 * kTile + column;
-      const Weight& table = (which ? args_.other_side() : args_.own_side()).table;
-      const auto* first = table.of(group).as<uint16_t>() + item_.head * problem_.head_dim + channel;
-#pragma unroll
-      for (int n = 0; n < kTile; n += 4) {
-        const int row = n + lane_ / 8,
-                  slot = __shfl_sync(kWholeWarp, slots[which][n / kWarpSize], row);
-        copy_chunk(shared_.pool[window_[0]][which][i / 2] + swizzled_order(row, column),
-                   first + int64_t{slot} * stride, table && channel < problem_.head_dim);
-      }
-    }
-    shared_.announcement(step_number_).ready.expect_chunks();
-    __syncwarp();
   }
 
   // Last to first, so that tile i is in `own_slots_[i / 2]`.
