@@ -1,6 +1,6 @@
 """Says whether a premise entails a hypothesis, contradicts it, or does neither.
 
-    pip install 'jaxops[models]'
+    pip install '.[models]'
     python examples/classify_pairs.py "It rained all night." "The street is dry."
     python examples/classify_pairs.py --file examples/pairs.jsonl > predictions.jsonl
 

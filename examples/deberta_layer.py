@@ -1,6 +1,6 @@
 """Runs real sentences through the embeddings and first layer of a pretrained DeBERTa.
 
-    pip install 'jaxops[models]'
+    pip install '.[models]'
     python examples/deberta_layer.py [FOLDER]
 
 The layer runs twice: with flash attention, and with `output_attentions=True`, which builds the

@@ -1,6 +1,6 @@
 """Fine-tunes a classifier of text pairs with Optax, data-parallel over all devices, and saves it.
 
-    pip install 'jaxops[models]' optax
+    pip install '.[models]' optax
     python examples/fine_tune.py examples/pairs.jsonl tuned
     python examples/classify_pairs.py --model tuned "It rained all night." "The street is dry."
 

@@ -1,6 +1,6 @@
 """Uses a pretrained DeBERTa as the encoder of a Flax Linen model, under a head of your own.
 
-    pip install 'jaxops[models]'
+    pip install '.[models]'
     python examples/from_linen.py [--model NAME_OR_FOLDER]
 
 The encoder's weights become ordinary Linen parameters, so `init`, `apply` and `jax.grad` work as

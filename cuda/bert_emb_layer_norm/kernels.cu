@@ -55,9 +55,6 @@ __global__ __launch_bounds__(kThreads) void pack_masks(Masks masks) {
 
 void index_masks(const Masks& masks, cudaStream_t stream) {
   const bool is_packed = masks.words > 1;
-  const int64_t length = masks.length;
-  require(!is_packed || length == 64 || length == 96 || length == 128 || length == kLongestPacked,
-          "there is no packed mask for the length ", length);
   launch(is_packed ? pack_masks : find_lengths, {masks.sequences, kThreads}, stream, masks);
 }
 

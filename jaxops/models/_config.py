@@ -5,6 +5,8 @@ import difflib
 import json
 from typing import Any
 
+import numpy as np
+
 from jaxops.models._activations import ACTIVATIONS
 from jaxops.models._fields import flag, fraction, integer, one_of, or_null, read, some_of
 from jaxops.models._labels import DEFAULT_LABEL_COUNT, with_labels
@@ -248,7 +250,7 @@ def override(config: DebertaConfig, overrides: dict[str, Any]) -> DebertaConfig:
 def _as_json(name: str, value: Any) -> Any:
     """The value as it would come back from a file, so that `{0: "a"}` equals `{"0": "a"}`."""
     try:
-        return json.loads(json.dumps(value))
+        return json.loads(json.dumps(value.item() if isinstance(value, np.generic) else value))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"DebertaConfig: {name} must be a JSON value. {error}.") from error
 

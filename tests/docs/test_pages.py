@@ -4,10 +4,8 @@ import re
 from pathlib import Path
 from unittest import mock
 
-import jax.numpy as jnp
 import pytest
 
-import jaxops
 from jaxops.core import backend
 from jaxops.core.op import OPS
 
@@ -37,18 +35,9 @@ def examples(page):
     ]
 
 
-def taken_for_granted(page):
-    """The names that a page uses without defining them."""
-    if page.name != "attention.md":
-        return {}
-    tokens, table = jnp.ones((1, 8, 2, 64), jnp.bfloat16), jnp.ones((16, 2, 64), jnp.bfloat16)
-    arrays = dict.fromkeys("qkv", tokens) | dict.fromkeys(("pos_q", "pos_k"), table)
-    return arrays | {"jaxops": jaxops, "attention_mask": jnp.ones((1, 8), bool)}
-
-
 @each([page for page in PAGES if examples(page)])
 def test_the_examples_run_in_order(page):
-    names = taken_for_granted(page)
+    names = {}
     # One page builds an op again, which must not replace the real one or its handlers.
     with mock.patch.dict(OPS), mock.patch.object(backend, "register"):
         for example in examples(page):

@@ -7,6 +7,7 @@ import runpy
 import sys
 
 import hypothesis
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -48,7 +49,7 @@ def test_labels_stay_in_agreement():
     assert DebertaConfig(**config.to_dict()) == config == dataclasses.replace(config, num_labels=2)
     renamed = dataclasses.replace(config, id2label={0: "a"})
     assert (renamed.num_labels, renamed.to_dict()["label2id"]) == (1, {"a": 0})
-    recounted = dataclasses.replace(config, num_labels=3)
+    recounted = dataclasses.replace(config, num_labels=np.int64(3))
     assert recounted.to_dict()["label2id"] == {"LABEL_0": 0, "LABEL_1": 1, "LABEL_2": 2}
 
 

@@ -79,9 +79,10 @@ def test_more_batch_entries_than_a_grid_has_rows(flash):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_padding_may_hold_any_finite_value_and_gets_zeros(flash, dtype):
+@pytest.mark.parametrize("k_offset", [0, 1000], ids=["near", "far"])
+def test_padding_may_hold_any_finite_value_and_gets_zeros(flash, dtype, k_offset):
     mask = runs([(1, 70), (0, 58)], [(0, 30), (1, 50), (0, 1), (2, 47)])
-    problem = Problem.random((2, 128, 128, 2, 64), dtype, mask=mask)
+    problem = Problem.random((2, 128, 128, 2, 64), dtype, mask=mask, k_offset=k_offset)
     huge, is_real = jnp.finfo(dtype).max, mask[..., None, None] != 0
     arrays = {name: problem.arguments[name] for name in ("q", "k", "v")}
     poisoned = {n: np.where(is_real, x, np.where(x < 0, -huge, huge)) for n, x in arrays.items()}
