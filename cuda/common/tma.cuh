@@ -41,7 +41,7 @@ __device__ __forceinline__ void prefetch(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Lets TMA and wgmma see what this thread has written to shared memory, new barriers included.
+// Lets TMA and wgmma see what this thread can see in shared memory, new barriers included.
 __device__ __forceinline__ void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -45,7 +45,8 @@ class Forward : Scorer<C> {
 
   __device__ __forceinline__ float weight(float score, float origin) const {
     const float scale = this->args_.scale_log2;
-    // The second form is one instruction less. Its rounding shows only in float16, at huge scores.
+    // The second form is one instruction less. Its rounding is the same along a row, so it shows
+    // only by pushing weights out of range: in bfloat16, not before scaled scores of 10^9.
     return fast_exp2(std::is_same_v<T, half> ? (score - origin) * scale
                                              : fmaf(score, scale, -origin * scale));
   }
@@ -140,7 +141,8 @@ void forward(const Problem& problem, cudaStream_t stream) {
           {.own = {{problem, queries.tokens, queries.length}},
            .other = {{problem, keys.tokens, keys.length}, {problem, problem.values, keys.length}},
            .outputs = {{problem, problem.out, queries.length, kWarpRows}},
-           .problem = problem},
+           .problem = problem,
+           .skips_prepare = is_tiny(problem)},
           stream);
     };
     if constexpr (Engine::kStagesTables) {

@@ -73,7 +73,7 @@ __device__ __forceinline__ const T* last_row_of(const Problem& problem, SideInde
   return problem.sides[side].table.of(group).as<T>() + row_index(problem, 0, 0, slot, head);
 }
 
-// `prepare` has checked that these indices fit.
+// `prepare` refuses a problem so large that these indices would not fit.
 __device__ __forceinline__ TokenStatistics* statistics_of(const Problem& problem, const Side& side,
                                                           int entry, int head, int tile) {
   return side.statistics + ((entry * problem.heads + head) * side.tiles + tile);

@@ -46,7 +46,6 @@ struct Hopper {
     }
   };
 
-  // Lets TMA and wgmma see what this thread can see in shared memory.
   __device__ static void publish() { tma::publish_shared(); }
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,

@@ -34,7 +34,6 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   arguments.stacks_entries = C::kPass != kForward && problem.sides[0].tiles == 1 &&
                              problem.sides[1].tiles == 1 &&
                              (entries.groups == 1 || entries.group_size % C::kGroups == 0);
-  arguments.skips_prepare = is_tiny(problem);
   const int rows = ceil_div(entries.size(), arguments.stacks_entries ? C::kGroups : 1);
   arguments.items = rows * problem.heads * arguments.items_in_row;
   // For sums that repeat, a block stays with one head and each warpgroup with one copy.

@@ -49,9 +49,9 @@ struct Config {
   // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
   static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
   static constexpr int kOwnSlots = ceil_div(kGroups * kOwnArrays, 2);
-  // If there is room, an item's first step reads its own tiles into registers. The backward pass
-  // goes on needing q or k in shared memory as well.
-  static constexpr bool kOwnInRegisters = kPass == kForward || kGroups == 2;
+  // The forward pass reads its own tiles into registers in an item's first step. So does the
+  // backward pass if there is room, but it goes on needing q or k in shared memory as well.
+  static constexpr bool kOwnInRegisters = kGroups == 2;
   static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
   static constexpr int kWindowSlots = Engine::kStagesTables ? kGroups + 1 : 0;
   // For a problem that `is_small`.
@@ -131,7 +131,7 @@ struct Arguments {
   Gradients gradients;
   float scale_log2;
   int items, items_in_row;  // the latter of one entry and head
-  // If each side has a single tile, an item is that of kGroups entries, as if they were one
+  // If each side has a single tile, a backward item is that of kGroups entries, as if they were one
   // sequence whose tiles meet only themselves.
   bool stacks_entries;
   bool skips_prepare;

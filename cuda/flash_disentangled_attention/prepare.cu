@@ -133,7 +133,7 @@ __device__ __forceinline__ void find_far_bias(const Problem& problem, const T* t
 // A warp takes d_out . out along each row of a tile, eight lanes a row.
 template <class T>
 __device__ __forceinline__ void find_baselines(const Problem& problem, const Gradients& gradients,
-                                               int64_t corner, int rows, const int32_t* mask,
+                                               int64_t corner, int rows, const float* lse,
                                                TokenStatistics& to) {
   constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes, kInFlight = 4;
   const int lane = threadIdx.x % kWarpSize, stride = problem.heads * problem.head_dim;
@@ -156,9 +156,10 @@ __device__ __forceinline__ void find_baselines(const Problem& problem, const Gra
         const auto d_out = round_all<kChunk, T>(d_outs[n].floats()).floats();
         sums[n] += total(d_out * outs[n].floats());
         if (gradients.d_out.dtype != Dtype::kFloat32) continue;
-        // Padding may hold values that round to infinity, which a zero weight would not stop.
-        const bool is_padding = mask && mask[row(n)] == 0;
-        store(gradients.rounded_d_out.as<T>() + index(n), is_padding ? Floats<kChunk>{} : d_out);
+        // A query with no keys may hold what rounds to infinity, which a zero weight would not
+        // stop.
+        const bool has_keys = lse[row(n) * problem.heads] != -INFINITY;
+        store(gradients.rounded_d_out.as<T>() + index(n), has_keys ? d_out : Floats<kChunk>{});
       }
     }
 #pragma unroll
@@ -202,10 +203,9 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
                   to);
   }
   const bool has_cotangent = gradients.d_out && index == kQueries;
-  if (has_cotangent) {
-    const int32_t* mask = side.mask ? side.mask + entry * side.length + first_token : nullptr;
-    find_baselines<T>(problem, gradients, corner, rows, mask, to);
-  }
+  if (has_cotangent)
+    find_baselines<T>(problem, gradients, corner, rows, problem.lse + corner / problem.head_dim,
+                      to);
   for (int row = lane; row < kTile; row += kWarpSize) {
     if (!finds_far_bias) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
     if (problem.seeds) {

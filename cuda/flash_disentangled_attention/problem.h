@@ -48,7 +48,7 @@ struct Side {
   Weight offset;        // absent if it is 0
   const int32_t* mask;  // [entries, length], or null
 
-  // Scratch, which `prepare` fills.
+  // Scratch, which `prepare` fills if it runs.
   void* expanded_table;         // [groups, heads, blocks, panels, 64, 64]
   int32_t* text_ids;            // [entries, tiles, 64], 0 for padding and past the end
   TileSummary* summaries;       // [entries, tiles]

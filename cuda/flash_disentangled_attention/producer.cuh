@@ -38,7 +38,8 @@ class Producer {
 
   __device__ int entries_in_item() const { return args_.stacks_entries ? C::kGroups : 1; }
 
-  // Masks make items unequal, so blocks take them as they become free, unless sums must repeat.
+  // Masks make items unequal, so blocks take them as they become free, unless sums must repeat, or
+  // nothing has zeroed the counter.
   __device__ int next_item(int item) const {
     if (args_.gradients.copies > 1 || args_.is_tiny()) return item + gridDim.x;
     int taken;

@@ -40,10 +40,11 @@ def test_products_that_overflow_float16(flash):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
-def test_a_large_constant_bias_is_the_same_in_near_and_far_tiles(flash, dtype):
-    """Only the first of the two tiles of keys is within the table's reach."""
-    v = numbered((1, 128, 1, 64), 1, dtype)
-    q, pos_k = np.full((1, 64, 1, 64), 41, dtype), np.full((512, 1, 64), 41, dtype)
+@pytest.mark.parametrize(("batch", "queries"), [(1, 64), (140, 64), (70, 128)])
+def test_a_large_constant_bias_is_the_same_in_near_and_far_tiles(flash, dtype, batch, queries):
+    """Only the first of the two tiles of keys is within reach of the first 64 queries."""
+    v = numbered((batch, 128, 1, 64), 1, dtype)
+    q, pos_k = np.full((batch, queries, 1, 64), 41, dtype), np.full((512, 1, 64), 41, dtype)
 
     @jax.jit
     def run(v):
@@ -52,12 +53,15 @@ def test_a_large_constant_bias_is_the_same_in_near_and_far_tiles(flash, dtype):
 
     out, d_v = jax.device_get(run(v))
     np.testing.assert_allclose(out.astype(float), 63.5, 1e-2)
-    np.testing.assert_allclose(d_v.astype(float), 0.5, 1e-2)
+    np.testing.assert_allclose(d_v.astype(float), queries / 128, 1e-2)
 
 
-def test_a_cotangent_of_padding_that_overflows_float16(flash):
-    v, mask = numbered((1, 8, 1, 64), 1, np.float16), runs([(1, 4), (0, 4)])
-    cotangent = np.broadcast_to(np.where(mask, 1, 1e5)[..., None, None], v.shape).astype(np.float32)
+def test_a_cotangent_that_overflows_float16_where_a_query_has_no_keys(flash):
+    v = numbered((1, 8, 1, 64), 1, np.float16)
+    mask = runs([(1, 4), (2, 2), (0, 2)]), runs([(1, 4), (0, 4)])
+    cotangent = np.broadcast_to(np.where(mask[1], 1, 1e5)[..., None, None], v.shape).astype(
+        np.float32
+    )
 
     def attend(values):
         return flash(**flat(v) | {"v": values}, mask=mask, out_dtype=np.float32)
@@ -80,9 +84,10 @@ def test_more_batch_entries_than_a_grid_has_rows(flash):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("k_offset", [0, 1000], ids=["near", "far"])
-def test_padding_may_hold_any_finite_value_and_gets_zeros(flash, dtype, k_offset):
+@pytest.mark.parametrize("heads", [2, 34], ids=["unprepared", "prepared"])
+def test_padding_may_hold_any_finite_value_and_gets_zeros(flash, dtype, k_offset, heads):
     mask = runs([(1, 70), (0, 58)], [(0, 30), (1, 50), (0, 1), (2, 47)])
-    problem = Problem.random((2, 128, 128, 2, 64), dtype, mask=mask, k_offset=k_offset)
+    problem = Problem.random((2, 128, 128, heads, 64), dtype, mask=mask, k_offset=k_offset)
     huge, is_real = jnp.finfo(dtype).max, mask[..., None, None] != 0
     arrays = {name: problem.arguments[name] for name in ("q", "k", "v")}
     poisoned = {n: np.where(is_real, x, np.where(x < 0, -huge, huge)) for n, x in arrays.items()}
