@@ -5,9 +5,10 @@
 //   is_present()        false for a row that has no values; its output is `filler()`
 //   fetch<N>(column)    starts to load N elements; `.floats()` of the result is their value, z
 //   keep(column, z)     lets the row write z out
-//   send(column, dz)    takes the gradient of z, and returns what to add to `d_bias`
+//   send(column, dz, aside)  takes the gradient of z, and returns what to add to `d_bias`
 //
 // `source.prefetch(index, column)` asks L2 for what the backward pass will read there.
+// `source.collect(group, column, aside)` takes what `send` has added to `aside` over some rows.
 #pragma once
 
 #include <algorithm>
@@ -82,6 +83,9 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
       d_bias(team, partial + 2 * norm.width);
   const Array gammas = norm.gamma.of(group);
   const auto gamma = team.hold([&](Column at) { return fetch<N>(gammas, at.index).floats(); });
+  Floats<N> aside{};
+  const auto collect = [&](Column at) { source.collect(group, at.index, aside), aside = {}; };
+  constexpr bool kKeepsColumns = std::is_same_v<Team, HeldRow<1>>;
 
   for (int64_t index = group * norm.rows.group_size + blockIdx.x % blocks; index < end;
        index += blocks) {
@@ -116,9 +120,11 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
       const auto dz = (d_out(at) * gamma(at) + normal * (-means[2] * scale) - means[1]) * scale;
       d_gamma.add(at, d_out(at) * normal);
       d_beta.add(at, d_out(at));
-      d_bias.add(at, row.send(at.index, dz));
+      d_bias.add(at, row.send(at.index, dz, aside));
+      if (!kKeepsColumns) collect(at);
     });
   }
+  if (kKeepsColumns) team.each(collect);
   d_gamma.finish();
   d_beta.finish();
   if (to.d_bias) d_bias.finish();

@@ -10,6 +10,15 @@ namespace {
 
 constexpr int kThreads = 256;
 
+__device__ __forceinline__ int slot_of(const Problem& problem, SlotTable table, int distance) {
+  const int slot = table.slots[table.reach + max(-table.reach, min(table.reach, distance))];
+  return min(unsigned(slot), problem.slots - 1);
+}
+
+__device__ __forceinline__ float factor_of(const Problem& problem, int64_t matrix) {
+  return *problem.factor.of(problem.matrices.group_of(matrix)).as<float>();
+}
+
 // For vectors that are aligned to no more than a word.
 template <int N, class T>
 __device__ __forceinline__ Floats<N> read_by_words(const T* from) {
@@ -36,9 +45,8 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
   const int64_t top_row = matrix * problem.queries + first_query;
 
   if (threadIdx.x < 2 * kTile) {
-    const int distance = first_query - first_key + int(threadIdx.x) - kTile;
-    const int slot = table.slots[table.reach + max(-table.reach, min(table.reach, distance))];
-    slots[threadIdx.x] = min(unsigned(slot), problem.slots - 1);
+    slots[threadIdx.x] =
+        slot_of(problem, table, first_query - first_key + int(threadIdx.x) - kTile);
   }
   const int row = threadIdx.x / kVectorsInRow, column = threadIdx.x % kVectorsInRow * kVector;
   const auto is_inside = [&](int n) { return row + n * kRowsAtOnce < queries && column < keys; };
@@ -50,7 +58,7 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
   for (int n = 0; n < kVectors; ++n) {
     c2c[n] = fetch_if<kVector>(is_inside(n), terms.c2c.as<T>() + offset(n));
   }
-  const float factor = *problem.factor.of(problem.matrices.group_of(matrix)).as<float>();
+  const float factor = factor_of(problem, matrix);
 
   // p2c is walked from the tile's opposite corner, so that one slot serves both terms.
   const int lane = threadIdx.x % kTile, first_line = threadIdx.x / kTile * kSteps;
@@ -83,6 +91,31 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
   }
 }
 
+// Small matrices would leave tiles mostly empty, and their rows of p2c stay in cache anyway.
+constexpr int kLooseElements = 4;  // a thread
+
+template <class T>
+__global__ __launch_bounds__(kThreads) void add_loose_terms(Problem problem, Terms terms,
+                                                            SlotTable table, T* scores,
+                                                            unsigned count) {
+  const unsigned queries = problem.queries, keys = problem.keys;
+  const unsigned first = blockIdx.x * kThreads * kLooseElements + threadIdx.x;
+  const auto sums = generate<kLooseElements>([&](int n) {
+    const unsigned index = min(first + n * kThreads, count - 1), row = index / keys,
+                   matrix = row / queries;
+    const int key = index % keys, slot = slot_of(problem, table, int(row % queries) - key);
+    const auto read = [&](Array term, int64_t at) { return float(term.as<T>()[at]); };
+    const float sum = read(terms.c2c, index) +
+                      read(terms.c2p, int64_t{row} * problem.slots + slot) +
+                      read(terms.p2c, int64_t{matrix * keys + key} * problem.slots + slot);
+    return sum * factor_of(problem, matrix);
+  });
+#pragma unroll
+  for (int n = 0; n < kLooseElements; ++n) {
+    if (first + n * kThreads < count) scores[first + n * kThreads] = round_to<T>(sums[n]);
+  }
+}
+
 }  // namespace
 
 void forward(const Problem& problem, const Terms& terms, SlotTable table, Array scores,
@@ -96,9 +129,13 @@ void forward(const Problem& problem, const Terms& terms, SlotTable table, Array 
       launch(add_terms<T, kTile, N>, {problem.matrices.size() * tiles, kThreads}, stream, problem,
              terms, table, scores.as<T>());
     };
-    // Only wide loads make a large tile pay, and short matrices would leave it mostly empty.
     const int shorter = std::min(problem.queries, problem.keys);
-    if (shorter <= 16) return in_tiles.template operator()<16, 1>();
+    const int64_t count = problem.matrices.size() * problem.queries * problem.keys;
+    if (count <= (shorter <= 16 ? INT_MAX : shorter < 96 ? 1 << 20 : 0)) {
+      return launch(add_loose_terms<T>, {ceil_div(count, kThreads * kLooseElements), kThreads},
+                    stream, problem, terms, table, scores.as<T>(), unsigned(count));
+    }
+    // Only wide loads make a large tile pay.
     if (shorter <= 64 || !is_wide) return in_tiles.template operator()<32, 1>();
     in_tiles.template operator()<64, kVector>();
   };

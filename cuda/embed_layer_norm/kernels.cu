@@ -39,7 +39,8 @@ struct Entry {
 template <class T>
 struct Row {
   Entry<T> word, type, position;
-  bool is_masked, has_first_type;
+  bool is_masked;
+  int type_id;
 
   __device__ bool is_present() const {
     return !is_masked & word.is_valid & type.is_valid & position.is_valid;
@@ -56,11 +57,16 @@ struct Row {
   __device__ void keep(int64_t, const Floats<N>&) const {}
 
   template <int N>
-  __device__ Floats<N> send(int64_t column, const Floats<N>& dz) const {
+  __device__ Floats<N> send(int64_t column, const Floats<N>& dz, Floats<N>& aside) const {
     word.add_gradient(column, dz);
     position.add_gradient(column, dz);
-    if (has_first_type) return dz;
-    type.add_gradient(column, dz);
+    // Nearly all tokens have type 0 or 1, and their atomics would queue. So those are summed first.
+    if (type_id == 0) return dz;
+    if (type_id == 1) {
+      aside = aside + dz;
+    } else {
+      type.add_gradient(column, dz);
+    }
     return {};
   }
 };
@@ -80,6 +86,12 @@ struct Source {
   // A token's rows are not known until its ids have been read.
   __device__ void prefetch(int64_t, int64_t) const {}
 
+  template <int N>
+  __device__ void collect(int64_t group, int64_t column, const Floats<N>& of_second_type) const {
+    if (total(generate<N>([&](int i) { return fabsf(of_second_type[i]); })) == 0) return;
+    Entry<T>(from.type, 1, group, width).add_gradient(column, of_second_type);
+  }
+
   __device__ Row<T> row(int64_t token, int64_t group) const {
     const auto given = [&](const int32_t* ids, int otherwise) {
       return ids ? ids[token] : otherwise;
@@ -94,7 +106,7 @@ struct Source {
             {from.type, type, group, width},
             {from.position, position, group, width},
             is_masked,
-            type == 0};
+            type};
   }
 };
 
@@ -108,7 +120,7 @@ void forward(const Embeddings& embeddings, const LayerNorm& norm, Array out, cud
 
 void backward(const Embeddings& embeddings, const LayerNorm& norm,
               const LayerNormGradients& gradients, cudaStream_t stream) {
-  // Most tokens have type 0, and their atomics would queue. That row is summed as a bias is.
+  // The row of type 0 is summed as a bias is.
   LayerNormGradients to = gradients;
   to.d_bias = embeddings.type.d_table;
   with_float_type(embeddings.word.table.first.dtype, [&]<class T>() {

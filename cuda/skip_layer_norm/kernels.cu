@@ -36,7 +36,7 @@ struct Row {
   }
 
   template <int N>
-  __device__ Floats<N> send(int64_t column, Floats<N> dz) const {
+  __device__ Floats<N> send(int64_t column, Floats<N> dz, Floats<N>&) const {
     if (arrays.d_sum) dz = dz + jaxops::fetch<N>(at(arrays.d_sum, column)).floats();
     if (arrays.d_x) store(at(arrays.d_x, column), dz);
     return dz;
@@ -60,6 +60,9 @@ struct Source {
     jaxops::prefetch(arrays.x.as<T>() + index * width + column);
     jaxops::prefetch(arrays.skip.as<T>() + index * width + column);
   }
+
+  template <int N>
+  __device__ void collect(int64_t, int64_t, const Floats<N>&) const {}
 
   __device__ Row<T, kHasBias> row(int64_t index, int64_t group) const {
     return {arrays, arrays.bias.of(group), index * width};

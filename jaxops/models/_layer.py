@@ -16,7 +16,7 @@ from jaxops.models._checkpoint import Checkpoint
 from jaxops.models._config import DebertaConfig
 from jaxops.models._dropout import DropoutMode
 from jaxops.models._norm import LayerNorm
-from jaxops.models._projections import project, project_before_bias, whole
+from jaxops.models._projections import bare_weights, project, project_before_bias, whole
 from jaxops.models._restore import restore
 from jaxops.models._settings import Settings
 from jaxops.models._texts import read_mask
@@ -159,7 +159,7 @@ class Intermediate(nnx.Module):
         settings = self.settings
         if settings.config.hidden_act not in ERF_GELUS:
             return activate(settings.config.hidden_act, project(self.dense, hidden))
-        if weights := _bare_weights(self.dense, hidden.dtype):
+        if weights := bare_weights(self.dense, hidden.dtype):
             return dense_gelu(
                 hidden,
                 whole(weights[0]).astype(hidden.dtype),
@@ -169,20 +169,6 @@ class Intermediate(nnx.Module):
         product, bias = project_before_bias(self.dense, hidden)
         bias = None if bias is None else settings.readable(bias)
         return bias_gelu(product, bias, implementation=settings.implementation)
-
-
-def _bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
-    """The kernel and bias, if the projection is `x @ kernel + bias` in `dtype` and nothing more."""
-    if (
-        type(projection) is nnx.Linear
-        and projection.bias is not None
-        and projection.dtype == dtype
-        and projection.precision is None
-        and projection.dot_general is jax.lax.dot_general
-        and projection.promote_dtype is nnx.nn.dtypes.promote_dtype
-    ):
-        return projection.kernel[...], projection.bias[...]
-    return None
 
 
 class Output(nnx.Module):

@@ -66,6 +66,20 @@ def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.A
     return product.astype(x.dtype), projection.bias[...]
 
 
+def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
+    """The kernel and bias, if the projection is `x @ kernel + bias` in `dtype` and nothing more."""
+    if (
+        is_plain(projection)
+        and projection.bias is not None
+        and projection.dtype == dtype
+        and projection.precision is None
+        and projection.dot_general is jax.lax.dot_general
+        and projection.promote_dtype is nnx.nn.dtypes.promote_dtype
+    ):
+        return projection.kernel[...], projection.bias[...]
+    return None
+
+
 def gathered(module: T) -> T:
     """The module with `whole` parameters. Its other variables are shared with the original."""
     if not isinstance(module, nnx.Module) or not any(map(_is_split, jax.tree.leaves(module))):
