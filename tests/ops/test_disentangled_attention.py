@@ -42,6 +42,8 @@ def test_matches_tensorrt(implementation, case):
         ((2, 3, 128, 128), 32),
         sanitized((2, 67, 131), 37),
         sanitized((2, 67, 80), 37),
+        sanitized((2, 99, 131), 37),
+        sanitized((2, 99, 112), 37),
         ((3, 13, 35), 5),
     ],
     ids=str,
