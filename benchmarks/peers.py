@@ -84,6 +84,13 @@ def _library_time(library: str, case: Case, backward: bool) -> str:
     return f"{1e3 * statistics.median(times[1:]):.0f}"
 
 
+def _plain_ways(case: Case, backward: bool) -> list[Callable[..., Any]]:
+    if not backward:
+        return [plain.attention_by_shift, plain.attention_by_gather]
+    # The gather's gradient takes minutes, and at 8192 tokens the shift's takes most of the memory.
+    return [plain.attention_by_shift] if case.length < 8192 else []
+
+
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     yield ["Attention", "Shape", "jaxops", "Plain JAX", "FlashDeBERTa", "DisentangledFlash"]
     for case in (Case(*shape) for shape in SHAPES):
@@ -91,18 +98,15 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             if not wanted(f"{name} {case}"):
                 continue
             time = partial(attention_time, arrays=case.arrays(), backward=backward)
-            # The gradient of the gather takes minutes at the longer lengths.
-            ways = [plain.attention_by_shift] + ([] if backward else [plain.attention_by_gather])
-            times = time(jaxops.flash_disentangled_attention), min(map(time, ways))
+            ours = time(jaxops.flash_disentangled_attention)
+            ways = map(time, _plain_ways(case, backward))
+            best_plain = min((f"{t:.0f}" for t in ways), key=float, default="")
             libraries = (_library_time(library, case, backward) for library in _LIBRARIES)
-            yield [name, str(case), *(f"{t:.0f}" for t in times), *libraries]
+            yield [name, str(case), f"{ours:.0f}", best_plain, *libraries]
 
-    portable = partial(jaxops.flash_disentangled_attention, implementation="xla")
-    for precision in "default", "highest":
-        for case in (Case(*shape) for shape in SHAPES[:3]):
-            name = f"float32 forward, portable, {precision} precision"
-            if wanted(f"{name} {case}"):
-                time = partial(attention_time, arrays=case.arrays(jnp.float32), backward=False)
-                with jax.default_matmul_precision(precision):
-                    times = time(portable), time(plain.attention_by_gather)
-                yield [name, str(case), *(f"{t:.0f}" for t in times), "", ""]
+    name, case = "float32 forward, portable", Case(*SHAPES[1])
+    if wanted(f"{name} {case}"):
+        time = partial(attention_time, arrays=case.arrays(jnp.float32), backward=False)
+        portable = partial(jaxops.flash_disentangled_attention, implementation="xla")
+        times = time(portable), time(plain.attention_by_gather)
+        yield [name, str(case), *(f"{t:.0f}" for t in times), "", ""]

@@ -2,9 +2,9 @@
 //
 // `source.row(index, group)` gives a row with these members:
 //
-//   is_present()        false for a row that has no values; its output is `filler()`
-//   fetch<N>(column)    starts to load N elements; `.floats()` of the result is their value, z
-//   keep(column, z)     lets the row write z out
+//   is_present()             false for a row that has no values; its output is `filler()`
+//   fetch<N>(column)         starts to load N elements; `.floats()` of the result is their value, z
+//   keep(column, z)          lets the row write z out
 //   send(column, dz, aside)  takes the gradient of z, and returns what to add to `d_bias`
 //
 // `source.prefetch(index, column)` asks L2 for what the backward pass will read there.

@@ -171,7 +171,7 @@ struct Shared {
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
-      announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
+      announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals + C::kIsSmall * kWarpSize);
       announcements[threadIdx.x].done.init(C::kGroups * kGroupThreads);
       C::Engine::publish();
     }

@@ -129,6 +129,8 @@ class Producer {
 
   __device__ __forceinline__ void announce(const Step& step) {
     Announcement& to = shared_.announcement(step_number_++);
+    if constexpr (C::kIsSmall)
+      to.ready.arrive();  // for the text ids that each lane may have written
     Engine::finish(to.ready, bytes_, [&] { to.step = step, to.item = item_; });
   }
 

@@ -44,7 +44,6 @@ __device__ __forceinline__ void gather_blocks(const Arguments<C>& args, const It
 __device__ __forceinline__ void read_text_ids(const Side& side, Place place, int32_t (&to)[kTile]) {
   for (int row = threadIdx.x % kWarpSize; row < kTile; row += kWarpSize)
     to[row] = side.text_id(place.entry, place.tile * kTile + row);
-  __syncwarp();
 }
 
 }  // namespace jaxops::flash
