@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -148,12 +148,13 @@ def _open_safetensors(file: Path) -> Readers:
                 f"{file} is truncated, from its tensor {name!r} on. Download or copy it again."
             ) from error
         raise ValueError(f"{file} is truncated or damaged: {error}") from error
+    byte_ranges = cache(partial(_byte_ranges, file))
 
     def read(name: str) -> np.ndarray:
         stored = archive.get_slice(name)
         if stored.get_dtype() not in _FLOAT8:
             return archive.get_tensor(name)
-        start, stop = _byte_ranges(file)[name]
+        start, stop = byte_ranges()[name]
         flat = np.fromfile(file, _FLOAT8[stored.get_dtype()], stop - start, offset=start)
         return flat.reshape(stored.get_shape())
 
