@@ -1,54 +1,43 @@
-"""Calls a handler as XLA would, but with any buffers. The structures are those of XLA's c_api.h."""
+"""Calls a handler as XLA would, but with any buffers."""
 
 import ctypes
 import dataclasses
 from collections.abc import Mapping
-from ctypes import CFUNCTYPE, POINTER, addressof, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    addressof,
+    c_char,
+    c_char_p,
+    c_int,
+    c_int64,
+    c_void_p,
+)
 from typing import Any
 
+import ffi_structures as ffi
 import numpy as np
 
 INVALID_ARGUMENT, INTERNAL = 3, 13
 
-_EXECUTE_STAGE, _BUFFER, _SCALAR, _STRING = 3, 1, 3, 4
-_DTYPES = {"bool": 1, "int8": 2, "int32": 4, "int64": 5, "uint8": 6, "uint32": 8}
-_DTYPES |= {"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16}
-
-
-def _structure(**fields):
-    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+_EXECUTE_STAGE, _BUFFER = 3, 1
 
 
 def _sized(structure, **fields):
     return structure(struct_size=ctypes.sizeof(structure), **fields)
 
 
-_HEADER = {"struct_size": c_size_t, "extension": c_void_p}
-_Buffer = _structure(**_HEADER, dtype=c_int, data=c_void_p, rank=c_int64, dims=c_void_p)
-_Buffers = _structure(**_HEADER, size=c_int64, types=c_void_p, items=c_void_p)
-_Text = _structure(data=c_char_p, size=c_size_t)
-_Scalar = _structure(dtype=c_int, data=c_void_p)
-_Attributes = _structure(**_HEADER, size=c_int64, types=c_void_p, names=c_void_p, items=c_void_p)
-_ErrorRequest = _structure(**_HEADER, message=c_char_p, code=c_int)
-_StreamRequest = _structure(**_HEADER, context=c_void_p, stream=c_void_p)
+_ErrorRequest = ffi.structure(**ffi.HEADER, message=c_char_p, code=c_int)
+_StreamRequest = ffi.structure(**ffi.HEADER, context=c_void_p, stream=c_void_p)
 _CreateError = CFUNCTYPE(c_void_p, POINTER(_ErrorRequest))
 _GetStream = CFUNCTYPE(c_void_p, POINTER(_StreamRequest))
-_Api = _structure(
-    **_HEADER,
-    version=_structure(**_HEADER, major=c_int, minor=c_int),
+_Api = ffi.structure(
+    **ffi.HEADER,
+    version=ffi.Version,
     internal_api=c_void_p,
     create_error=_CreateError,
     unused=c_void_p * 3,
     get_stream=_GetStream,
-)
-_Frame = _structure(
-    **_HEADER,
-    api=c_void_p,
-    context=c_void_p,
-    stage=c_int,
-    operands=_Buffers,
-    results=_Buffers,
-    attributes=_Attributes,
 )
 
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
@@ -114,7 +103,7 @@ class CallFrame:
         names = {"operand_names": " ".join(self.operands), "result_names": " ".join(self.results)}
         memory = _Memory()
         frame = _sized(
-            _Frame,
+            ffi.Frame,
             api=addressof(api),
             stage=_EXECUTE_STAGE,
             operands=memory.buffers(self.operands.values()),
@@ -133,44 +122,48 @@ class _Memory(list):
         self.append(value)
         return value.ctypes.data if isinstance(value, np.ndarray) else addressof(value)
 
-    def array(self, items, dtype):
-        return self.address(np.array(items, dtype))
+    def array(self, items, item_type):
+        self.append((item_type * len(items))(*items))
+        return self[-1]
 
     def text(self, text):
-        return self.address(_Text(text.encode(), len(text)))
+        return self.address(ffi.Text(addressof(self.array(text.encode(), c_char)), len(text)))
 
     def buffers(self, buffers):
         items = [
             _sized(
-                _Buffer,
-                dtype=_DTYPES[buffer.dtype],
+                ffi.Buffer,
+                dtype=ffi.DTYPES[buffer.dtype],
                 data=buffer.address,
                 rank=len(buffer.dims),
-                dims=self.array(buffer.dims, np.int64),
+                dims=self.array(buffer.dims, c_int64),
             )
             for buffer in buffers
         ]
         return _sized(
-            _Buffers,
+            ffi.Buffers,
             size=len(items),
-            types=self.array([_BUFFER] * len(items), np.int32),
-            items=self.array(list(map(self.address, items)), np.uintp),
+            types=self.array([_BUFFER] * len(items), c_int),
+            items=self.array(list(map(self.address, items)), c_void_p),
         )
 
     def attribute(self, value):
         if isinstance(value, str):
             return self.text(value)
         scalar = np.array(value)
-        return self.address(_Scalar(_DTYPES[scalar.dtype.name], self.address(scalar)))
+        return self.address(ffi.Scalar(ffi.DTYPES[scalar.dtype.name], self.address(scalar)))
 
     def attributes(self, attributes):
         # Handlers find them by bisection.
         given = {name: x for name, x in sorted(attributes.items()) if x is not None}
-        types = [_STRING if isinstance(x, str) else _SCALAR for x in given.values()]
+        types = [
+            ffi.STRING_ATTRIBUTE if isinstance(x, str) else ffi.SCALAR_ATTRIBUTE
+            for x in given.values()
+        ]
         return _sized(
-            _Attributes,
+            ffi.Attributes,
             size=len(given),
-            types=self.array(types, np.int32),
-            names=self.array(list(map(self.text, given)), np.uintp),
-            items=self.array(list(map(self.attribute, given.values())), np.uintp),
+            types=self.array(types, c_int),
+            names=self.array(list(map(self.text, given)), c_void_p),
+            items=self.array(list(map(self.attribute, given.values())), c_void_p),
         )
