@@ -55,6 +55,24 @@ __device__ __forceinline__ void load(void* to, const CUtensorMap& from, int colu
       : "memory");
 }
 
+__device__ __forceinline__ void load(void* to, const CUtensorMap& from, int4 corner,
+                                     Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(shared_address(to)),
+      "l"(&from), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ __forceinline__ void load_bytes(void* to, const void* from, int bytes,
+                                           Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 // Delivers the box to the same place, and the same barrier, in all kBlocks blocks of the cluster.
 template <int kBlocks>
 __device__ __forceinline__ void multicast(void* to, const CUtensorMap& from, int column, int row,
@@ -74,6 +92,21 @@ __device__ __forceinline__ void store(const CUtensorMap& to, int column, int row
       : "memory");
 }
 
+__device__ __forceinline__ void store(const CUtensorMap& to, int4 corner, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4}], [%5];" ::"l"(&to),
+      "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(shared_address(from))
+      : "memory");
+}
+
+// A store that adds to what is there.
+__device__ __forceinline__ void add_floats(float* to, const void* from, int count) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(from)), "r"(4 * count)
+      : "memory");
+}
+
 __device__ __forceinline__ void commit_stores() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -83,6 +116,11 @@ __device__ __forceinline__ void commit_stores() {
 template <int kPending = 0>
 __device__ __forceinline__ void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits until they have all been written too.
+__device__ __forceinline__ void complete_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
 }
 
 }  // namespace jaxops::tma

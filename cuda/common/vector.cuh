@@ -242,6 +242,14 @@ __device__ __forceinline__ Floats<N> exchange(const Floats<N>& values, int step)
   return generate<N>([&](int i) { return __shfl_xor_sync(kWholeWarp, values[i], step); });
 }
 
+// The sums over the lanes that are a multiple of kApart apart, which is a power of two.
+template <int kApart, int N>
+__device__ __forceinline__ Floats<N> sum_across(Floats<N> values) {
+#pragma unroll
+  for (int step = kApart; step < kWarpSize; step *= 2) values = values + exchange(values, step);
+  return values;
+}
+
 // The sum over each aligned run of `lanes` lanes, which is a power of two.
 template <class T>
 __device__ __forceinline__ T warp_sum(T value, int lanes = kWarpSize) {

@@ -3,18 +3,20 @@
 
 #include <type_traits>
 
-#include "common/launch.cuh"
+#include "common/fragment.cuh"
 
 namespace jaxops::wgmma {
 
 constexpr int kGroupThreads = 4 * kWarpSize;
 
-// An operand in shared memory, as TMA leaves it: panels of swizzled 128-byte rows. `panel_bytes`
-// counts only if one instruction reads across panels.
-__device__ __forceinline__ uint64_t descriptor(uint32_t address, int panel_bytes = 0) {
+// An operand in shared memory, as TMA leaves it: panels of swizzled 128-byte rows. It starts
+// `offset` bytes past `address`, which counts from the start of this block's memory. `panel_bytes`
+// matters only if one instruction reads across panels.
+__device__ __forceinline__ uint64_t descriptor(uint32_t address, int offset,
+                                               int panel_bytes = 1024) {
   constexpr uint32_t kEightRows = 1024 >> 4, kSwizzle128 = 1 << 30;
   return uint64_t{kEightRows | kSwizzle128} << 32 |
-         ((address & 0x3ffff) >> 4) + (panel_bytes << 12);
+         (address >> 4) + (offset >> 4) + (panel_bytes << 12);
 }
 
 // Comes before a run of products, and `commit` after it.
@@ -51,6 +53,8 @@ __device__ __forceinline__ void grow_registers() {
 #define JAXOPS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define JAXOPS_16(i) JAXOPS_4(i), JAXOPS_4(i + 4), JAXOPS_4(i + 8), JAXOPS_4(i + 12)
 #define JAXOPS_32(i) JAXOPS_16(i), JAXOPS_16(i + 16)
+#define JAXOPS_64 JAXOPS_32(0), JAXOPS_32(32)
+#define JAXOPS_96 JAXOPS_64, JAXOPS_32(64)
 #define JAXOPS_N64                                         \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
@@ -62,32 +66,47 @@ __device__ __forceinline__ void grow_registers() {
   JAXOPS_N128                                                         \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
   "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define JAXOPS_WGMMA(type, n, descriptors, accumulates, ...)                        \
+#define JAXOPS_WGMMA(type, n, operands, accumulates, ...)                           \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates                         \
                ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-               " {" JAXOPS_N##n "}, " descriptors ", p, 1, 1, 0, 1;}"               \
-               : __VA_ARGS__                                                        \
-               : "l"(a), "l"(b), "r"(int(accumulate)))
+               " {" JAXOPS_N##n "}, " operands ";}"                                 \
+               : __VA_ARGS__)
 #define JAXOPS_WGMMA_IF(n, ...)                                                                  \
   if constexpr (2 * kCount == n && std::is_same_v<T, half>) JAXOPS_WGMMA("f16", n, __VA_ARGS__); \
   if constexpr (2 * kCount == n && std::is_same_v<T, bfloat16>) JAXOPS_WGMMA("bf16", n, __VA_ARGS__)
+#define JAXOPS_INPUTS(...) "r"(int(accumulate)), "l"(b), "n"(int(kOrder)), __VA_ARGS__
+
+// How the right operand of a product lies in shared memory.
+enum Order { kColumnMajor, kRowMajor };
 
 // Starts d (+)= a b, for row-major a [64, 16] and b [16, 2 kCount]. Each warp has 16 rows of d. A
 // thread has two of those, 8 apart, and in each a pair of columns out of every 8.
-template <class T, int kCount>
+template <class T, Order kOrder, int kCount>
 __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_t b,
                                          bool accumulate) {
   static_assert(kCount % 32 == 0 && kCount <= 96, "b has one to three panels");
-  JAXOPS_WGMMA_IF(64, "%32, %33", "%34", JAXOPS_32(0));
-  JAXOPS_WGMMA_IF(128, "%64, %65", "%66", JAXOPS_32(0), JAXOPS_32(32));
-  JAXOPS_WGMMA_IF(192, "%96, %97", "%98", JAXOPS_32(0), JAXOPS_32(32), JAXOPS_32(64));
+  JAXOPS_WGMMA_IF(64, "%35, %33, p, 1, 1, 0, %34", "%32", JAXOPS_32(0) : JAXOPS_INPUTS("l"(a)));
+  JAXOPS_WGMMA_IF(128, "%67, %65, p, 1, 1, 0, %66", "%64", JAXOPS_64 : JAXOPS_INPUTS("l"(a)));
+  JAXOPS_WGMMA_IF(192, "%99, %97, p, 1, 1, 0, %98", "%96", JAXOPS_96 : JAXOPS_INPUTS("l"(a)));
 }
 
+// The same with each warp's rows of a in registers.
+template <class T, Order kOrder, int kCount>
+__device__ __forceinline__ void multiply(float (&d)[kCount], const Fragment& a, uint64_t b,
+                                         bool accumulate) {
+  static_assert(kCount == 32, "b has one panel");
+  JAXOPS_WGMMA_IF(64, "{%35,%36,%37,%38}, %33, p, 1, 1, %34", "%32",
+                  JAXOPS_32(0) : JAXOPS_INPUTS("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])));
+}
+
+#undef JAXOPS_INPUTS
 #undef JAXOPS_WGMMA_IF
 #undef JAXOPS_WGMMA
 #undef JAXOPS_N192
 #undef JAXOPS_N128
 #undef JAXOPS_N64
+#undef JAXOPS_96
+#undef JAXOPS_64
 #undef JAXOPS_32
 #undef JAXOPS_16
 #undef JAXOPS_4

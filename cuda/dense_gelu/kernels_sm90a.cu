@@ -17,7 +17,6 @@ namespace {
 using wgmma::kGroupThreads;
 
 constexpr int kPanel = 64;  // the side of the squares that tiles and stages are made of
-constexpr int kWarpRows = 16;
 constexpr int kCluster = 2;
 constexpr int kConsumers = 2;
 constexpr int kProducerThread = kConsumers * kGroupThreads;
@@ -170,17 +169,18 @@ class Consumer {
 
   __device__ __forceinline__ void start_step(bool accumulate) {
     const auto& stage = shared_.stages[at_.stage];
-    const uint64_t x = wgmma::descriptor(shared_address(stage.x));
-    const uint64_t kernel = wgmma::descriptor(shared_address(stage.kernel), sizeof(Panel));
+    constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits number the blocks of a cluster
+    const uint32_t x = shared_address(stage.x) & kWithinBlock,
+                   kernel = shared_address(stage.kernel) & kWithinBlock;
     shared_.filled[at_.stage].wait(at_.parity);
     wgmma::fence();
 #pragma unroll
     for (int k = 0; k < kPanel; k += 16) {
 #pragma unroll
       for (int down = 0; down < Tiles::kDown; ++down) {
-        // Descriptors count in 16 bytes.
-        wgmma::multiply<T>(sums_[down], x + (down * sizeof(Panel) + k * sizeof(T)) / 16,
-                           kernel + k * sizeof(Row) / 16, accumulate || k > 0);
+        wgmma::multiply<T, wgmma::kRowMajor>(
+            sums_[down], wgmma::descriptor(x, down * sizeof(Panel) + k * sizeof(T)),
+            wgmma::descriptor(kernel, k * sizeof(Row), sizeof(Panel)), accumulate || k > 0);
       }
     }
     wgmma::commit();
@@ -204,11 +204,7 @@ class Consumer {
         return gelu<Accuracy::kHalf>(sums[8 * square + i] +
                                      bias[2 * square + i / 4].floats()[i % 2]);
       }));
-      const int piece = (square % 4 * 2 + lane_ / 16) ^ lane_ % 8;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(
-                       shared_address(results[square / 4][lane_ % 16] + 8 * piece)),
-                   "r"(pairs.bits[0]), "r"(pairs.bits[1]), "r"(pairs.bits[2]), "r"(pairs.bits[3])
-                   : "memory");
+      store_fragment(results[square / 4][0], square % 4, pairs.bits, lane_);
     }
     tma::publish_shared();
     __syncwarp();

@@ -195,20 +195,14 @@ class Backward : Scorer<C> {
         for (int column = 0; column < kTile; column += 8) {
           const float2 upper = unpack<T>(own.pair(0, column)),
                        lower = unpack<T>(own.pair(1, column));
-          const Floats<2> sum{sum_over_quads(sums[0] * upper.x + sums[1] * lower.x),
-                              sum_over_quads(sums[0] * upper.y + sums[1] * lower.y)};
+          const Floats<2> sum = sum_across<4>(Floats<2>{upper.x, upper.y} * sums[0] +
+                                              Floats<2>{lower.x, lower.y} * sums[1]);
           if (wanted().d_table && seat_.lane < 4) {
             atomic_add(d_last_row + panel * kPanelSize + seat_.first_column() + column, sum);
           }
         }
       }
     }
-  }
-
-  __device__ static float sum_over_quads(float x) {
-#pragma unroll
-    for (int step = 4; step < kWarpSize; step *= 2) x += __shfl_xor_sync(kWholeWarp, x, step);
-    return x;
   }
 
   GradientBand band_;

@@ -101,11 +101,6 @@ __host__ __device__ constexpr int paired_order(int distance) {
   return distance & ~9 | distance >> 3 & 1 | distance << 3 & 8;
 }
 
-// In shared memory, the 16-byte chunks of a panel's rows are swizzled across the banks.
-__device__ __forceinline__ int swizzled_order(int row, int column) {
-  return row * kTile + (column ^ row % 8 * 8);
-}
-
 // mma.sync reads tables from global memory, in the order that ldmatrix would give each lane.
 __device__ __forceinline__ int fragment_order(int row, int column) {
   const int lane = row % 8 * 4 + column % 8 / 2, matrix = row / 8 % 2 + column / 8 % 2 * 2;

@@ -6,28 +6,6 @@
 
 namespace jaxops::flash {
 
-#define JAXOPS_EIGHT(d, i)                                                                    \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
-      "+f"(d[i + 6]), "+f"(d[i + 7])
-#define JAXOPS_ACCUMULATOR(d)                                                       \
-  JAXOPS_EIGHT(d.values, 0), JAXOPS_EIGHT(d.values, 8), JAXOPS_EIGHT(d.values, 16), \
-      JAXOPS_EIGHT(d.values, 24)
-// Operand 32 says whether to accumulate.
-#define JAXOPS_WGMMA(type, operands, d, ...)                                             \
-  asm volatile(                                                                          \
-      "{.reg .pred p; setp.ne.b32 p, %32, 0; "                                           \
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                        \
-      " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21," \
-      "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, " operands ";}"                         \
-      : JAXOPS_ACCUMULATOR(d)                                                            \
-      : __VA_ARGS__)
-#define JAXOPS_WGMMA_OF(T, ...)            \
-  if constexpr (std::is_same_v<T, half>) { \
-    JAXOPS_WGMMA("f16", __VA_ARGS__);      \
-  } else {                                 \
-    JAXOPS_WGMMA("bf16", __VA_ARGS__);     \
-  }
-
 struct Hopper {
   static constexpr int kProducerArrivals = 1;
   // wgmma reads its right operand from shared memory only.
@@ -50,21 +28,11 @@ struct Hopper {
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier& barrier) {
-    if (!is_leader()) return;
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-        "[%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(shared_address(to)),
-        "l"(&from.map), "r"(channel), "r"(head), "r"(token), "r"(entry), "r"(barrier.address())
-        : "memory");
+    if (is_leader()) tma::load(to, from.map, {channel, head, token, entry}, barrier);
   }
 
   __device__ static void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
-    if (!is_leader()) return;
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(barrier.address())
-        : "memory");
+    if (is_leader()) tma::load_bytes(to, from, bytes, barrier);
   }
 
   // Follows the copies. The barrier completes when they have arrived, and one lane has run `write`.
@@ -81,11 +49,8 @@ struct Hopper {
     publish();
     __syncwarp();
     if (is_leader()) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2,%3,%4,%5}], [%0];"
-          "cp.async.bulk.commit_group;" ::"r"(shared_address(from)),
-          "l"(&to.map), "r"(channel), "r"(head), "r"(token), "r"(entry)
-          : "memory");
+      tma::store(to.map, {channel, head, token, entry}, from);
+      tma::commit_stores();
     }
   }
 
@@ -94,6 +59,7 @@ struct Hopper {
   template <class Buffers>
   __device__ __forceinline__ static void add_rows(float* to, const Accumulator& rows, int lane,
                                                   Buffers buffer) {
+    constexpr int kHalf = kWarpRows * kTile / 2;
     await_stores();
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -104,11 +70,8 @@ struct Hopper {
     if (is_leader()) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        asm volatile(
-            "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], 2048;"
-            "cp.async.bulk.commit_group;" ::"l"(to + 512 * i),
-            "r"(shared_address(buffer(i)))
-            : "memory");
+        tma::add_floats(to + kHalf * i, buffer(i), kHalf);
+        tma::commit_stores();
       }
     }
   }
@@ -121,9 +84,7 @@ struct Hopper {
   }
 
   // Puts this warp's earlier stores before its later ones.
-  __device__ static void order_stores() {
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  }
+  __device__ static void order_stores() { tma::complete_stores(); }
 
   // Starts d (+)= a b^T, where both have kPanels panels.
   template <class T, int kPanels, class Left>
@@ -132,8 +93,8 @@ struct Hopper {
     begin(d);
 #pragma unroll
     for (int k = 0; k < 4 * kPanels; ++k) {
-      step<T, false>(d, a.panel(k / 4), k % 4, descriptor(b.panel(k / 4), k % 4 * 32),
-                     accumulate || k);
+      wgmma::multiply<T, wgmma::kColumnMajor>(d.values, part(a.panel(k / 4), k % 4),
+                                              part(b.panel(k / 4), k % 4), accumulate || k);
     }
     wgmma::commit();
   }
@@ -144,18 +105,18 @@ struct Hopper {
                                                   bool accumulate) {
     begin(d);
 #pragma unroll
-    for (int k = 0; k < 4; ++k)
-      step<T, true>(d, a, k, descriptor(b, k * 16 * 2 * kTile), accumulate || k);
+    for (int k = 0; k < 4; ++k) {
+      wgmma::multiply<T, wgmma::kRowMajor>(
+          d.values, a.parts[k], wgmma::descriptor(b.address, k * kPanelBytes / 4), accumulate || k);
+    }
     wgmma::commit();
   }
 
   // Waits until all but the last kPending products are done. `d` must not be one of those.
   template <int kPending = 0>
   __device__ __forceinline__ static void await(Accumulator& d) {
-    asm volatile("wgmma.wait_group.sync.aligned %32;"
-                 : JAXOPS_ACCUMULATOR(d)
-                 : "n"(kPending)
-                 : "memory");
+    wgmma::wait<kPending>();
+    wgmma::pin(d.values);
   }
 
  private:
@@ -165,35 +126,16 @@ struct Hopper {
     return elected;
   }
 
-  // 128-byte swizzled rows, with 1024 bytes from each eight to the next.
-  __device__ static uint64_t descriptor(SharedTile panel, int bytes) {
-    const uint32_t low = (panel.address >> 4) + (bytes >> 4) + (64 << 16), high = 64 | 1 << 30;
-    return uint64_t{high} << 32 | low;
-  }
-
   __device__ __forceinline__ static void begin(Accumulator& d) {
-    asm volatile("wgmma.fence.sync.aligned;" : JAXOPS_ACCUMULATOR(d)::"memory");
+    wgmma::pin(d.values);
+    wgmma::fence();
   }
 
-  template <class T, bool kSumsRows>
-  __device__ __forceinline__ static void step(Accumulator& d, const Fragments& a, int k, uint64_t b,
-                                              int accumulate) {
-    const Fragment& f = a.parts[k];
-    JAXOPS_WGMMA_OF(T, "{%33,%34,%35,%36}, %37, p, 1, 1, %38", d, "r"(accumulate), "r"(f[0]),
-                    "r"(f[1]), "r"(f[2]), "r"(f[3]), "l"(b), "n"(int(kSumsRows)))
-  }
-
-  template <class T, bool kSumsRows>
-  __device__ __forceinline__ static void step(Accumulator& d, SharedTile a, int k, uint64_t b,
-                                              int accumulate) {
-    JAXOPS_WGMMA_OF(T, "%33, %34, p, 1, 1, 0, %35", d, "r"(accumulate), "l"(descriptor(a, k * 32)),
-                    "l"(b), "n"(int(kSumsRows)))
+  // The kth 16 columns of a panel.
+  __device__ static const Fragment& part(const Fragments& panel, int k) { return panel.parts[k]; }
+  __device__ static uint64_t part(SharedTile panel, int k) {
+    return wgmma::descriptor(panel.address, 32 * k);
   }
 };
-
-#undef JAXOPS_WGMMA_OF
-#undef JAXOPS_WGMMA
-#undef JAXOPS_ACCUMULATOR
-#undef JAXOPS_EIGHT
 
 }  // namespace jaxops::flash

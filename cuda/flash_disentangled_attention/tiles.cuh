@@ -4,14 +4,12 @@
 // columns out of every 8. wgmma and mma.sync agree on this.
 #pragma once
 
-#include "common/barrier.cuh"
 #include "common/wgmma.cuh"
 #include "flash_disentangled_attention/geometry.cuh"
 
 namespace jaxops::flash {
 
 using wgmma::kGroupThreads;
-constexpr int kWarpRows = 16;
 constexpr int kPanelBytes = 2 * kPanelSize;
 
 // A consumer thread's place in its block.
@@ -72,9 +70,6 @@ struct Accumulator {
   }
 };
 
-// A 16 x 16 tile as a warp holds it: its upper left, lower left, upper right and lower right.
-using Fragment = Vector<uint32_t, 4>;
-
 // The same share as an Accumulator in 16 bits, which is what the tensor cores take as A.
 struct Fragments {
   Fragment parts[4];
@@ -114,43 +109,6 @@ __device__ __forceinline__ void copy_chunk(void* to, const void* from, bool exis
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(exists ? 16 : 0)
                : "memory");
-}
-
-// Lane l gives the address of row l % 16, from column l / 16 * 8 on. With kTransposed, each quarter
-// of the fragment is transposed in its place.
-template <bool kTransposed = false>
-__device__ __forceinline__ Fragment load_fragment(uint32_t row) {
-  Fragment f;
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                 : "r"(row)
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                 : "r"(row)
-                 : "memory");
-  }
-  return f;
-}
-
-// Writes a fragment to a panel, 16 * `across` columns from `corner`.
-__device__ __forceinline__ void store_fragment(uint16_t* corner, int across, const Fragment& f,
-                                               int lane) {
-#if __CUDA_ARCH__ >= 900
-  const uint16_t* row = corner + swizzled_order(lane % 16, 16 * across + lane / 16 * 8);
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)),
-      "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3])
-      : "memory");
-#else
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int at = swizzled_order(lane / 4 + i % 2 * 8, 16 * across + i / 2 * 8 + lane % 4 * 2);
-    *reinterpret_cast<uint32_t*>(corner + at) = f[i];
-  }
-#endif
 }
 
 // 64 rows in shared memory, as panels of 64 columns in `swizzled_order`.
