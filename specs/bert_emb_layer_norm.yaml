@@ -1,6 +1,6 @@
 name: bert_emb_layer_norm
 summary: BERT's embeddings and their LayerNorm, sequence first, with a mask for fused attention.
-answers_to: {library: TensorRT, name: CustomEmbLayerNormPluginDynamic, versions: [6]}
+answers_to: {library: TensorRT, name: CustomEmbLayerNormPluginDynamic, versions: [1, 6]}
 
 batch: [B]
 types:

@@ -1,6 +1,6 @@
 name: skip_layer_norm_interleaved
 summary: A residual connection and its LayerNorm in INT8, on planes of 32 channels.
-answers_to: {library: TensorRT, name: CustomSkipLayerNormPluginDynamic, versions: [3, 4]}
+answers_to: {library: TensorRT, name: CustomSkipLayerNormPluginDynamic, versions: [3, 4, 7, 8]}
 
 batch: [..., T]
 inputs:
