@@ -128,7 +128,7 @@ def _facts(spec: Spec) -> str:
 def _origin(spec: Spec) -> str:
     if not (origin := spec.answers_to):
         return ""
-    versions = " and ".join(map(str, origin.get("versions", ())))
+    versions = ", ".join(map(str, origin.get("versions", ())))
     return f"{origin['library']} `{origin['name']}` {versions}".rstrip()
 
 

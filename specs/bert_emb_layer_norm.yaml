@@ -44,6 +44,7 @@ constraints:
 
 backward:
   gradients: [word_embeddings, token_type_embeddings, position_embeddings, gamma, beta]
+  accumulates: [word_embeddings, token_type_embeddings, position_embeddings]
   scratch:
     partial_sums: {shape: ["min(min(rows * S, 1024), 128 + rows * S // 4)", 3, E], dtype: float32}
 

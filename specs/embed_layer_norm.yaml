@@ -35,6 +35,7 @@ constraints:
 
 backward:
   gradients: [word_table, gamma, beta, type_table, position_table]
+  accumulates: [word_table, type_table, position_table]
   scratch:
     partial_sums: {shape: ["min(min(rows * S, 1024), 128 + rows * S // 4)", 3, E], dtype: float32}
 

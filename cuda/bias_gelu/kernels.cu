@@ -72,8 +72,7 @@ template <class S>
 __device__ __forceinline__ float column_sum(Floats<S::N> sums) {
   constexpr int kTeam = std::max(S::kAcross, kWarpSize), kTeams = kThreads / kTeam;
   __shared__ Floats<S::N> of_team[kTeams][S::kAcross];
-#pragma unroll
-  for (int step = S::kAcross; step < kWarpSize; step *= 2) sums = sums + exchange(sums, step);
+  sums = sum_across<S::kAcross>(sums);
   const int lane = threadIdx.x % kTeam, column = threadIdx.x % S::kColumns;
   if (lane < S::kAcross) of_team[threadIdx.x / kTeam][lane] = sums;
   __syncthreads();
@@ -105,11 +104,12 @@ __global__ __launch_bounds__(kThreads) void differentiate(Problem problem, Gradi
         d_bias = d_bias + dz;
       });
   if (!to.d_bias) return;
-  float* sums = turns == 1 ? to.d_bias.of(share.group).template as<float>()
-                           : to.partial_sums + (share.group * turns + share.turn) * problem.width;
+  const Array sums =
+      turns == 1 ? to.d_bias.of(share.group)
+                 : Array{to.partial_sums + (share.group * turns + share.turn) * problem.width};
   const float sum = column_sum<S>(d_bias);
   const int64_t column = share.first_column + threadIdx.x;
-  if (threadIdx.x < S::kColumns && column < problem.width) sums[column] = sum;
+  if (threadIdx.x < S::kColumns && column < problem.width) store(sums, column, Floats<1>{sum});
 }
 
 // Calls `body.operator()<T, shape>(blocks across, blocks down)`, with `Small` if it can and should.

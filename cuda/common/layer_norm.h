@@ -15,7 +15,7 @@ struct LayerNorm {
 
 struct LayerNormGradients {
   Array d_out;
-  // Sums over each group's rows, in float32. Those that are not wanted are absent.
+  // Sums over each group's rows. Those that are not wanted are absent.
   Weight d_gamma, d_beta, d_bias;
   // Scratch of shape [groups, partial_rows, 3, width], where blocks leave their share of those.
   float* partial_sums;

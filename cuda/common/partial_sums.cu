@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kColumns* kLanes,
   if (threadIdx.y > 0 || column >= width) return;
 #pragma unroll
   for (int warp = 1; warp < kLanes / 2; ++warp) sum += of_warp[warp][threadIdx.x];
-  results.vectors[vector].of(group).as<float>()[column] = sum;
+  store(results.vectors[vector].of(group), column, Floats<1>{sum});
 }
 
 }  // namespace

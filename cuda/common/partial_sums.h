@@ -5,7 +5,7 @@
 
 namespace jaxops {
 
-// Up to three float32 vectors a group. Those that are not wanted are absent.
+// Up to three vectors a group. Those that are not wanted are absent.
 struct SumResults {
   Weight vectors[3];
   int count;

@@ -17,10 +17,12 @@ inline LayerNorm read_token_norm(const Call& call, const Buffer& ids) {
 inline Lookup read_lookup(const Call& call, const LayerNorm& norm, Dtype dtype,
                           const std::string& table, std::string_view ids = "") {
   const int64_t rows = call[table].dim(-2), size = rows * norm.width;
+  const Weight d_table = call.gradient("d_" + table, norm.rows, size);
+  require(d_table.first.dtype == Dtype::kFloat32, "d_", table, " must be float32");
   return {.table = call.weight(table, norm.rows, size, dtype),
           .rows = rows,
           .ids = call.optional(ids, norm.rows.size(), Dtype::kInt32).as<int32_t>(),
-          .d_table = call.gradient("d_" + table, norm.rows, size)};
+          .d_table = d_table};
 }
 
 // The backward kernel adds to the tables' gradients.

@@ -146,11 +146,10 @@ Weight Call::gradient(std::string_view name, const Batch& batch, int64_t size) c
   if (!has(name)) return {};
   const Buffer& buffer = (*this)[name];
   const int64_t kept = batch.groups * size;
-  const Array first = buffer.exactly(kept, Dtype::kFloat32);
-  if (kept < buffer.size()) {
-    check(cudaMemsetAsync((first + kept).data, 0, (buffer.size() - kept) * sizeof(float), stream_));
-  }
-  return {first, bytes_of(size, Dtype::kFloat32)};
+  const Array first = buffer.floats(kept);
+  if (const int64_t spare = buffer.size() - kept)
+    check(cudaMemsetAsync((first + kept).data, 0, bytes_of(spare, first.dtype), stream_));
+  return {first, bytes_of(size, first.dtype)};
 }
 
 }  // namespace jaxops

@@ -81,8 +81,8 @@ class Call {
   // A float weight with `size` elements for each group, or for all of them.
   Weight weight(std::string_view name, const Batch& batch, int64_t size) const;
   Weight weight(std::string_view name, const Batch& batch, int64_t size, Dtype dtype) const;
-  // The float32 gradient of a weight for each group, or null if it is not wanted. Spare copies
-  // are zeroed, since the caller adds them all up.
+  // The gradient of a weight for each group, in any float type, or null if it is not wanted. Spare
+  // copies are zeroed, since the caller adds them all up.
   Weight gradient(std::string_view name, const Batch& batch, int64_t size) const;
 
  private:

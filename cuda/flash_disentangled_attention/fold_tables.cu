@@ -55,8 +55,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize,
         sum = sum + fetch<2>(far + (edge * 4 + warp) * kTile).floats();
     }
   }
-  store(to.d_table.of(group).as<float>() + row_index(problem, 0, 0, slot, head) + channel,
-        sum * problem.scale);
+  store(to.d_table.of(group), row_index(problem, 0, 0, slot, head) + channel, sum * problem.scale);
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ struct Problem {
 // The gradients that one side's pass gives. Each may be absent.
 struct SideGradients {
   Array d_tokens;
-  Weight d_table;  // float32
+  Weight d_table;
   // Zeroed scratch, [groups, heads, copies, blocks + 1, panels, 64, 64]: the table's gradient by
   // distance, then a block with that of its two last rows.
   float* sums;

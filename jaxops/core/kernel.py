@@ -40,7 +40,7 @@ def kernel_function(
         slot: slot._replace(tensor=kernel.gradients.get(slot.tensor, slot.tensor))
         for slot in call.results
     }
-    outputs = {slot: _result_buffer(frame, slot) for slot in written_as.values()}
+    outputs = {slot: _result_buffer(frame, kernel, batch, slot) for slot in written_as.values()}
     scope["rows"] = math.prod(frame.batch_shape[call.group_dims :])
     scratch = [
         Buffer(name, frame.shape(tensor), tensor.dtypes[0](scope), frame.labels(tensor, None))
@@ -75,10 +75,13 @@ def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
     return context.num_devices
 
 
-def _result_buffer(frame: Frame, slot: Slot) -> Buffer:
+def _result_buffer(frame: Frame, kernel: Kernel, batch: Batch, slot: Slot) -> Buffer:
     result = frame.result_type(slot)
-    # Sums over the batch stay in float32 until every shard's has been added.
-    dtype = "float32" if frame.call.is_weight(slot) else result.dtype
+    # A sum over the batch stays in float32 until all of it has been added, every shard's too.
+    is_partial = frame.call.is_weight(slot) and (
+        batch.is_split or slot.tensor in kernel.accumulates
+    )
+    dtype = "float32" if is_partial else result.dtype
     return Buffer(repr(slot), result.shape, dtype, frame.labels(frame.call.tensor(slot), slot.part))
 
 

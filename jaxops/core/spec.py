@@ -115,6 +115,8 @@ class Kernel:
     saves: tuple[str, ...]
     # Inputs whose gradient the kernel gives, each with the input that it is written under.
     gradients: Mapping[str, str]
+    # Weights whose gradient it adds up in place, and so needs in float32.
+    accumulates: tuple[str, ...]
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -124,6 +126,7 @@ class Kernel:
             scratch=_parse_each(Tensor, fields.get("scratch", {})),
             saves=tuple(fields.get("saves", ())),
             gradients=own | fields.get("same_gradient", {}),
+            accumulates=tuple(fields.get("accumulates", ())),
         )
 
 

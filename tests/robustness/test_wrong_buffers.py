@@ -133,6 +133,15 @@ def test_a_wrong_dtype(handler):
             handler.assert_refuses(frame, "dtype", f"{name} in {dtype}")
 
 
+@pytest.mark.parametrize(
+    "handler", [name for name in _HANDLERS if re.match(".*emb.*_backward", name)], indirect=True
+)
+def test_a_16_bit_gradient_that_is_added_up_in_place(handler):
+    name = f"d_{handler.kernel.accumulates[0]}"
+    frame = handler.frame.with_buffer(name, dtype="float16")
+    handler.assert_refuses(frame, f"{name} must be float32", f"{name} in float16")
+
+
 def test_a_wrong_rank(handler):
     for name in handler.frame.buffers:
         frame = handler.frame.with_buffer(name, dims=())

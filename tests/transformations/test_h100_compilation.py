@@ -97,8 +97,10 @@ def test_one_device_launches_nothing_but_the_handlers(case):
         both_directions(case, case.op()), case.types(), mesh, case.partition(case.names, {})
     )
     assert_buffers(case, hlo, {})
-    # A weight's gradient is summed in float32, and then rounded.
-    is_rounded = any(case.types()[name].dtype.itemsize == 2 for name in case.weights)
+    # A gradient that is added up in place is float32, and is rounded afterwards.
+    accumulated = case.spec.backward.accumulates if case.spec.backward else ()
+    types = case.types()
+    is_rounded = any(types[name].dtype.itemsize == 2 for name in accumulated if name in types)
     assert h100.instructions(hlo) - ({"fusion"} if is_rounded else set()) == {"custom-call"}
 
 
