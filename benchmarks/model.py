@@ -13,20 +13,20 @@ from timing import ON_GPU, compared, integers, microseconds, random
 
 from jaxops.models import DebertaConfig, DebertaForSequenceClassification
 
-LAYERS, HEADS, WIDTH, WORDS = 12, 12, 768, 128_100
-CONFIG = DebertaConfig(
-    hidden_size=WIDTH,
-    intermediate_size=4 * WIDTH,
-    num_attention_heads=HEADS,
-    num_hidden_layers=LAYERS,
-    vocab_size=WORDS,
-    relative_attention=True,
-    position_buckets=256,
-    pos_att_type="p2c|c2p",
-    share_att_key=True,
-    norm_rel_ebd="layer_norm",
-    position_biased_input=False,
-)
+LAYERS, HEADS, WIDTH, WORDS, SPAN = 12, 12, 768, 128_100, 256
+SETTINGS: dict[str, Any] = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 4 * WIDTH,
+    "num_attention_heads": HEADS,
+    "num_hidden_layers": LAYERS,
+    "vocab_size": WORDS,
+    "relative_attention": True,
+    "position_buckets": SPAN,
+    "pos_att_type": ["p2c", "c2p"],
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
 _weights = partial(random, dtype=jnp.bfloat16, scale=0.03)
 
 
@@ -39,7 +39,9 @@ def random_deberta() -> DebertaForSequenceClassification:
 
     dtypes = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
     abstract = nnx.eval_shape(
-        lambda: DebertaForSequenceClassification(CONFIG, **dtypes, rngs=nnx.Rngs(0))
+        lambda: DebertaForSequenceClassification(
+            DebertaConfig(**SETTINGS), **dtypes, rngs=nnx.Rngs(0)
+        )
     )
     model = jax.tree.map(with_weights, abstract)
     model.eval()
@@ -58,17 +60,25 @@ def random_bert() -> list[dict[str, Any]]:
     ]
 
 
-def bert(layers: list[dict[str, Any]], hidden: jax.Array) -> jax.Array:
-    """The yardstick: cuDNN's attention, no position terms and no embeddings."""
+def bert(
+    layers: list[dict[str, Any]], hidden: jax.Array, relative: jax.Array | None = None
+) -> jax.Array:
+    """The yardstick: cuDNN's attention and no embeddings. With `relative`, a plain DeBERTa."""
 
     def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
         return x @ kernel + bias
 
+    def project(x: jax.Array, layer: dict[str, Any]) -> tuple[jax.Array, ...]:
+        return jnp.unstack(dense(x, *layer["qkv"]).reshape(*x.shape[:-1], 3, HEADS, -1), axis=-3)
+
     for layer in layers:
-        qkv = dense(hidden, *layer["qkv"]).reshape(*hidden.shape[:2], 3, HEADS, -1)
-        context = jax.nn.dot_product_attention(
-            *jnp.unstack(qkv, axis=2), implementation="cudnn" if ON_GPU else "xla"
-        )
+        qkv = project(hidden, layer)
+        if relative is None:
+            context = jax.nn.dot_product_attention(
+                *qkv, implementation="cudnn" if ON_GPU else "xla"
+            )
+        else:
+            context = plain.attention_by_shift(*qkv, *project(relative, layer)[:2])
         attended = dense(context.reshape(hidden.shape), *layer["attended"])
         hidden = plain.layer_norm(attended + hidden, *layer["norm1"])
         expanded = jax.nn.gelu(dense(hidden, *layer["up"]), approximate=False)
@@ -83,7 +93,7 @@ def compiled(function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
     return flat.lower(*leaves).compile(), *leaves
 
 
-def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+def with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     def both(parameters: Any, inputs: jax.Array) -> Any:
         out, pull_back = jax.vjp(lambda parameters: function(parameters, inputs), parameters)
         return out, pull_back(out)
@@ -100,10 +110,10 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     encoder, layers = random_deberta().deberta, random_bert()
     graph, parameters, rest = nnx.split(encoder, nnx.Param, ...)
     infer = encode, encoder.for_inference()
-    train = _with_gradients(lambda parameters, ids: encode(nnx.merge(graph, parameters, rest), ids))
+    train = with_gradients(lambda parameters, ids: encode(nnx.merge(graph, parameters, rest), ids))
     rows = [
         ("forward", (32, 512), infer, bert),
-        ("forward and backward", (32, 512), (train, parameters), _with_gradients(bert)),
+        ("forward and backward", (32, 512), (train, parameters), with_gradients(bert)),
         ("forward", (4, 4096), infer, bert),
     ]
     with ThreadPoolExecutor() as pool:

@@ -8,6 +8,7 @@ import jax
 
 SUITES = (
     "serving",
+    "model_peers",
     "memory_bound",
     "attention",
     "long_sequences",
