@@ -9,6 +9,8 @@ import numpy as np
 import oracles
 import pytest
 
+from jaxops.core import backend
+
 GOLDENS = Path(__file__).resolve().parents[2] / "shared" / "goldens" / "tensorrt.npz"
 
 # What float32 arithmetic may lose on values of about 1, in any order of summation.
@@ -16,6 +18,8 @@ _FLOAT32_ERROR = 1e-5
 _FLOAT64_ERROR = 1e-12
 # An int8 result may be a step off only when float32 error carries it across a tie.
 _SHARE_NEAR_TIES = 1e-3
+
+needs_kernels = pytest.mark.skipif(not backend.extension, reason="jaxops was built without CUDA")
 
 
 def sanitized(*values):

@@ -1,25 +1,20 @@
 """When the feed-forward's product and GELU are one kernel, on a machine that claims a Hopper."""
 
 import re
-import runpy
-from pathlib import Path
 
+import h100
 import jax
 import jax.numpy as jnp
 import pytest
+from checks import needs_kernels
 from flax import nnx
 from jax.sharding import AxisType
 from tiny_deberta import ours
 
 import jaxops
-from jaxops.core import backend
 from jaxops.ops import _dense_gelu
 
-h100 = runpy.run_path(str(Path(__file__).parents[1] / "transformations" / "h100.py"))
-pytestmark = [
-    pytest.mark.skipif(not backend.extension, reason="needs the compiled kernels"),
-    pytest.mark.filterwarnings("error::RuntimeWarning"),
-]
+pytestmark = [needs_kernels, pytest.mark.filterwarnings("error::RuntimeWarning")]
 FUSED, APART = {"dense_gelu_forward"}, {"bias_gelu_forward"}
 
 
@@ -109,9 +104,7 @@ def test_an_export_runs_on_any_card(shape):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
 def test_each_shard_of_the_batch_runs_the_kernel(axis_type):
     is_manual = axis_type == AxisType.Manual
-    mesh = jax.sharding.Mesh(
-        h100["devices"](4), "data", (AxisType.Auto if is_manual else axis_type,)
-    )
+    mesh = jax.sharding.Mesh(h100.devices(4), "data", (AxisType.Auto if is_manual else axis_type,))
     whole, split = jax.NamedSharding(mesh, jax.P()), jax.NamedSharding(mesh, jax.P("data"))
     module = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), intermediate()
@@ -120,5 +113,5 @@ def test_each_shard_of_the_batch_runs_the_kernel(axis_type):
     function = jax.shard_map(call, mesh=mesh, **specs) if is_manual else call
     hlo = jax.jit(function).lower(module, hidden(sharding=split)).compile().as_text()
     assert kernels(hlo) == FUSED
-    assert h100["kernel_calls"](hlo)["forward"][0]["x"].shape == (1, 128, 32)
+    assert h100.kernel_calls(hlo)["forward"][0]["x"].shape == (1, 128, 32)
     assert "all-gather" not in hlo

@@ -2,24 +2,22 @@
 
 import math
 import re
-import runpy
-from pathlib import Path
 
+import h100
 import jax
 import jax.numpy as jnp
 import pytest
+from checks import needs_kernels
 from flax import nnx
 from tiny_deberta import V3
 
-from jaxops.core import backend
 from jaxops.models import DebertaConfig, DebertaModel
 
-h100 = runpy.run_path(str(Path(__file__).parents[1] / "transformations" / "h100.py"))
 BASE = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
 POSITIONS = {"position_buckets": 256, "max_position_embeddings": 512}
 
 
-@pytest.mark.skipif(not backend.extension, reason="needs the compiled kernels")
+@needs_kernels
 @pytest.mark.parametrize("param_dtype", [jnp.bfloat16, jnp.float32])
 def test_only_products_and_kernels_write_activations(param_dtype):
     config = DebertaConfig(**V3 | BASE | POSITIONS)
@@ -27,7 +25,7 @@ def test_only_products_and_kernels_write_activations(param_dtype):
         lambda: DebertaModel(config, dtype=jnp.bfloat16, param_dtype=param_dtype, rngs=nnx.Rngs(0))
     )
     model.eval()
-    device = jax.NamedSharding(jax.sharding.Mesh(h100["devices"](1), "x"), jax.P())
+    device = jax.NamedSharding(jax.sharding.Mesh(h100.devices(1), "x"), jax.P())
     arguments = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=device),
         (model, *[jax.ShapeDtypeStruct((32, 512), jnp.int32)] * 2),

@@ -13,9 +13,9 @@ import numpy as np
 import oracles
 import pytest
 import toy_op
+from checks import needs_kernels
 
 import jaxops
-from jaxops.core import backend
 from jaxops.core.op import OPS
 from jaxops.core.spec import ANY_DIMS, Spec
 
@@ -163,9 +163,6 @@ class Case:
 
 def is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
-
-
-needs_kernels = pytest.mark.skipif(not backend.extension, reason="jaxops was built without CUDA")
 
 
 def for_each(cases):

@@ -7,6 +7,7 @@ import warnings
 import jax
 import numpy as np
 import pytest
+from checks import needs_kernels
 from mapping import under_vmap
 from oracle_checks import floats, gradient_of, with_gradient
 from placement import AUTO, Layout, place
@@ -16,7 +17,6 @@ from spec_cases import (
     every_differentiable_op,
     every_op,
     for_each,
-    needs_kernels,
 )
 
 import jaxops
@@ -104,7 +104,7 @@ def assert_obstacle(case, inputs, error, reason):
         handlers(case.op("cuda"), inputs)
 
 
-@for_each([case for case in FIRST_CASES if case.spec.backward])
+@every_differentiable_op
 @pytest.mark.usefixtures("fresh_caches")
 def test_float64_is_an_obstacle(case):
     inputs = case.inputs()
@@ -122,6 +122,7 @@ def test_a_kernel_limit_is_an_obstacle(case, monkeypatch):
     assert_obstacle(case, case.inputs(), ValueError, "the kernel has a limit")
 
 
+@needs_kernels
 @for_each(FIRST_CASES[:1])
 @pytest.mark.usefixtures("fresh_caches")
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import pytest
 import toy_op
+from checks import needs_kernels
 from oracle_checks import assert_with_gradient, with_gradient
 from placement import AUTO, Layout, auto_and_explicit, collectives, place
-from spec_cases import TOY, every_op, for_each, needs_kernels
+from spec_cases import TOY, every_op, for_each
 
 import jaxops
 
@@ -105,9 +105,8 @@ for case, result, x in zip(FIRST_CASES, results, inputs):
 
 
 def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
-    folder = Path(__file__).parent
     environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, (folder, folder.parent))),
+        "PYTHONPATH": os.pathsep.join(sys.path),
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }

@@ -8,8 +8,8 @@ import h100
 import jax
 import jax.numpy as jnp
 import pytest
+from checks import needs_kernels
 from rings import mesh_of, on_mesh
-from spec_cases import needs_kernels
 
 import jaxops
 
