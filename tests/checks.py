@@ -14,7 +14,7 @@ from jaxops.core import backend
 GOLDENS = Path(__file__).resolve().parents[2] / "shared" / "goldens" / "tensorrt.npz"
 
 # What float32 arithmetic may lose on values of about 1, in any order of summation.
-_FLOAT32_ERROR = 1e-5
+FLOAT32_ERROR = 1e-5
 _FLOAT64_ERROR = 1e-12
 # An int8 result may be a step off only when float32 error carries it across a tie.
 _SHARE_NEAR_TIES = 1e-3
@@ -43,7 +43,7 @@ def golden(case):
 
 def assert_close(actual, expected, *, scale=1.0, name=""):
     """Allows float32 error on values of size `scale`, and one rounding to the dtype of `actual`."""
-    error = _FLOAT64_ERROR if actual.dtype == np.float64 else _FLOAT32_ERROR
+    error = _FLOAT64_ERROR if actual.dtype == np.float64 else FLOAT32_ERROR
     rounding = float(jnp.finfo(actual.dtype).eps) / 2
     np.testing.assert_allclose(
         oracles.as_float64(actual),
@@ -91,13 +91,19 @@ def split_arrays(arguments):
     return arrays, {name: x for name, x in arguments.items() if name not in arrays}
 
 
-def _is_float(value):
+def is_float(value):
+    """Of a list of parts, the first decides."""
     return jnp.issubdtype(jax.tree.leaves(value)[0].dtype, jnp.floating)
 
 
+def exact_values(rng, shape):
+    """Random values from -2 to 2 that every float type holds exactly."""
+    return rng.integers(-128, 129, shape) / 64
+
+
 def _cotangent(rng, result):
-    """Exact in every float type. NaN where the result is, as a loss would make it."""
-    return np.where(np.isnan(result), np.nan, rng.integers(-128, 129, np.shape(result)) / 64)
+    """NaN where the result is, as a loss would make it."""
+    return np.where(np.isnan(result), np.nan, exact_values(rng, np.shape(result)))
 
 
 def check_gradients(op, arguments, implementation, *, wrt=None, through=None):
@@ -109,8 +115,8 @@ def check_gradients(op, arguments, implementation, *, wrt=None, through=None):
     arrays, attributes = split_arrays(arguments)
     expected_results = getattr(oracles, op.__name__)(**arguments)
     leaves = jax.tree.leaves(expected_results)
-    wrt = wrt or [name for name, array in arrays.items() if _is_float(array)]
-    through = through or [index for index, leaf in enumerate(leaves) if _is_float(leaf)]
+    wrt = wrt or [name for name, array in arrays.items() if is_float(array)]
+    through = through or [index for index, leaf in enumerate(leaves) if is_float(leaf)]
     rng = np.random.default_rng(1)
     cotangents = [_cotangent(rng, leaf) * (index in through) for index, leaf in enumerate(leaves)]
 

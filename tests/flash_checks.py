@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import op_arguments
-from checks import assert_close
+from checks import FLOAT32_ERROR, assert_close, exact_values
 from flash_oracle import Attention, allowed_pairs
 from oracles import as_float64
 
 ARRAYS = ("q", "k", "v", "pos_q", "pos_k")
 KEY = np.array([0, 7], np.uint32)
-# What float32 arithmetic may lose on values of about 1, where rounding to 16 bits loses nothing.
-_FLOAT32_ERROR = 1e-5
 
 
 def runs(*rows):
@@ -44,9 +42,8 @@ class Problem:
         self.arguments = {"return_lse": True} | arguments
         self.through = through
         rng, shape = np.random.default_rng(1), arguments["q"].shape
-        # Exact in every float type.
         self.cotangents = {
-            name: rng.integers(-128, 129, shape[:rank]) / 64 * (name in through)
+            name: exact_values(rng, shape[:rank]) * (name in through)
             for name, rank in (("out", 4), ("lse", 3))
         }
 
@@ -149,7 +146,8 @@ def assert_as_accurate(actual, expected, plain, times, name):
     rounding = float(jnp.finfo(actual.dtype).eps)
     actual, expected, plain = map(_finite, (actual, expected, plain))
     error, plain_error = np.abs(actual - expected), np.abs(plain - expected)
-    floor = _FLOAT32_ERROR * max(1, _rms(expected))
+    # For where rounding to 16 bits loses nothing.
+    floor = FLOAT32_ERROR * max(1, _rms(expected))
     assert _rms(error) <= times * _rms(plain_error) + floor, (
         f"{name}: error {_rms(error):.3g}, where plain JAX has {_rms(plain_error):.3g} "
         f"on values of {_rms(expected):.3g}. The largest is at {_peak(error)}."

@@ -8,7 +8,7 @@ import math
 
 import jax
 import numpy as np
-from oracles import as_float64, slot
+from oracles import as_float64, slot_matrix
 
 
 def _mix(x):
@@ -79,10 +79,7 @@ class Attention:
         scores = self._round(q @ k.mT)
         if tables:
             shift, span = int(q_offset) - int(k_offset), tables[0].shape[1] // 2
-            slots = [
-                slot(shift + r, span, max_position, log_buckets) for r in range(-keys, queries)
-            ]
-            self._slots = np.array(slots, int)[i - j + keys]
+            self._slots = slot_matrix(queries, keys, span, max_position, log_buckets, shift)
         if pos_k is not None:
             scores = self._round(scores + self._round(q @ pos_k.mT)[..., i, self._slots])
         if pos_q is not None:

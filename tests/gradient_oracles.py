@@ -5,7 +5,7 @@ returns the gradients by argument name.
 """
 
 import numpy as np
-from oracles import as_float64, embedding_sum, normal_distribution, slot_matrix
+from oracles import as_float64, embedding_sum, normal_distribution, slot_matrix, sum_of_terms
 
 
 def _sum_of_rows(array):
@@ -30,11 +30,7 @@ def disentangled_attention(cotangents, *, c2c, c2p, p2c, factor, **positions):
     d_c2p, d_p2c = np.zeros(c2p.shape), np.zeros(p2c.shape)
     np.add.at(d_c2p, (..., np.arange(queries)[:, None], slots), d_total)
     np.add.at(d_p2c, (..., np.arange(keys)[None, :], slots), d_total)
-    total = (
-        as_float64(c2c)
-        + as_float64(c2p)[..., np.arange(queries)[:, None], slots]
-        + as_float64(p2c)[..., np.arange(keys)[None, :], slots]
-    )
+    total = sum_of_terms(c2c, c2p, p2c, slots)
     return {"c2c": d_total, "c2p": d_c2p, "p2c": d_p2c, "factor": (cotangents[0] * total).sum()}
 
 

@@ -40,21 +40,24 @@ def slot(distance, span, max_position=None, log_buckets=True):
     return min(max(bucket + span, 0), 2 * span - 1)
 
 
-def slot_matrix(queries, keys, span, max_position=None, log_buckets=True):
-    """`slot(i - j)` for every query i and key j."""
-    slots = [slot(r, span, max_position, log_buckets) for r in range(-keys, queries)]
+def slot_matrix(queries, keys, span, max_position=None, log_buckets=True, shift=0):
+    """`slot(shift + i - j)` for every query i and key j."""
+    slots = [slot(shift + r, span, max_position, log_buckets) for r in range(-keys, queries)]
     return np.array(slots, np.int64)[np.arange(queries)[:, None] - np.arange(keys) + keys]
 
 
-def disentangled_attention(c2c, c2p, p2c, *, span, factor, max_position=None, log_buckets=True):
-    queries, keys = np.shape(c2c)[-2:]
-    slots = slot_matrix(queries, keys, span, max_position, log_buckets)
-    total = (
+def sum_of_terms(c2c, c2p, p2c, slots):
+    queries, keys = slots.shape
+    return (
         as_float64(c2c)
         + as_float64(c2p)[..., np.arange(queries)[:, None], slots]
         + as_float64(p2c)[..., np.arange(keys)[None, :], slots]
     )
-    scores = float(np.float32(factor)) * total
+
+
+def disentangled_attention(c2c, c2p, p2c, *, span, factor, max_position=None, log_buckets=True):
+    slots = slot_matrix(*np.shape(c2c)[-2:], span, max_position, log_buckets)
+    scores = float(np.float32(factor)) * sum_of_terms(c2c, c2p, p2c, slots)
     # An int8 score is defined on the float32 product, which decides the ties.
     return quantize(scores.astype(np.float32)) if c2c.dtype == np.int8 else scores
 

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 import jax
+import pytest
 
 import jaxops
 from jaxops.core.op import Op
@@ -21,3 +22,5 @@ ALL_OPS = {
     op.spec.name: op for op in _find_ops() if op.spec.name in jaxops.__all__ or not _IS_OTHER_GPU
 }
 SPECS = [op.spec for op in ALL_OPS.values()]
+
+every_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)

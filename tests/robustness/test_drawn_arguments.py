@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from all_ops import SPECS
+from all_ops import SPECS, every_spec
 from hypothesis import HealthCheck, Phase
 from hypothesis import strategies as st
 
@@ -26,7 +26,6 @@ _INVALID_CASES = 12
 # The function makes this input, and takes no such argument.
 _NOT_ARGUMENTS = {"seeds"}
 
-every_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
 # Arguments are refused while tracing, which needs no GPU.
 either_path = pytest.mark.parametrize("path", ["xla", "cuda"])
 

@@ -8,7 +8,7 @@ import drawing
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from all_ops import SPECS
+from all_ops import SPECS, every_spec
 from cuda_driver import Stream
 from direct_calls import bytes_of, check, requests_of, served_by
 
@@ -18,7 +18,6 @@ _THREADS = 4
 _REPEATS = 20
 
 on_cuda = pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
-every_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
 
 
 def for_each(trials):

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import oracles
 from all_ops import ALL_OPS
-from checks import split_arrays
+from checks import exact_values, split_arrays
+from flash_checks import KEY
 
 import jaxops
 from jaxops.core.spec import Constraint, Spec
 
 _FLASH = "flash_disentangled_attention"
-_DROPOUT_KEY = np.array([0, 7], np.uint32)
 # A gradient has passed through several roundings.
 _GRADIENT_TOLERANCES = 4
 
@@ -112,10 +112,9 @@ class Trial:
 
     @functools.cached_property
     def _cotangents(self):
-        """Exact in every float type."""
         rng = np.random.default_rng(1)
         return {
-            name: np.asarray(rng.integers(-128, 129, shape) / 64).astype(jnp.dtype(dtype))
+            name: np.asarray(exact_values(rng, shape)).astype(jnp.dtype(dtype))
             for name, (shape, dtype) in self.outputs.items()
             if self.varied and _is_float(dtype)
         }
@@ -142,7 +141,7 @@ class Trial:
         if self.spec.name != _FLASH:
             return arguments
         mask = arguments.pop("query_mask", None), arguments.pop("key_mask", None)
-        key = None if arguments.pop("seeds", None) is None else _DROPOUT_KEY
+        key = None if arguments.pop("seeds", None) is None else KEY
         own = {"mask": mask, "dropout_key": key, "return_lse": True}
         return {"pos_q": None, "pos_k": None} | arguments | own
 

@@ -6,7 +6,7 @@ Derivatives are compared with central differences of the oracle, in float64.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from spec_cases import is_float
+from checks import is_float
 
 # A power of two, so that a step is exact even in a scalar that an oracle rounds to float32.
 STEP = 2.0**-13
@@ -28,7 +28,7 @@ def assert_close(actual, expected, tolerance):
 
 def floats(tree):
     """The entries of a dict of inputs or outputs that have derivatives."""
-    return {name: value for name, value in tree.items() if is_float(jax.tree.leaves(value)[0])}
+    return {name: value for name, value in tree.items() if is_float(value)}
 
 
 def signs_like(tree, seed):

@@ -13,7 +13,7 @@ import numpy as np
 import oracles
 import pytest
 import toy_op
-from checks import needs_kernels
+from checks import is_float, needs_kernels
 
 import jaxops
 from jaxops.core.op import OPS
@@ -159,10 +159,6 @@ class Case:
             return np.asarray(values).astype(wanted.dtype)
 
         return self._each_part(name, draw)
-
-
-def is_float(x):
-    return jnp.issubdtype(x.dtype, jnp.floating)
 
 
 def for_each(cases):
