@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from jaxops.core import backend
@@ -11,6 +12,7 @@ from jaxops.core.op import OPS
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
+SERVING = ROOT / "docs" / "serving.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 # Python must not escape its test under another label, or under none.
@@ -35,13 +37,25 @@ def examples(page):
     ]
 
 
-@each([page for page in PAGES if examples(page)])
-def test_the_examples_run_in_order(page):
+def run_examples(page):
+    """Returns the names that they define."""
     names = {}
     # One page builds an op again, which must not replace the real one or its handlers.
     with mock.patch.dict(OPS), mock.patch.object(backend, "register"):
         for example in examples(page):
             exec(example, names)
+    return names
+
+
+@each([page for page in PAGES if examples(page) and page != SERVING])
+def test_the_examples_run_in_order(page):
+    run_examples(page)
+
+
+def test_both_ways_of_serving_give_the_right_labels():
+    names = run_examples(SERVING)
+    assert names["labels"] == ["contradiction", "entailment"]
+    np.testing.assert_allclose(names["in_input_order"], names["logits"], atol=1e-3)
 
 
 @each(PAGES)

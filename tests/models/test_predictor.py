@@ -3,7 +3,6 @@
 import functools
 import logging
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -186,11 +185,3 @@ def test_bad_options_are_refused():
         Predictor(small_classifier(), too_long="cut")
     with pytest.raises(TypeError, match=r"model must be a DebertaModel .* but got str"):
         Predictor("cross-encoder/nli-deberta-v3-xsmall")
-
-
-def test_the_manual_page_runs():
-    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
-    names = {}
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["labels"] == ["contradiction", "entailment"]
-    np.testing.assert_allclose(names["in_input_order"], names["logits"], atol=1e-3)

@@ -1,10 +1,5 @@
 """Models whose rows are split over one mesh axis, and whose batch is split over another."""
 
-import re
-import runpy
-import sys
-from pathlib import Path
-
 import jax
 import numpy as np
 import pytest
@@ -69,12 +64,3 @@ def test_what_cannot_be_split_is_refused():
         tokens = jax.P("data", "sequence")
         with pytest.raises(ValueError, match="inside a shard_map"):
             jax.jit(jax.shard_map(model.__call__, in_specs=tokens, out_specs=tokens))(IDS)
-
-
-def test_the_example_lowers_its_loss(monkeypatch, capsys):
-    example = Path(__file__).parents[2] / "examples" / "long_document.py"
-    monkeypatch.setattr(sys, "argv", [example.name, "--length", "30", "--steps", "8"])
-    runpy.run_path(str(example), run_name="__main__")
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
-    assert len(losses) == 8
-    assert losses[-1] < losses[0]

@@ -1,4 +1,4 @@
-"""The layer and the embeddings give what transformers gives, on real tokens."""
+"""A layer, activations and embeddings give what transformers gives, on real tokens."""
 
 import functools
 import json
