@@ -84,6 +84,12 @@ BAD_ARGUMENTS = {
             ["both beta and bert_embeddings_layernorm_beta", "Pass one"],
         ),
     ],
+    "bias_gelu": [
+        ({"x": floats()}, ValueError, ["x", "[..., E]", "()"]),
+        ({"x": ints(3, 7, 32)}, TypeError, ["x", "bfloat16", "int32"]),
+        ({"bias": floats(33)}, ValueError, ["bias", "(32,)", "(33,)", "match x"]),
+        ({"bias": floats(32, dtype="float16")}, TypeError, ["bias", "float32", "float16"]),
+    ],
     "embed_layer_norm": [
         ({"token_ids": ints()}, ValueError, ["token_ids", "[..., S]", "()"]),
         ({"token_ids": floats(3, 7)}, TypeError, ["token_ids", "int32", "float32"]),

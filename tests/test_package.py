@@ -17,9 +17,11 @@ from jaxops.core import backend
 POSITIONAL_ARGUMENTS = {
     "attention_update": ["lse", "go"],
     "bert_emb_layer_norm": ["token_id", "segment_id", "input_mask"],
+    "bias_gelu": ["x", "bias"],
     "disentangled_attention": ["c2c", "c2p", "p2c"],
     "embed_layer_norm": ["token_ids", "word_table", "gamma", "beta"],
     "flash_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
+    "ring_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
     "skip_layer_norm": ["x", "skip", "gamma", "beta"],
     "skip_layer_norm_interleaved": ["x", "skip", "gamma", "beta"],
 }
@@ -78,7 +80,7 @@ def test_signature_agrees_with_the_spec(name):
 @pytest.mark.parametrize("name", OPS)
 def test_docstring_describes_every_argument(name):
     op = getattr(jaxops, name)
-    described = op.__doc__.partition("Args:")[2]
+    described = re.findall(r"^ +\**(\w+): ", op.__doc__.partition("Args:")[2], re.MULTILINE)
     assert [key for key in inspect.signature(op).parameters if key not in described] == []
 
 

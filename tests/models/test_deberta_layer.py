@@ -133,11 +133,13 @@ def test_cuda_refuses_flash_attention_in_float32():
         traced.lower(lowering_platforms=("cuda",))
 
 
-def test_float16_survives_products_that_overflow_before_scaling(implementation):
+@pytest.mark.parametrize("output_attentions", [False, True])
+def test_float16_survives_products_that_overflow_before_scaling(implementation, output_attentions):
     layer = make_layer(implementation, dtype=jnp.float16)
     for projection in (layer.attention.self.query_proj, layer.attention.self.key_proj):
         projection.bias[...] = jnp.full(32, 70.0)  # 32 * 70 * 70 > 65504
-    assert np.isfinite(call(layer, HIDDEN, TABLE, MASK)).all()
+    results = quick_jit(lambda: layer(HIDDEN, TABLE, MASK, output_attentions=output_attentions))()
+    assert all(np.isfinite(result).all() for result in jax.tree.leaves(results))
 
 
 def test_replaced_projections_are_called(implementation):

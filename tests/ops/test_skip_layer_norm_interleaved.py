@@ -1,6 +1,7 @@
 """Shapes follow the kernels' edges.
 
-From 2048 tokens on, the launch differs and works in tiles of 16. Above 1024 channels, both loop.
+A block takes 4 tokens, or 8 from 2048 tokens on or above 1024 channels. The blocks of 8 have
+variants for up to 768, 1024 and 2048 channels, and loop over wider rows.
 """
 
 import jax
