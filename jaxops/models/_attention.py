@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops.models._dropout import DropoutMode
-from jaxops.models._projections import is_plain, join, project, project_in_turn
+from jaxops.models._projections import is_bare, join, project, project_in_turn
 from jaxops.models._scores import attention_weights, score_scale
 from jaxops.models._sequence import on_slices
 from jaxops.models._settings import Settings
@@ -116,10 +116,10 @@ class SelfAttention(nnx.Module):
         """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
         content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
         ready = {} if self.frozen_positions is None else self.frozen_positions.get_value()
-        are_plain = all(map(is_plain, content.values()))
+        are_bare = all(map(is_bare, content.values()))
         tokens = hidden.shape[0] * hidden.shape[1]
         is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
-        if self.joined_projection is not None and are_plain and is_short:
+        if self.joined_projection is not None and are_bare and is_short:
             kernel, bias = self.joined_projection.get_value()
             parts = jnp.split(hidden @ kernel + bias[None, None], len(content), axis=2)
             ready = ready | dict(zip(content, map(self._heads, parts), strict=True))

@@ -10,8 +10,18 @@ T = TypeVar("T")
 
 
 def is_plain(projection: Any) -> bool:
-    """Whether it is `x @ kernel + bias`. A subclass such as `nnx.LoRALinear` computes more."""
+    """Whether it is a product and a bias. A subclass such as `nnx.LoRALinear` computes more."""
     return type(projection) is nnx.Linear
+
+
+def is_bare(projection: Any) -> bool:
+    """Whether it is plain and computes its product in the usual way, so another may stand in."""
+    return (
+        is_plain(projection)
+        and projection.precision is None
+        and projection.dot_general is jax.lax.dot_general
+        and projection.promote_dtype is nnx.nn.dtypes.promote_dtype
+    )
 
 
 def project(projection: Any, x: jax.Array) -> jax.Array:
@@ -42,8 +52,8 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
 
 
 def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
-    """The kernel and bias of one product that stands for all of these, if they are plain."""
-    if not all(map(is_plain, projections)):
+    """The kernel and bias of one product that stands for all of these, if they are bare."""
+    if not all(map(is_bare, projections)):
         return None
     kernels = [whole(projection.kernel[...]) for projection in projections]
     biases = [
@@ -68,14 +78,7 @@ def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.A
 
 def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias, if the projection is `x @ kernel + bias` in `dtype` and nothing more."""
-    if (
-        is_plain(projection)
-        and projection.bias is not None
-        and projection.dtype == dtype
-        and projection.precision is None
-        and projection.dot_general is jax.lax.dot_general
-        and projection.promote_dtype is nnx.nn.dtypes.promote_dtype
-    ):
+    if is_bare(projection) and projection.bias is not None and projection.dtype == dtype:
         return projection.kernel[...], projection.bias[...]
     return None
 

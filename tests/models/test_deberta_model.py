@@ -125,6 +125,22 @@ def test_for_inference_gives_the_same_without_the_relative_table(fields):
         frozen(IDS, deterministic=False)
 
 
+@pytest.mark.parametrize("replaced", ["before", "after"])
+def test_for_inference_calls_a_replaced_product(replaced):
+    def negate_values(model):
+        projection = model.encoder.layer[0].attention.self.value_proj
+        projection.dot_general = lambda *args, **options: -jax.lax.dot_general(*args, **options)
+        return model
+
+    negated = ours()
+    negated.encoder.layer[0].attention.self.value_proj.kernel[...] *= -1
+    if replaced == "before":
+        frozen = negate_values(ours()).for_inference()
+    else:
+        frozen = negate_values(ours().for_inference())
+    assert_trees_close(run(frozen, IDS, MASK), run(negated, IDS, MASK), 1e-5)
+
+
 def test_for_inference_casts_only_the_copy():
     model = ours(dtype=jnp.bfloat16)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(model.for_inference())} == {"bfloat16"}
