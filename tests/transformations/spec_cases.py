@@ -13,9 +13,9 @@ import numpy as np
 import oracles
 import pytest
 import toy_op
+from checks import is_float, needs_kernels
 
 import jaxops
-from jaxops.core import backend
 from jaxops.core.op import OPS
 from jaxops.core.spec import ANY_DIMS, Spec
 
@@ -159,13 +159,6 @@ class Case:
             return np.asarray(values).astype(wanted.dtype)
 
         return self._each_part(name, draw)
-
-
-def is_float(x):
-    return jnp.issubdtype(x.dtype, jnp.floating)
-
-
-needs_kernels = pytest.mark.skipif(not backend.extension, reason="jaxops was built without CUDA")
 
 
 def for_each(cases):
