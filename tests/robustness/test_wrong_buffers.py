@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 from all_ops import SPECS
 from call_frames import INTERNAL, INVALID_ARGUMENT, HandlerError
+from checks import needs_kernels
 from cuda_driver import Stream
 from direct_calls import bytes_of, requests_of
 
 from jaxops.core import backend
 
-pytestmark = pytest.mark.skipif(not backend.extension, reason="jaxops was built without CUDA")
+pytestmark = needs_kernels
 
 _HANDLERS = {
     f"{spec.name}_{direction}-{index}": (spec, index, direction)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import toy_op
+from checks import needs_kernels
 from oracle_checks import floats
 from placement import (
     AUTO,
@@ -17,7 +18,7 @@ from placement import (
     each_part,
     every_layout,
 )
-from spec_cases import ALL_CASES, TOY, every_op_and_the_toy, for_each, needs_kernels
+from spec_cases import ALL_CASES, TOY, every_op_and_the_toy, for_each
 
 import jaxops
 
