@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "bias_gelu/kernels.h"
+#include "common/divisor.cuh"
 #include "common/gelu.cuh"
 #include "common/partial_sums.h"
 
@@ -12,6 +13,8 @@ constexpr int kThreads = 256;
 constexpr int64_t kSummingBlocks = 1536;  // a few waves; more would only make more partial sums
 // Up to here a launch costs more than the work, and so does a second kernel to add sums up.
 constexpr int kFewElements = 1 << 19, kFewRows = 512;
+// Up to here the time is that of one thread's instructions, so each gets few elements.
+constexpr int kTinyElements = 1 << 17, kTinyRows = 64;
 
 // A block is kAcross threads wide. Each takes kInFlight rows of N columns at a time.
 template <int N_, int kAcross_, int kInFlight_>
@@ -23,21 +26,26 @@ struct Shape {
 using Wide = Shape<8, 16, 2>;
 using Brief = Shape<8, 16, 1>;
 using Tall = Shape<8, 4, 2>;
-using Unaligned = Shape<1, 128, 4>;
+using Tiny = Shape<4, 8, 1>;
+using Unaligned = Shape<1, 256, 8>;
 
-// The part of the array that a thread covers. Of a group's `turns` blocks over the same columns,
-// each takes kRows rows in turn.
+// A block covers a strip of columns. Of a group's `turns` blocks over the same strip, each takes
+// kRows rows in turn.
+struct Blocks {
+  Divisor strips, turns;
+};
+
+// The part of the array that a thread covers.
 template <class S>
 struct Share {
   static constexpr int N = S::N;
   int64_t group, turn, first_column, stride;
 
-  __device__ Share(const Problem& problem, unsigned turns) : stride(int64_t{turns} * S::kRows) {
-    const unsigned strips = ceil_div(problem.width, S::kColumns);
-    group = blockIdx.x / strips / turns;
-    turn = blockIdx.x / strips % turns;
-    first_column = int64_t{blockIdx.x % strips} * S::kColumns;
-  }
+  __device__ explicit Share(const Blocks& blocks)
+      : group(blockIdx.x / blocks.strips / blocks.turns),
+        turn(blockIdx.x / blocks.strips % blocks.turns),
+        first_column(int64_t{blockIdx.x % blocks.strips} * S::kColumns),
+        stride(int64_t{blocks.turns.value()} * S::kRows) {}
 
   // Calls `use(index, x + bias, load(index))` for each vector, with several rows' loads in flight.
   template <class T, class Load, class Use>
@@ -81,8 +89,8 @@ __device__ __forceinline__ float column_sum(Floats<S::N> sums) {
 }
 
 template <class T, class S>
-__global__ __launch_bounds__(kThreads) void activate(Problem problem, T* out, unsigned turns) {
-  const Share<S> share(problem, turns);
+__global__ __launch_bounds__(kThreads) void activate(Problem problem, T* out, Blocks blocks) {
+  const Share<S> share(blocks);
   share.template each<T>(
       problem, [](int64_t) { return 0; },
       [&](int64_t index, const Floats<S::N>& z, int) {
@@ -92,9 +100,9 @@ __global__ __launch_bounds__(kThreads) void activate(Problem problem, T* out, un
 
 template <class T, class S>
 __global__ __launch_bounds__(kThreads) void differentiate(Problem problem, Gradients to,
-                                                          unsigned turns) {
+                                                          Blocks blocks) {
   constexpr int N = S::N;
-  const Share<S> share(problem, turns);
+  const Share<S> share(blocks);
   Floats<N> d_bias{};
   share.template each<T>(
       problem, [&](int64_t index) { return fetch<N>(to.d_out.as<T>() + index); },
@@ -104,6 +112,7 @@ __global__ __launch_bounds__(kThreads) void differentiate(Problem problem, Gradi
         d_bias = d_bias + dz;
       });
   if (!to.d_bias) return;
+  const unsigned turns = blocks.turns.value();
   const Array sums =
       turns == 1 ? to.d_bias.of(share.group)
                  : Array{to.partial_sums + (share.group * turns + share.turn) * problem.width};
@@ -112,19 +121,29 @@ __global__ __launch_bounds__(kThreads) void differentiate(Problem problem, Gradi
   if (threadIdx.x < S::kColumns && column < problem.width) store(sums, column, Floats<1>{sum});
 }
 
-// Calls `body.operator()<T, shape>(blocks across, blocks down)`, with `Small` if it can and should.
+// Calls `body.operator()<T, shape>(strips, turns)`, with `Small` if it can and should.
 template <class Small, class Body>
 void with_variant(const Problem& problem, bool others_aligned, bool is_small, Body body) {
+  const Batch& rows = problem.rows;
   with_float_type(problem.x.dtype, [&]<class T>() {
     const auto run = [&]<class S>(S) {
-      body.template operator()<T, S>(problem.rows.groups * ceil_div(problem.width, S::kColumns),
-                                     ceil_div(problem.rows.group_size, S::kRows));
+      body.template operator()<T, S>(ceil_div(problem.width, S::kColumns),
+                                     ceil_div(rows.group_size, S::kRows));
     };
     if (problem.width % 8 || !others_aligned || !all_aligned(problem.x, problem.bias)) {
       return run(Unaligned{});
     }
+    if (rows.group_size <= kTinyRows && rows.size() * problem.width <= kTinyElements)
+      return run(Tiny{});
     is_small ? run(Small{}) : run(Wide{});
   });
+}
+
+template <class Kernel, class Results>
+void launch_blocks(Kernel kernel, const Problem& problem, Results results, int64_t strips,
+                   int64_t turns, cudaStream_t stream) {
+  launch(kernel, {problem.rows.groups * strips * turns, kThreads}, stream, problem, results,
+         Blocks{Divisor(strips), Divisor(turns)});
 }
 
 }  // namespace
@@ -132,8 +151,7 @@ void with_variant(const Problem& problem, bool others_aligned, bool is_small, Bo
 void forward(const Problem& problem, Array out, cudaStream_t stream) {
   with_variant<Brief>(problem, is_aligned(out), problem.rows.size() * problem.width <= kFewElements,
                       [&]<class T, class S>(int64_t strips, int64_t turns) {
-                        launch(activate<T, S>, {strips * turns, kThreads}, stream, problem,
-                               out.as<T>(), turns);
+                        launch_blocks(activate<T, S>, problem, out.as<T>(), strips, turns, stream);
                       });
 }
 
@@ -142,11 +160,11 @@ void backward(const Problem& problem, const Gradients& to, cudaStream_t stream) 
       problem, all_aligned(to.d_out, to.d_x), problem.rows.group_size <= kFewRows,
       [&]<class T, class S>(int64_t strips, int64_t turns) {
         if (to.d_bias) {
-          turns = std::is_same_v<S, Tall>
-                      ? 1
-                      : std::min({turns, to.partial_rows, ceil_div(kSummingBlocks, strips)});
+          const int64_t enough = ceil_div(kSummingBlocks, problem.rows.groups * strips);
+          const bool sums_at_once = std::is_same_v<S, Tall> || std::is_same_v<S, Tiny>;
+          turns = sums_at_once ? 1 : std::min({turns, to.partial_rows, enough});
         }
-        launch(differentiate<T, S>, {strips * turns, kThreads}, stream, problem, to, turns);
+        launch_blocks(differentiate<T, S>, problem, to, strips, turns, stream);
         if (turns == 1) return;
         add_partial_sums(to.partial_sums, problem.rows.groups, turns, problem.width,
                          {{to.d_bias}, 1}, stream);

@@ -165,7 +165,7 @@ __device__ __forceinline__ void store(T* to, const Floats<N>& values) {
   store_whole(to, round_all<N, T>(values));
 }
 
-// N elements of a float type that is known at run time. N is 1, 2 or 8.
+// N elements of a float type that is known at run time. N is 1, 2, 4 or 8.
 template <int N>
 struct AnyRaw {
   static constexpr int kHalf = (N + 1) / 2;

@@ -2,6 +2,7 @@
 // or p2c. Shared memory then turns both into rows of scores, for wide loads of c2c and wide stores.
 #include <algorithm>
 
+#include "common/divisor.cuh"
 #include "common/vector.cuh"
 #include "disentangled_attention/kernels.h"
 
@@ -10,13 +11,9 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__device__ __forceinline__ int slot_of(const Problem& problem, SlotTable table, int distance) {
+__device__ __forceinline__ int slot_of(SlotTable table, int slots, int distance) {
   const int slot = table.slots[table.reach + max(-table.reach, min(table.reach, distance))];
-  return min(unsigned(slot), problem.slots - 1);
-}
-
-__device__ __forceinline__ float factor_of(const Problem& problem, int64_t matrix) {
-  return *problem.factor.of(problem.matrices.group_of(matrix)).as<float>();
+  return min(unsigned(slot), slots - 1);
 }
 
 // For vectors that are aligned to no more than a word.
@@ -46,7 +43,7 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
 
   if (threadIdx.x < 2 * kTile) {
     slots[threadIdx.x] =
-        slot_of(problem, table, first_query - first_key + int(threadIdx.x) - kTile);
+        slot_of(table, problem.slots, first_query - first_key + int(threadIdx.x) - kTile);
   }
   const int row = threadIdx.x / kVectorsInRow, column = threadIdx.x % kVectorsInRow * kVector;
   const auto is_inside = [&](int n) { return row + n * kRowsAtOnce < queries && column < keys; };
@@ -58,7 +55,7 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
   for (int n = 0; n < kVectors; ++n) {
     c2c[n] = fetch_if<kVector>(is_inside(n), terms.c2c.as<T>() + offset(n));
   }
-  const float factor = factor_of(problem, matrix);
+  const float factor = *problem.factor.of(problem.matrices.group_of(matrix)).as<float>();
 
   // p2c is walked from the tile's opposite corner, so that one slot serves both terms.
   const int lane = threadIdx.x % kTile, first_line = threadIdx.x / kTile * kSteps;
@@ -91,28 +88,32 @@ __global__ __launch_bounds__(kThreads) void add_terms(Problem problem, Terms ter
   }
 }
 
-// Small matrices would leave tiles mostly empty, and their rows of p2c stay in cache anyway.
-constexpr int kLooseElements = 4;  // a thread
-
+// A short kernel waits for each 64 bytes of its arguments, so these are packed.
 template <class T>
-__global__ __launch_bounds__(kThreads) void add_loose_terms(Problem problem, Terms terms,
-                                                            SlotTable table, T* scores,
-                                                            unsigned count) {
-  const unsigned queries = problem.queries, keys = problem.keys;
-  const unsigned first = blockIdx.x * kThreads * kLooseElements + threadIdx.x;
-  const auto sums = generate<kLooseElements>([&](int n) {
-    const unsigned index = min(first + n * kThreads, count - 1), row = index / keys,
-                   matrix = row / queries;
-    const int key = index % keys, slot = slot_of(problem, table, int(row % queries) - key);
-    const auto read = [&](Array term, int64_t at) { return float(term.as<T>()[at]); };
-    const float sum = read(terms.c2c, index) +
-                      read(terms.c2p, int64_t{row} * problem.slots + slot) +
-                      read(terms.p2c, int64_t{matrix * keys + key} * problem.slots + slot);
-    return sum * factor_of(problem, matrix);
+struct LooseTerms {
+  const T *c2c, *c2p, *p2c;
+  T* scores;
+  SlotTable table;
+  Weight factor;
+  unsigned count, slots;
+  Divisor keys, queries, group_size;
+};
+
+// Small matrices would leave tiles mostly empty, and their rows of p2c stay in cache anyway.
+template <class T, int kElements>
+__global__ __launch_bounds__(kThreads) void add_loose_terms(LooseTerms<T> of) {
+  const unsigned first = blockIdx.x * kThreads * kElements + threadIdx.x;
+  const auto sums = generate<kElements>([&](int n) {
+    const unsigned index = min(first + n * kThreads, of.count - 1), row = index / of.keys,
+                   matrix = row / of.queries, key = index % of.keys;
+    const unsigned slot = slot_of(of.table, of.slots, row % of.queries - key);
+    const float sum = float(of.c2c[index]) + float(of.c2p[uint64_t{row} * of.slots + slot]) +
+                      float(of.p2c[uint64_t{matrix * of.keys.value() + key} * of.slots + slot]);
+    return sum * *of.factor.of(matrix / of.group_size).template as<float>();
   });
 #pragma unroll
-  for (int n = 0; n < kLooseElements; ++n) {
-    if (first + n * kThreads < count) scores[first + n * kThreads] = round_to<T>(sums[n]);
+  for (int n = 0; n < kElements; ++n) {
+    if (first + n * kThreads < of.count) of.scores[first + n * kThreads] = round_to<T>(sums[n]);
   }
 }
 
@@ -131,10 +132,23 @@ void forward(const Problem& problem, const Terms& terms, SlotTable table, Array 
     };
     const int shorter = std::min(problem.queries, problem.keys);
     const int64_t count = problem.matrices.size() * problem.queries * problem.keys;
-    if (count <= (shorter <= 16 ? INT_MAX : shorter < 96 ? 1 << 20 : 0)) {
-      return launch(add_loose_terms<T>, {ceil_div(count, kThreads * kLooseElements), kThreads},
-                    stream, problem, terms, table, scores.as<T>(), unsigned(count));
-    }
+    const auto loosely = [&]<int kElements>() {
+      const LooseTerms<T> loose{terms.c2c.as<T>(),
+                                terms.c2p.as<T>(),
+                                terms.p2c.as<T>(),
+                                scores.as<T>(),
+                                table,
+                                problem.factor,
+                                unsigned(count),
+                                unsigned(problem.slots),
+                                Divisor(problem.keys),
+                                Divisor(problem.queries),
+                                Divisor(problem.matrices.group_size)};
+      launch(add_loose_terms<T, kElements>, {ceil_div(count, kThreads * kElements), kThreads},
+             stream, loose);
+    };
+    if (shorter <= 16 && count <= INT_MAX) return loosely.template operator()<1>();
+    if (shorter < 96 && count <= 1 << 20) return loosely.template operator()<2>();
     // Only wide loads make a large tile pay.
     if (shorter <= 64 || !is_wide) return in_tiles.template operator()<32, 1>();
     in_tiles.template operator()<64, kVector>();

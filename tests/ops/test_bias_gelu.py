@@ -1,4 +1,7 @@
-"""A thread takes 8 columns if the width allows. Launches change at 512 rows and 2^19 elements."""
+"""Threads take whole vectors if the width is a multiple of 8.
+
+Launches change at 64 and 512 rows, and at 2^17 and 2^19 elements.
+"""
 
 import numpy as np
 import pytest
@@ -12,6 +15,8 @@ from jaxops import bias_gelu
     ("shape", "dtype", "weight_dtype"),
     [
         sanitized((2, 7, 1032), "bfloat16", "bfloat16"),
+        sanitized((61, 72), "float16", "float32"),
+        sanitized((131, 72), "bfloat16", "bfloat16"),
         sanitized((5, 131), "float16", "float32"),
         sanitized((40,), "float32", "float32"),
         sanitized((515, 1032), "float16", "float32"),

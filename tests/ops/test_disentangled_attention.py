@@ -1,4 +1,7 @@
-"""Shapes follow the kernels' edges: tiles of 16, 32 or 64 scores a side, and blocks of 64 slots."""
+"""Shapes follow the kernels' edges: tiles of 32 or 64 scores a side, and blocks of 64 slots.
+
+There are no tiles if a side has at most 16 tokens, or under 96 with at most 2^20 scores in all.
+"""
 
 import jax
 import numpy as np
@@ -44,7 +47,8 @@ def test_matches_tensorrt(implementation, case):
         sanitized((2, 67, 80), 37),
         sanitized((2, 99, 131), 37),
         sanitized((2, 99, 112), 37),
-        ((3, 13, 35), 5),
+        sanitized((3, 13, 35), 5),
+        ((300, 60, 64), 5),
     ],
     ids=str,
 )
