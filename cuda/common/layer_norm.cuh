@@ -20,15 +20,31 @@
 namespace jaxops {
 namespace layer_norm {
 
-// The row less its mean. Taking the first element off first makes a constant row exactly zero, and
-// keeps a large mean out of the sum.
-template <class Team, class Values>
-__device__ __forceinline__ auto centre(const Team& team, const Values& z, float first,
-                                       float share) {
-  float sum = 0;
-  team.each([&](Column at) { sum += total(z(at) - first); });
-  const float mean = team_sum<0>(Floats<1>{sum})[0] * share;
-  return team.hold([=](Column at) { return z(at) - first - mean; });
+// The means over a row of the N sums that `terms(column)` gives for each of a thread's vectors.
+template <int kRound, int N, class Team, class Terms>
+__device__ __forceinline__ Floats<N> row_means(const Team& team, const LayerNorm& norm,
+                                               Terms terms) {
+  Floats<N> sums{};
+  team.each([&](Column at) { sums = sums + terms(at); });
+  return team_sum<kRound>(sums) * norm.share;
+}
+
+// Rows are summed about a pivot near their mean. The first guess is their first element, which
+// makes a constant row exactly zero.
+struct Moments {
+  float pivot, mean, mean_square;  // the last two of the row less the pivot
+
+  __device__ float variance() const { return mean_square - mean * mean; }
+};
+
+template <int kRound, class Team, class Values>
+__device__ __forceinline__ Moments moments_about(float pivot, const Team& team,
+                                                 const LayerNorm& norm, const Values& z) {
+  const auto means = row_means<kRound, 2>(team, norm, [&](Column at) {
+    const auto shifted = z(at) - pivot;
+    return Floats<2>{total(shifted), total(shifted * shifted)};
+  });
+  return {pivot, means[0], means[1]};
 }
 
 // With a WeightType, gamma and beta have that type, the result has the source's, and there is one
@@ -61,12 +77,16 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
   const auto z = team.hold([&](Column at) { return terms(at).floats(); });
   team.each([&](Column at) { row.keep(at.index, z(at)); });
 
-  const auto centred = centre(team, z, first.floats()[0], norm.share);
-  float squares = 0;
-  team.each([&](Column at) { squares += total(centred(at) * centred(at)); });
-  const float scale = rsqrtf(team_sum<1>(Floats<1>{squares})[0] * norm.share + norm.eps);
+  Moments moments = moments_about<0>(first.floats()[0], team, norm, z);
+  // The variance cancels. A 16-bit result can spare four bits of it, and so needs a better pivot
+  // only if the first element is an outlier.
+  if (out.dtype == Dtype::kFloat32 || !(moments.mean_square < 16 * moments.variance())) {
+    moments = moments_about<1>(moments.pivot + moments.mean, team, norm, z);
+  }
+  const float scale = rsqrtf(moments.variance() + norm.eps);
   team.each([&](Column at) {
-    store(out, at.index, centred(at) * scale * gamma(at).floats() + beta(at).floats());
+    const auto normal = (z(at) - moments.pivot) * scale - moments.mean * scale;
+    store(out, at.index, normal * gamma(at).floats() + beta(at).floats());
   });
 }
 
@@ -105,19 +125,20 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
     const auto z = team.hold([&](Column at) { return terms(at).floats(); });
     const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
 
-    const auto centred = centre(team, z, first.floats()[0], norm.share);
-    Floats<4> sums{};
-    team.each([&](Column at) {
+    const float guess = first.floats()[0];
+    const auto from_guess = [&](Column at) { return Floats<1>{total(z(at) - guess)}; };
+    const float pivot = guess + row_means<0, 1>(team, norm, from_guess)[0];
+    const auto shifted = team.hold([&](Column at) { return z(at) - pivot; });
+    const auto means = row_means<1, 4>(team, norm, [&](Column at) {
       const auto d_normal = d_out(at) * gamma(at);
-      sums[0] += total(centred(at) * centred(at));
-      sums[1] += total(d_normal);
-      sums[2] += total(d_normal * centred(at));
+      return Floats<4>{total(shifted(at)), total(shifted(at) * shifted(at)), total(d_normal),
+                       total(d_normal * shifted(at))};
     });
-    const auto means = team_sum<1>(sums) * norm.share;
-    const float scale = rsqrtf(means[0] + norm.eps);
+    const float scale = rsqrtf(Moments{pivot, means[0], means[1]}.variance() + norm.eps);
+    const float slope = (means[3] - means[0] * means[2]) * scale;  // the mean of d_normal * normal
     team.each([&](Column at) {
-      const auto normal = centred(at) * scale;
-      const auto dz = (d_out(at) * gamma(at) + normal * (-means[2] * scale) - means[1]) * scale;
+      const auto normal = shifted(at) * scale - means[0] * scale;
+      const auto dz = (d_out(at) * gamma(at) + normal * -slope - means[2]) * scale;
       d_gamma.add(at, d_out(at) * normal);
       d_beta.add(at, d_out(at));
       d_bias.add(at, row.send(at.index, dz, aside));
@@ -155,7 +176,9 @@ auto choose_forward(const LayerNorm& norm, Array out) {
 template <class Source>
 void launch_forward(const Source& source, const LayerNorm& norm, Array out, cudaStream_t stream) {
   const auto run = [&]<class Team>(Team team, int threads) {
-    const int teams = threads > kWarpSize ? 1 : norm.width > 512 ? 2 : 4;
+    // Blocks must not finish faster than they can be launched.
+    const bool is_brief = norm.rows.size() <= 8192 || norm.width <= 512;
+    const int teams = threads > kWarpSize ? 1 : is_brief ? 4 : 2;
     const Grid grid{ceil_div(norm.rows.size(), teams), dim3(threads, teams)};
     launch(choose_forward<Team, Source>(norm, out), grid, stream, team, source, norm, out);
   };
@@ -169,8 +192,8 @@ void launch_forward(const Source& source, const LayerNorm& norm, Array out, cuda
   const int width = norm.width;
   const int64_t rows = norm.rows.size();
   const bool are_few = rows < 2048 && rows * width < 2048 * 768;
-  const bool is_thin =
-      width <= 8 * HeldRow<1>::kMaxThreads && (are_few || (Source::kIsContiguous && rows >= 32768));
+  const bool are_many = Source::kIsContiguous && rows * width >= 6'000'000;
+  const bool is_thin = width <= 8 * HeldRow<1>::kMaxThreads && (are_few || are_many);
   const bool is_halved = Source::kIsContiguous && width >= 1024 && width <= 2048;
   const int threads = threads_for(width, is_thin ? 8 : is_halved ? 16 : 32);
   switch (ceil_div(width, 8 * threads)) {

@@ -14,10 +14,13 @@ def along_last_axis(vector: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float) -> jax.Array:
-    # The shift makes a constant row exactly zero, and keeps a large mean out of the sums.
-    shifted = z - jax.lax.stop_gradient(z[..., :1])
-    centred = shifted - shifted.mean(-1, keepdims=True)
-    normal = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    # Starting from the first element makes a constant row exactly zero. It may be an outlier, so
+    # the moments are taken about the mean that it leads to.
+    first = z[..., :1]
+    shifted = z - jax.lax.stop_gradient(first + (z - first).mean(-1, keepdims=True))
+    mean = shifted.mean(-1, keepdims=True)
+    variance = jnp.square(shifted).mean(-1, keepdims=True) - jnp.square(mean)
+    normal = (shifted - mean) * jax.lax.rsqrt(variance + eps)
     return normal * along_last_axis(gamma, z) + along_last_axis(beta, z)
 
 

@@ -1,7 +1,8 @@
 """Shapes follow the kernel's edges.
 
 A row sits in one warp's registers below width 1024, and in several warps' up to 8192. Wider rows,
-and widths that are no multiple of 8, are streamed. From about 2000 rows on, the launch differs.
+and widths that are no multiple of 8, are streamed. The launch changes at about 2000 and 8000
+rows, and at 6 million elements.
 """
 
 import numpy as np
@@ -37,6 +38,8 @@ def test_each_dtype_with_weights_in_that_dtype(implementation, width, dtype):
         ((2101, 384), "float16"),
         ((2101, 1024), "bfloat16"),
         ((2101, 2056), "float32"),
+        ((8200, 520), "float16"),
+        ((8200, 768), "bfloat16"),
         ((70001, 8), "bfloat16"),
         ((70001, 30), "float32"),
     ],
@@ -130,6 +133,14 @@ def test_a_sum_past_float16_still_normalises(implementation):
     arguments["x"] = arguments["x"] * np.float16(1000) + np.float16(50000)
     arguments["skip"][:] = 50000
     check_forward(skip_layer_norm, arguments | {"bias": None}, implementation)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("width", [256, 1001, 8192])
+def test_an_outlier_in_the_first_column_costs_no_accuracy(implementation, width):
+    arguments = make_arguments((64, width), "float16")
+    arguments["x"][:, 0] = np.geomspace(1, 60000, 64)
+    check_gradients(skip_layer_norm, arguments, implementation)
 
 
 def _plain_norm(x, beta, implementation):
