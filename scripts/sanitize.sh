@@ -19,7 +19,9 @@ for tool in ${TOOLS:-memcheck racecheck initcheck}; do
     tests="cuda and (hard_conditions or not (wgmma or dense_gelu))"
   fi
   echo "$tool"
-  compute-sanitizer --tool "$tool" "${options[@]}" --error-exitcode 1 \
-    "${PYTHON:-../.venv-test/bin/python}" -m pytest --quiet -m sanitize -k "$tests" "$@" || status=1
+  # With its default of following child processes, the tool itself crashed on a busy machine.
+  compute-sanitizer --tool "$tool" "${options[@]}" --target-processes application-only \
+    --error-exitcode 1 "${PYTHON:-../.venv-test/bin/python}" \
+    -m pytest --quiet -m sanitize -k "$tests" "$@" || status=1
 done
 exit $status
