@@ -14,18 +14,18 @@ struct Ampere {
 
   struct Tensor {
     uint16_t* data;
-    int length, heads, head_dim;
+    int length, head_dim;
+    unsigned stride;
 
     Tensor() = default;
     Tensor(const Problem& problem, Array array, int length, int = kTile)
         : data(array.as<uint16_t>()),
           length(length),
-          heads(problem.heads),
-          head_dim(problem.head_dim) {}
+          head_dim(problem.head_dim),
+          stride(problem.heads * head_dim) {}
 
-    __device__ int64_t stride() const { return int64_t{heads} * head_dim; }
     __device__ uint16_t* at(int entry, int token, int head, int channel) const {
-      return data + (int64_t{entry} * length + token) * stride() + head * head_dim + channel;
+      return data + (int64_t{entry} * length + token) * stride + head * head_dim + channel;
     }
     __device__ int rows_from(int token, int channel) const {
       return channel < head_dim ? length - token : 0;
@@ -36,13 +36,14 @@ struct Ampere {
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier&) {
-    const int lane = threadIdx.x % kWarpSize, column = lane % 8 * 8;
-    const uint16_t* corner = from.at(entry, token, head, channel + column);
-    const int rows = from.rows_from(token, channel + column);
-#pragma unroll 4
-    for (int row = lane / 8; row < kTile; row += kWarpSize / 8) {
-      copy_chunk(static_cast<uint16_t*>(to) + swizzled_order(row, column),
-                 row < rows ? corner + row * from.stride() : from.data, row < rows);
+    // One warp issues every copy of its block, so each gets as few instructions as it can.
+    const unsigned row = threadIdx.x % kWarpSize / 8, column = threadIdx.x % 8 * 8;
+    const uint16_t* first = opaque(from.at(entry, token + row, head, channel + column));
+    const int rows = from.rows_from(token + row, channel + column);
+#pragma unroll
+    for (int down = 0; down < kTile; down += kWarpSize / 8) {
+      uint16_t* chunk = static_cast<uint16_t*>(to) + swizzled_order(row + down % 8, column);
+      copy_chunk(chunk + down / 8 * 8 * kTile, first + down * from.stride, down < rows);
     }
   }
 
@@ -68,8 +69,7 @@ struct Ampere {
     for (int i = 0; i < 4; ++i) {
       const int row = 4 * i + lane / 8;
       const uint4 chunk = *reinterpret_cast<const uint4*>(from + swizzled_order(row, column));
-      if (row < to.rows_from(token, channel + column))
-        store_whole(corner + row * to.stride(), chunk);
+      if (row < to.rows_from(token, channel + column)) store_whole(corner + row * to.stride, chunk);
     }
   }
 
@@ -96,9 +96,7 @@ struct Ampere {
       const Fragment left = part(a.panel(k / 4), k % 4);
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const Fragment right = b.panel(k / 4).fragment(n, k % 4);
-        step<T>(d.values + 8 * n, left, right[0], right[2]);
-        step<T>(d.values + 8 * n + 4, left, right[1], right[3]);
+        step_twice<T>(d.values + 8 * n, left, b.panel(k / 4).template operand<false>(n, k % 4));
       }
     }
   }
@@ -111,9 +109,7 @@ struct Ampere {
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
-        const Fragment right = b.template fragment<true>(k, n);
-        step<T>(d.values + 8 * n, a.parts[k], right[0], right[1]);
-        step<T>(d.values + 8 * n + 4, a.parts[k], right[2], right[3]);
+        step_twice<T>(d.values + 8 * n, a.parts[k], b.template operand<true>(k, n));
       }
     }
   }
@@ -139,9 +135,16 @@ struct Ampere {
   }
 
  private:
+  template <class T>
+  __device__ __forceinline__ static void step_twice(float* d, const Fragment& a,
+                                                    const Fragment& b) {
+    step<T>(d, a, b[0], b[1]);
+    step<T>(d + 4, a, b[2], b[3]);
+  }
+
   __device__ static Fragment part(const Fragments& a, int k) { return a.parts[k]; }
   __device__ static Fragment part(SharedTile a, int k) {
-    return a.fragment(threadIdx.x / kWarpSize % 4, k);
+    return a.fragment(threadIdx.x / kWarpSize % 4, k, threadIdx.x % kWarpSize);
   }
 };
 

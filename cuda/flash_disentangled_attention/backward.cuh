@@ -31,10 +31,9 @@ class Backward : Scorer<C> {
       Rows d_own = {}, d_values = {};
       if (this->has_tile()) {
         locate_item();
-        const Operand own = operand(0), companion = operand(1);
-        this->for_each_tile(own, [&]() __attribute__((always_inline)) {
-          take_step(own, companion, d_own, d_values);
-        });
+        find_operands();
+        this->for_each_tile(own_,
+                            [&]() __attribute__((always_inline)) { take_step(d_own, d_values); });
         add_far_terms(d_own);
       }
       this->leave_item();
@@ -51,13 +50,11 @@ class Backward : Scorer<C> {
     Base::write(output, rows);
   }
 
-  using Operand = std::conditional_t<C::kOwnInRegisters, RegisterTile<kPanels>, SharedTile>;
-
-  __device__ __forceinline__ Operand operand(int array) const {
+  __device__ __forceinline__ void find_operands() {
     if constexpr (C::kOwnInRegisters) {
-      return {own_tile(array), seat_};
+      own_ = {own_tile(0), seat_}, companion_ = {own_tile(1), seat_};
     } else {
-      return own_tile(array);
+      own_ = own_tile(0), companion_ = own_tile(1);
     }
   }
 
@@ -86,11 +83,12 @@ class Backward : Scorer<C> {
     }
   }
 
-  __device__ __forceinline__ void take_step(const Operand& own, const Operand& companion,
-                                            Rows& d_own, Rows& d_values) {
+  __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
+    // Addresses that were kept from step to step would crowd out the sums.
+    if constexpr (!C::kOwnInRegisters) seat_.forget_lane(), find_operands();
     Accumulator weights, d_scores;
-    const Floats<2> of_rows = this->template find_scores<1>(weights, own, [&] {
-      Engine::template multiply_transposed<T, kPanels>(d_scores, companion, other_tile(1), false);
+    const Floats<2> of_rows = this->template find_scores<1>(weights, own_, [&] {
+      Engine::template multiply_transposed<T, kPanels>(d_scores, companion_, other_tile(1), false);
     });
     const float scale = args_.scale_log2;
     with_queries(weights, this->other_statistics().lse_log2, lse_log2_,
@@ -205,6 +203,7 @@ class Backward : Scorer<C> {
     }
   }
 
+  std::conditional_t<C::kOwnInRegisters, RegisterTile<kPanels>, SharedTile> own_, companion_;
   GradientBand band_;
   float* sums_;
   int first_block_;

@@ -14,7 +14,9 @@ class Consumer {
   using Rows = Accumulator[kPanels];  // a warpgroup's 64 rows of an output
 
   __device__ Consumer(const Arguments<C>& arguments, Shared<C>& shared)
-      : args_(arguments), problem_(arguments.problem), shared_(shared) {}
+      : args_(arguments), problem_(arguments.problem), shared_(shared) {
+    if (C::kGroups == 1) seat_.group = 0;
+  }
 
   // Calls `body()` at each item's first step. It must call `leave_item` at the last.
   template <class Body>
@@ -119,7 +121,6 @@ class Consumer {
 
   __device__ __forceinline__ void wait_for_step() {
     announcement().ready.wait(shared_.lap_parity(step_number_));
-    if (args_.is_tiny()) Engine::publish();  // the tables, which lanes have copied
     step_ = announcement().step;
     step_.flags = step_.flags_of(seat_.group);
   }

@@ -5,6 +5,7 @@
 
 #include "flash_disentangled_attention/launch.cuh"
 #include "flash_disentangled_attention/scores.cuh"
+#include "flash_disentangled_attention/unprepared.cuh"
 
 namespace jaxops::flash {
 
@@ -18,6 +19,7 @@ class Forward : Scorer<C> {
   __device__ Forward(const Arguments<C>& arguments, Shared<C>& shared) : Base(arguments, shared) {}
 
   __device__ __forceinline__ void run() {
+    if constexpr (C::kIsTiny) gather_tables(this->args_, this->shared_, seat_);
     this->for_each_item([&]() __attribute__((always_inline)) {
       Rows out = {};
       origin_ = {kNoScore, kNoScore}, sum_ = {};
@@ -33,6 +35,8 @@ class Forward : Scorer<C> {
   __device__ __forceinline__ void attend_to_keys(Rows& out) {
     const RegisterTile<C::kPanels> queries(this->own_tile(0), seat_);
     this->for_each_tile(queries, [&]() __attribute__((always_inline)) {
+      // mma.sync needs the registers for its operands.
+      if constexpr (!Engine::kStagesTables) seat_.forget_lane();
       Accumulator scores;
       const Floats<2> of_rows = this->template find_scores<0>(scores, queries, [] {});
       if (this->has(Step::kMasked)) this->mask(scores, -INFINITY);
@@ -141,10 +145,13 @@ void forward(const Problem& problem, cudaStream_t stream) {
           {.own = {{problem, queries.tokens, queries.length}},
            .other = {{problem, keys.tokens, keys.length}, {problem, problem.values, keys.length}},
            .outputs = {{problem, problem.out, queries.length, kWarpRows}},
-           .problem = problem,
-           .skips_prepare = is_tiny(problem)},
+           .problem = problem},
           stream);
     };
+    if constexpr (Engine::kStagesTables && kPanels == 1) {
+      using Tiny = Config<Engine, T, kPanels, kForward, kTinyForward>;
+      if (is_tiny(problem)) return run.template operator()<Tiny>();
+    }
     if constexpr (Engine::kStagesTables) {
       using Small = Config<Engine, T, kPanels, kForward, small_forward(kPanels)>;
       if (is_small(problem)) return run.template operator()<Small>();

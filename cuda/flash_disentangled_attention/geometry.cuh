@@ -101,9 +101,9 @@ __host__ __device__ constexpr int paired_order(int distance) {
   return distance & ~9 | distance >> 3 & 1 | distance << 3 & 8;
 }
 
-// mma.sync reads tables from global memory, in the order that ldmatrix would give each lane.
+// mma.sync reads tables from global memory, in the order in which each lane needs them.
 __device__ __forceinline__ int fragment_order(int row, int column) {
-  const int lane = row % 8 * 4 + column % 8 / 2, matrix = row / 8 % 2 + column / 8 % 2 * 2;
+  const int lane = row % 8 * 4 + column % 8 / 2, matrix = row / 8 % 2 * 2 + column / 8 % 2;
   return (((row / 16 * 4 + column / 16) * 32 + lane) * 4 + matrix) * 2 + column % 2;
 }
 

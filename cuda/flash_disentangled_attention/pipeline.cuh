@@ -20,6 +20,7 @@ struct Sizes {
   int slots;   // in the pool, of two tiles each
   int steps;   // that can be announced at once; a power of two
   int blocks_per_multiprocessor = 1;
+  bool is_tiny = false;
 };
 
 // Three warpgroups hide each other's waits better than two, if a sequence has work for them all.
@@ -27,6 +28,8 @@ constexpr Sizes kTallForward{3, 10, 8};
 
 // One, for a problem that is `is_small`.
 constexpr Sizes small_forward(int panels) { return {1, 5, 8, panels == 1 ? 2 : 1}; }
+
+constexpr Sizes kTinyForward{1, 1 + kTinyKeyTiles, 4, 1, true};
 
 constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
   if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 11, 8} : Sizes{2, 5, 8};
@@ -53,9 +56,10 @@ struct Config {
   // backward pass if there is room, but it goes on needing q or k in shared memory as well.
   static constexpr bool kOwnInRegisters = kGroups == 2;
   static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
-  static constexpr int kWindowSlots = Engine::kStagesTables ? kGroups + 1 : 0;
-  // For a problem that `is_small`.
-  static constexpr bool kIsSmall = Engine::kStagesTables && kPass == kForward && kGroups == 1;
+  // For a problem that `is_small`, and one that moreover `is_tiny`.
+  static constexpr bool kIsSmall = Engine::kStagesTables && kPass == kForward && kGroups == 1,
+                        kIsTiny = kSizes.is_tiny;
+  static constexpr int kWindowSlots = Engine::kStagesTables && !kIsTiny ? kGroups + 1 : 0;
   // Whether the next step can arrive before this one is done, unless it needs a whole new window.
   static constexpr bool kLooksAhead =
       Engine::kStagesTables && kSizes.slots >= kOwnSlots + kWindowSlots + 3;
@@ -134,9 +138,13 @@ struct Arguments {
   // If each side has a single tile, a backward item is that of kGroups entries, as if they were one
   // sequence whose tiles meet only themselves.
   bool stacks_entries;
-  bool skips_prepare;
 
-  __device__ bool is_tiny() const { return C::kIsSmall && skips_prepare; }
+  // Heads vary fastest: their rows are neighbours in memory, and their tables' sums are apart.
+  __device__ Item item(int index) const {
+    return {.first_tile = index / problem.heads % items_in_row * C::kGroups,
+            .entry = index / problem.heads / items_in_row * (stacks_entries ? C::kGroups : 1),
+            .head = index % problem.heads};
+  }
 
   // Where an item's tile lies. One that does not exist lies past the end of an entry that does.
   __device__ Place place(const Item& item, int tile) const {
@@ -162,8 +170,9 @@ struct Shared {
   using Tile = uint16_t[C::kPanels][kPanelSize];
   struct Nothing {};
 
-  // Tiles come first, since their swizzle needs addresses that are multiples of 1024.
-  Tile pool[C::kSizes.slots][2];
+  // Tiles come first, since their swizzle needs addresses that are multiples of 1024. A tiny
+  // problem keeps all the blocks of its tables behind the slots.
+  Tile pool[C::kSizes.slots + C::kIsTiny * (kTinyKeyTiles + 1)][2];
   // The backward pass sends its sums out of the other side's band, and a spare one.
   Band bands[C::kPass != kForward && C::Engine::kStagesTables ? 3 : 2][C::kGroups];
   std::conditional_t<C::kPass == kForward, Nothing, GradientBand::Cells> gradient_bands[C::kGroups];
@@ -171,7 +180,7 @@ struct Shared {
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
-      announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals + C::kIsSmall * kWarpSize);
+      announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals + C::kIsTiny * kWarpSize);
       announcements[threadIdx.x].done.init(C::kGroups * kGroupThreads);
       C::Engine::publish();
     }

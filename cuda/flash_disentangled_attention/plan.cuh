@@ -15,7 +15,7 @@ __device__ __forceinline__ uint32_t plan(const Arguments<C>& args, const Item& i
     constexpr TileSummary kNoText{.lowest = 1, .highest = 0};
     const auto [entry, tile] = args.place(item, index);
     if (tile >= side.tiles) return kNoText;
-    if (args.is_tiny()) return TileSummary{1, 1, !side.mask && (tile + 1) * kTile <= side.length};
+    if (C::kIsTiny) return TileSummary{1, 1, !side.mask && (tile + 1) * kTile <= side.length};
     return side.summaries[entry * side.tiles + tile];
   };
   const TileSummary other = summary(args.other_side(), tile);

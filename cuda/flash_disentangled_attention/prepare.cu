@@ -257,8 +257,8 @@ bool is_small(const Problem& problem) {
 }
 
 bool is_tiny(const Problem& problem) {
-  return problem.use_wgmma && !problem.seeds && problem.sides[kKeys].tiles <= 2 &&
-         fits_one_wave(problem);
+  return problem.use_wgmma && problem.panels() == 1 && !problem.seeds &&
+         problem.sides[kKeys].tiles <= kTinyKeyTiles && fits_one_wave(problem);
 }
 
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream) {

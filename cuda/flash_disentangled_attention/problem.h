@@ -120,8 +120,10 @@ struct Gradients {
 // time to spare, and finds far tiles' bias itself, which saves `prepare` a pass over the keys.
 bool is_small(const Problem& problem);
 
+constexpr int kTinyKeyTiles = 2;
+
 // Whether it is moreover so short that it does without `prepare`, whose launch would take a third
-// of the time. Its producer reads the tables and the masks as they are.
+// of the time. Each block has one item, and reads the tables and the masks as they are.
 bool is_tiny(const Problem& problem);
 
 // Fills the scratch. `gradients` is null for the forward pass.

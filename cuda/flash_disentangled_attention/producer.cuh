@@ -2,7 +2,6 @@
 #pragma once
 
 #include "flash_disentangled_attention/plan.cuh"
-#include "flash_disentangled_attention/unprepared.cuh"
 
 namespace jaxops::flash {
 
@@ -18,16 +17,13 @@ class Producer {
 
   __device__ __forceinline__ void run() {
     for (int index = blockIdx.x; index < args_.items; index = next_item(index)) {
-      // Heads vary fastest: their rows are neighbours in memory, and their tables' sums are apart.
-      item_ = {.first_tile = index / problem_.heads % args_.items_in_row * C::kGroups,
-               .entry = index / problem_.heads / args_.items_in_row * entries_in_item(),
-               .head = index % problem_.heads};
+      item_ = args_.item(index);
       feed_item();
     }
     begin_step();
     announce({.tile = Step::kStop});
     // A warp's cp.async operations must not outlive it.
-    if (!Engine::kStagesTables || args_.is_tiny()) asm volatile("cp.async.wait_all;" ::: "memory");
+    if (!Engine::kStagesTables) await_chunks();
   }
 
  private:
@@ -36,12 +32,10 @@ class Producer {
     const uint16_t *own, *other;
   };
 
-  __device__ int entries_in_item() const { return args_.stacks_entries ? C::kGroups : 1; }
-
   // Masks make items unequal, so blocks take them as they become free, unless sums must repeat, or
   // nothing has zeroed the counter.
   __device__ int next_item(int item) const {
-    if (args_.gradients.copies > 1 || args_.is_tiny()) return item + gridDim.x;
+    if (args_.gradients.copies > 1 || C::kIsTiny) return item + gridDim.x;
     int taken;
     if (lane_ == 0) taken = atomicAdd(args_.own_side().work_counter, 1);
     return gridDim.x + __shfl_sync(kWholeWarp, taken, 0);
@@ -68,9 +62,9 @@ class Producer {
     begin_step();
     const uint32_t flags = step.flags_of(C::kGroups);
     // The window of kGroups + 1 blocks slides by one a tile, up one table and down the other.
-    const int new_blocks = !(flags & Step::kNear) || !Engine::kStagesTables ? 0
-                           : flags & Step::kStartsRun                       ? C::kGroups + 1
-                                                                            : 1;
+    const int new_blocks = !(flags & Step::kNear) || !C::kWindowSlots ? 0
+                           : flags & Step::kStartsRun                 ? C::kGroups + 1
+                                                                      : 1;
     if (new_blocks == 1) keep<C::kGroups>(window_);
     if (!has_own_tiles_) copy_own_tiles();
 
@@ -80,8 +74,7 @@ class Producer {
     for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], place);
     Announcement& to = shared_.announcement(step_number_);
     const Side& side = args_.other_side();
-    if (flags & Step::kMasked && !args_.is_tiny())
-      copy(to.text_ids, text_ids_of(side, place.entry, place.tile));
+    if (flags & Step::kMasked) copy_text_ids(to.text_ids, place);
     const bool needs_far_bias = flags & Step::kFar && !C::kIsSmall;
     const int wanted = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
                        : flags & Step::kDrops    ? offsetof(TokenStatistics, lse_log2)
@@ -96,14 +89,9 @@ class Producer {
       constexpr int kBlockSize = C::kPanels * kPanelSize;
       window_.push(take_slot());
       auto& pair = shared_.pool[window_[0]];
-      if (args_.is_tiny()) {
-        gather_blocks(args_, item_, block, pair, to.ready);
-      } else {
-        copy(pair[0], tables.own + int64_t{block} * kBlockSize);
-        copy(pair[1], tables.other - int64_t{block + 1} * kBlockSize);
-      }
+      copy(pair[0], tables.own + int64_t{block} * kBlockSize);
+      copy(pair[1], tables.other - int64_t{block + 1} * kBlockSize);
     }
-    if (flags & Step::kMasked && args_.is_tiny()) read_text_ids(side, place, to.text_ids);
     step.tile = place.tile, step.slots = window_, step.own_slots = own_slots_;
     step.slots.push(slot);
     announce(step);
@@ -129,8 +117,7 @@ class Producer {
 
   __device__ __forceinline__ void announce(const Step& step) {
     Announcement& to = shared_.announcement(step_number_++);
-    if constexpr (C::kIsSmall)
-      to.ready.arrive();  // for the text ids that each lane may have written
+    if constexpr (C::kIsTiny) to.ready.arrive();  // each lane may have written text ids
     Engine::finish(to.ready, bytes_, [&] { to.step = step, to.item = item_; });
   }
 
@@ -161,6 +148,16 @@ class Producer {
   __device__ __forceinline__ void copy(Target& to, const void* from, int bytes = sizeof(Target)) {
     Engine::copy_bytes(&to, from, bytes, shared_.announcement(step_number_).ready);
     bytes_ += bytes;
+  }
+
+  __device__ __forceinline__ void copy_text_ids(int32_t (&to)[kTile], Place place) {
+    const Side& side = args_.other_side();
+    if constexpr (C::kIsTiny) {
+      for (int row = lane_; row < kTile; row += kWarpSize)
+        to[row] = side.text_id(place.entry, place.tile * kTile + row);
+    } else {
+      copy(to, text_ids_of(side, place.entry, place.tile));
+    }
   }
 
   __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Tensor& from,

@@ -34,7 +34,7 @@ class Scorer : protected Consumer<C> {
         }
       } else if (has(Step::kFar)) {
         face_edge(own);
-        if (Engine::kStagesTables && !has(Step::kMasked | Step::kDrops | Step::kEndsWindow)) {
+        if (!has(Step::kMasked | Step::kDrops | Step::kEndsWindow)) {
           do {
             step_.flags = Step::kFar;
             body();
@@ -103,7 +103,9 @@ class Scorer : protected Consumer<C> {
   template <SideIndex kSide>
   __device__ __forceinline__ auto table_block(Half half) const {
     constexpr bool kIsOwn = kSide == C::kOwn;
-    if constexpr (Engine::kStagesTables) {
+    if constexpr (C::kIsTiny) {
+      return pooled(C::kSizes.slots + step_.tile + (kIsOwn ? half : 1 - half), !kIsOwn);
+    } else if constexpr (Engine::kStagesTables) {
       return pooled(step_.slots[1 + seat_.group + (kIsOwn ? 1 - half : half)], !kIsOwn);
     } else {
       const int64_t group = problem_.entries.group_of(entry_);

@@ -111,6 +111,8 @@ __device__ __forceinline__ void copy_chunk(void* to, const void* from, bool exis
                : "memory");
 }
 
+__device__ __forceinline__ void await_chunks() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // 64 rows in shared memory, as panels of 64 columns in `swizzled_order`.
 struct SharedTile {
   uint32_t address;
@@ -118,16 +120,27 @@ struct SharedTile {
   __device__ SharedTile panel(int index) const { return {address + index * kPanelBytes}; }
 
   // The fragment whose corner is at 16 * (down, across).
-  template <bool kTransposed = false>
-  __device__ __forceinline__ Fragment fragment(int down, int across,
-                                               int lane = threadIdx.x % kWarpSize) const {
-    const int offset = down * 16 * kTile + swizzled_order(lane % 16, across * 16 + lane / 16 * 8);
-    return load_fragment<kTransposed>(address + 2 * offset);
+  __device__ __forceinline__ Fragment fragment(int down, int across, int lane) const {
+    return load_fragment(address_of(down, lane % 16, across * 16 + lane / 16 * 8));
+  }
+
+  // The same square as mma.sync's right operand, which is two pairs of neighbouring registers: one
+  // for each 8 rows, or with kTransposed for each 8 columns.
+  template <bool kTransposed>
+  __device__ __forceinline__ Fragment operand(int down, int across) const {
+    const int lane = threadIdx.x % kWarpSize, within = lane / 8 % 2 * 8, pair = lane / 16 * 8;
+    return load_fragment<kTransposed>(address_of(down, lane % 8 + (kTransposed ? within : pair),
+                                                 across * 16 + (kTransposed ? pair : within)));
   }
 
   __device__ __forceinline__ Fragments rows_of(const Seat& seat) const {
     const auto part = [&](int across) { return fragment(seat.warp, across, seat.lane); };
     return {part(0), part(1), part(2), part(3)};
+  }
+
+ private:
+  __device__ uint32_t address_of(int down, int row, int column) const {
+    return address + 2 * (down * 16 * kTile + swizzled_order(row, column));
   }
 };
 
@@ -139,16 +152,15 @@ struct GlobalTile {
     return {fragments + index * kPanelBytes / sizeof(Fragment)};
   }
 
-  template <bool kTransposed = false>
-  __device__ __forceinline__ Fragment fragment(int down, int across) const {
+  template <bool kTransposed>
+  __device__ __forceinline__ Fragment operand(int down, int across) const {
     const Fragment* from = fragments + (down * 4 + across) * kWarpSize + threadIdx.x % kWarpSize;
     const uint4 words = __ldg(reinterpret_cast<const uint4*>(from));
-    Fragment f{words.x, words.y, words.z, words.w};
-    if constexpr (kTransposed) {
+    if constexpr (!kTransposed) return {words.x, words.y, words.z, words.w};
+    Fragment f{words.x, words.z, words.y, words.w};
 #pragma unroll
-      for (uint32_t& quarter : f.items)
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
-    }
+    for (uint32_t& quarter : f.items)
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
     return f;
   }
 };

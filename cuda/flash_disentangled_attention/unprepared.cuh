@@ -1,49 +1,49 @@
-// What the producer does in place of `prepare`, for a problem that `is_tiny`.
+// What a warpgroup does in place of `prepare`, for a problem that `is_tiny`.
 #pragma once
 
 #include "flash_disentangled_attention/pipeline.cuh"
 
 namespace jaxops::flash {
 
-// A warp starts to fill a slot of the window, each row from its distance's row of the table.
+// Fills in every block of both tables that the block's one item can need, each row from its
+// distance's slot. A warp takes half the rows of one table.
 template <class C>
-__device__ __forceinline__ void gather_blocks(const Arguments<C>& args, const Item& item,
-                                              int own_block, typename Shared<C>::Tile (&to)[2],
-                                              Barrier& ready) {
+__device__ __forceinline__ void gather_tables(const Arguments<C>& args, Shared<C>& shared,
+                                              const Seat& seat) {
+  constexpr int kBlocks = kTinyKeyTiles + 1;
   const Problem& problem = args.problem;
-  const int lane = threadIdx.x % kWarpSize;
+  const Item item = args.item(blockIdx.x);
   const int64_t group = problem.entries.group_of(item.entry);
-  int slots[2][2];
+  const SideIndex side = SideIndex(seat.warp / 2);
+  const int first_row = seat.warp % 2 * kWarpSize;
+
+  const Distances distances(problem, side, group);
+  int slots[kBlocks];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int block = i / 2 ? -1 - own_block : own_block, row = i % 2 * kWarpSize + lane;
-    slots[i / 2][i % 2] = Distances(problem, i / 2 ? C::kOther : C::kOwn, group)
-                              .slot(problem, block * kTile + paired_order(row));
+  for (int i = 0; i < kBlocks; ++i) {
+    const int block = side == kQueries ? i - 1 - item.first_tile : item.first_tile - i;
+    slots[i] = distances.slot(problem, block * kTile + paired_order(first_row + seat.lane));
   }
-  const int column = lane % 8 * 8, stride = problem.heads * problem.head_dim;
+
+  const Weight& table = problem.sides[side].table;
+  const int column = seat.lane % 8 * 8;
+  const bool exists = table && column < problem.head_dim;
+  const uint16_t* first =
+      opaque(table.of(group).as<uint16_t>() + row_index(problem, 0, 0, 0, item.head) + column);
+  const unsigned stride = problem.heads * problem.head_dim;
+#pragma unroll 1
+  for (int row = seat.lane / 8; row < kWarpSize; row += kWarpSize / 8) {
 #pragma unroll
-  for (int i = 0; i < 2 * C::kPanels; ++i) {
-    const int which = i % 2, channel = i / 2 * kTile + column;
-    const Weight& table = (which ? args.other_side() : args.own_side()).table;
-    const bool exists = table && channel < problem.head_dim;
-    const auto* first =
-        exists ? table.of(group).template as<uint16_t>() + item.head * problem.head_dim + channel
-               : problem.values.as<uint16_t>();
-#pragma unroll
-    for (int n = 0; n < kTile; n += 4) {
-      const int row = n + lane / 8,
-                slot = __shfl_sync(kWholeWarp, slots[which][n / kWarpSize], row);
-      copy_chunk(to[which][i / 2] + swizzled_order(row, column),
-                 first + int64_t{slot * exists} * stride, exists);
+    for (int i = 0; i < kBlocks; ++i) {
+      const unsigned slot = __shfl_sync(kWholeWarp, slots[i], row);
+      uint16_t* to = shared.pool[C::kSizes.slots + i][side][0];
+      copy_chunk(to + swizzled_order(first_row + row, column), first + uint64_t{slot} * stride,
+                 exists);
     }
   }
-  ready.expect_chunks();
-  __syncwarp();
-}
-
-__device__ __forceinline__ void read_text_ids(const Side& side, Place place, int32_t (&to)[kTile]) {
-  for (int row = threadIdx.x % kWarpSize; row < kTile; row += kWarpSize)
-    to[row] = side.text_id(place.entry, place.tile * kTile + row);
+  await_chunks();
+  C::Engine::publish();
+  seat.sync_group();
 }
 
 }  // namespace jaxops::flash

@@ -23,17 +23,18 @@ LENGTHS = [
     case("few_keys", (2, 321, 19, 2, 128), "float16", sanitize=True),
     case("many_work_items", (21, 140, 140, 8, 32), mask=ragged(21, 140)),
     case("more_tiles_than_lanes", (1, 2200, 2200, 1, 32), span=64),
-    # With two tiles of keys at most, the forward pass reads the tables and the masks as they are.
+    # Up to two tiles of keys and a head dim of 64, the forward pass does without `prepare`.
     case("unprepared", (1, 128, 128, 12, 64), span=256, max_position=512),
     case(
         "unprepared_far", (2, 400, 100, 2, 32), "float16", pos_k=None, q_offset=-90, sanitize=True
     ),
     case(
         "unprepared_masked",
-        (3, 128, 128, 2, 128),
+        (3, 128, 128, 2, 64),
         mask=runs([(0, 70), (1, 58)], [(1, 30), (2, 60), (0, 38)], [(0, 128)]),
         sanitize=True,
     ),
+    case("two_tiles_d128", (2, 128, 100, 2, 128), mask=(None, ragged(2, 100))),
     # With one tile a side, the backward pass takes two entries at a time.
     case("stacked_entries", (4, 64, 64, 2, 64), span=32),
     case("stacked_far_entries", (3, 20, 40, 2, 32), "float16", k_offset=300),
