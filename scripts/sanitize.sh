@@ -16,7 +16,7 @@ for tool in ${TOOLS:-memcheck racecheck initcheck}; do
     # It must see XLA's kernels too, or it takes what they wrote for unwritten. It cannot see TMA's
     # stores at all, so kernels that use them run only where nothing but the host reads the results.
     options=(--check-api-memory-access no)
-    tests="cuda and (hard_conditions or not (wgmma or dense_gelu))"
+    tests="cuda and (hard_conditions or not (wgmma or dense_gelu or feed_forward))"
   fi
   echo "$tool"
   # With its default of following child processes, the tool itself crashed on a busy machine.

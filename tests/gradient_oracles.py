@@ -5,7 +5,8 @@ returns the gradients by argument name.
 """
 
 import numpy as np
-from oracles import as_float64, embedding_sum, normal_distribution, slot_matrix, sum_of_terms
+import oracles
+from oracles import as_float64, embedding_sum, gelu_slope, slot_matrix, sum_of_terms
 
 
 def _sum_of_rows(array):
@@ -115,9 +116,16 @@ def dense_gelu(cotangents, *, x, kernel, bias):
     }
 
 
+def feed_forward(cotangents, *, x, up, bias, down):
+    first = dense_gelu([cotangents[0] @ as_float64(down).T], x=x, kernel=up, bias=bias)
+    rows = tuple(range(x.ndim - 1))
+    d_down = np.tensordot(oracles.dense_gelu(x, up, bias), cotangents[0], (rows, rows))
+    return {"x": first["x"], "up": first["kernel"], "bias": first["bias"], "down": d_down}
+
+
 def bias_gelu(cotangents, *, x, bias=None):
     z = as_float64(x) + (0.0 if bias is None else as_float64(bias))
-    d_z = cotangents[0] * (normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+    d_z = cotangents[0] * gelu_slope(z)
     return {"x": d_z, "bias": _sum_of_rows(d_z)}
 
 

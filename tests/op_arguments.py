@@ -132,3 +132,13 @@ def flash_disentangled_attention(shape=(2, 9, 11, 2, 32), dtype="bfloat16", *, s
         "pos_q": _random(rng, (2 * span, *head), dtype),
         "pos_k": _random(rng, (2 * span, *head), dtype),
     } | overrides
+
+
+def dense_gelu(rows, depth, width, dtype="bfloat16", bias_dtype="float32"):
+    """Their product fits `dtype`, so that one kernel and two both round only once."""
+    rng = np.random.default_rng(0)
+    return {
+        "x": rng.integers(-1, 2, (*rows, depth)).astype(jnp.dtype(dtype)),
+        "kernel": (rng.integers(-1, 2, (depth, width)) / 8).astype(jnp.dtype(dtype)),
+        "bias": rng.standard_normal(width).astype(jnp.dtype(bias_dtype)),
+    }

@@ -170,8 +170,23 @@ def bias_gelu(x, bias=None):
     return z * normal_distribution(z)
 
 
-def dense_gelu(x, kernel, bias):
-    return bias_gelu(as_float64(x) @ as_float64(kernel), bias)
+def gelu_slope(z):
+    return normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+
+
+def dense_gelu(x, kernel, bias, return_product=False):
+    product = as_float64(x) @ as_float64(kernel)
+    out = bias_gelu(product, bias)
+    return (out, product) if return_product else out
+
+
+def dense_gelu_pullback(x, kernel, product, bias):
+    out = as_float64(x) @ as_float64(kernel).T * gelu_slope(as_float64(product) + as_float64(bias))
+    return out, out.sum(tuple(range(out.ndim - 1)))
+
+
+def feed_forward(x, up, bias, down):
+    return dense_gelu(x, up, bias) @ as_float64(down)
 
 
 def interleave(x):

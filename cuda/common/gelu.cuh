@@ -36,9 +36,10 @@ __device__ __forceinline__ float gelu(float z) {
   return z * normal_distribution<kAccuracy>(z);
 }
 
+template <Accuracy kAccuracy = Accuracy::kFloat32>
 __device__ __forceinline__ float gelu_slope(float z) {
   constexpr float kLog2Peak = -1.32574806f;  // of the density
-  return normal_distribution(z) + z * fast_exp2(kLog2Peak - 0.72134752f * z * z);
+  return normal_distribution<kAccuracy>(z) + z * fast_exp2(kLog2Peak - 0.72134752f * z * z);
 }
 
 }  // namespace jaxops

@@ -4,7 +4,7 @@
 namespace jaxops::dense_gelu {
 namespace {
 
-void handle_forward(const Call& call) {
+Problem read_problem(const Call& call) {
   const Batch rows = call.batch(call["x"].with_own_dims(1));
   const int64_t depth = call["x"].dim(-1), width = call["out"].dim(-1);
   const Array x = call["x"].floats(rows.size() * depth);
@@ -12,19 +12,36 @@ void handle_forward(const Call& call) {
   require(depth % 8 == 0 && width % 8 == 0, "x and out must have widths that are multiples of 8");
   const Array bias = call.weight("bias", rows, width).first;
   require(bias.dtype == x.dtype || bias.dtype == Dtype::kFloat32, "bias has the wrong dtype");
-  const Problem problem{.rows = rows.size(),
-                        .depth = depth,
-                        .width = width,
-                        .x = x,
-                        .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
-                        .bias = bias,
-                        .out = call["out"].exactly(rows.size() * width, x.dtype)};
+  return {.rows = rows.size(),
+          .depth = depth,
+          .width = width,
+          .x = x,
+          .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
+          .bias = bias,
+          .product = call.optional("product", rows.size() * width, x.dtype),
+          .out = call["out"].exactly(rows.size() * width, x.dtype)};
+}
+
+void handle_forward(const Call& call) {
+  const Problem problem = read_problem(call);
   require(JAXOPS_SM90A, "this build has no kernels for Hopper");
   if constexpr (JAXOPS_SM90A) forward(problem, call.stream());
 }
 
+void handle_pullback(const Call& call) {
+  Problem problem = read_problem(call);
+  require(bool(problem.product), "the buffer product is missing");
+  const int64_t scratch = partial_rows(problem.rows) * problem.width;
+  problem.partial_sums = call["partial_sums"].array(scratch, Dtype::kFloat32).as<float>();
+  const Weight sums = call.gradient("sums", call.batch(call["x"]), problem.width);
+  require(bool(sums), "the buffer sums is missing");
+  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
+  if constexpr (JAXOPS_SM90A) pull_back(problem, sums, call.stream());
+}
+
 // The copy engine takes only addresses that are multiples of 16 bytes.
 const Registered<aligned<handle_forward>> kForward("dense_gelu_forward");
+const Registered<aligned<handle_pullback>> kPullback("dense_gelu_pullback_forward");
 
 }  // namespace
 }  // namespace jaxops::dense_gelu

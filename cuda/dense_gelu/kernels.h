@@ -1,4 +1,4 @@
-// gelu(x @ kernel + bias), on Hopper alone.
+// A product with the GELU after it, or with the GELU's derivative. On Hopper alone.
 #pragma once
 
 #include "common/arrays.h"
@@ -9,12 +9,19 @@ namespace jaxops::dense_gelu {
 // `width` are multiples of 8, and all addresses multiples of 16 bytes.
 struct Problem {
   int64_t rows, depth, width;
-  Array x;       // [rows, depth]
-  Array kernel;  // [depth, width]
-  Array bias;    // [width]
-  Array out;     // [rows, width]
+  Array x;  // [rows, depth]
+  Array kernel;
+  Array bias;           // [width]
+  Array product, out;   // [rows, width]
+  float* partial_sums;  // scratch for `pull_back`, [partial_rows(rows), width]
 };
 
+constexpr int64_t partial_rows(int64_t rows) { return 8 * ceil_div(rows, 256); }
+
+// product = x @ kernel, if it is wanted, and out = gelu(product + bias).
 void forward(const Problem& problem, cudaStream_t stream);
+
+// out = (x @ kernel^T) * gelu'(product + bias), and `sums` adds its rows up.
+void pull_back(const Problem& problem, Weight sums, cudaStream_t stream);
 
 }  // namespace jaxops::dense_gelu

@@ -14,18 +14,24 @@ def bind_aligned(
 ) -> list[jax.Array]:
     """Binds after gathering the dims that kernels need whole, and splitting batch dims alike."""
     frame = Frame(call, [jax.typeof(x) for x in operands])
-    varying = frozenset().union(*(t.manual_axis_type.varying for t in frame.types.values()))
     aligned = []
-    for x, labels in zip(operands, frame.operand_labels, strict=True):
-        # The transpose of this cast is the sum that a replicated weight's gradient needs.
-        if missing := varying - jax.typeof(x).manual_axis_type.varying:
-            x = jax.lax.pcast(x, tuple(sorted(missing)), to="varying")
+    for x, labels in zip(vary_alike(operands), frame.operand_labels, strict=True):
         if frame.mesh.explicit_axes:
             sharding = sharding_for(frame.mesh, frame.batch_axes, labels)
             if jax.typeof(x).sharding != sharding:
                 x = jax.reshard(x, sharding)
         aligned.append(x)
     return primitive.bind(*aligned, call=call)
+
+
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """The transpose of these casts is the sum that a replicated weight's gradient needs."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = [tuple(sorted(frozenset().union(*own) - axes)) for axes in own]
+    return [
+        jax.lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(arrays, missing, strict=True)
+    ]
 
 
 def without_explicit_axes(

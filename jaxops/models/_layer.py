@@ -21,6 +21,7 @@ from jaxops.models._restore import restore
 from jaxops.models._settings import Settings
 from jaxops.models._texts import read_mask
 from jaxops.ops._dense_gelu import dense_gelu
+from jaxops.ops._feed_forward import feed_forward
 from jaxops.ops.bias_gelu import bias_gelu
 
 
@@ -121,8 +122,21 @@ class DebertaLayer(nnx.Module):
 
         context, weights = self.attention.self(hidden, table, mask, mode, output_attentions)
         hidden = self.attention.output(context, hidden, mode)
-        hidden = self.output(self.intermediate(hidden), hidden, mode)
+        hidden = self._feed_forward(hidden, mode)
         return (hidden, weights) if output_attentions else hidden
+
+    def _feed_forward(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
+        """Both projections as one op, unless a user has replaced any of their parts."""
+        first, second = self.intermediate, self.output
+        if (
+            (type(first), type(second)) == (Intermediate, Output)
+            and (up := first.gelu_weights(hidden.dtype))
+            and (down := bare_weights(second.dense, hidden.dtype))
+        ):
+            implementation = first.settings.implementation
+            product = feed_forward(hidden, *up, down[0], implementation=implementation)
+            return second.finish(product, down[1], hidden, mode)
+        return second(first(hidden), hidden, mode)
 
     def _check_shapes(self, hidden: jax.Array, table: jax.Array | None) -> None:
         config = self.config
@@ -159,16 +173,16 @@ class Intermediate(nnx.Module):
         settings = self.settings
         if settings.config.hidden_act not in ERF_GELUS:
             return activate(settings.config.hidden_act, project(self.dense, hidden))
-        if weights := bare_weights(self.dense, hidden.dtype):
-            return dense_gelu(
-                hidden,
-                whole(weights[0]).astype(hidden.dtype),
-                settings.readable(weights[1]),
-                implementation=settings.implementation,
-            )
+        if weights := self.gelu_weights(hidden.dtype):
+            return dense_gelu(hidden, *weights, implementation=settings.implementation)
         product, bias = project_before_bias(self.dense, hidden)
         bias = None if bias is None else settings.readable(bias)
         return bias_gelu(product, bias, implementation=settings.implementation)
+
+    def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
+        """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
+        weights = self.settings.config.hidden_act in ERF_GELUS and bare_weights(self.dense, dtype)
+        return (weights[0], self.settings.readable(weights[1])) if weights else None
 
 
 class Output(nnx.Module):
@@ -181,8 +195,12 @@ class Output(nnx.Module):
         self.LayerNorm = LayerNorm(config.hidden_size, settings)
 
     def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:
+        return self.finish(*project_before_bias(self.dense, x), skip, mode)
+
+    def finish(
+        self, product: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
+    ) -> jax.Array:
         # The norm can add the bias only if nothing comes between the two.
-        if mode.drops(self.dropout):
-            return self.LayerNorm.of_sum(mode.apply(self.dropout, project(self.dense, x)), skip)
-        product, bias = project_before_bias(self.dense, x)
-        return self.LayerNorm.of_sum(product, skip, bias)
+        if mode.drops(self.dropout) and bias is not None:
+            product, bias = product + whole(bias).astype(product.dtype)[None, None], None
+        return self.LayerNorm.of_sum(mode.apply(self.dropout, product), skip, bias)

@@ -79,7 +79,7 @@ def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.A
 def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias, if the projection is `x @ kernel + bias` in `dtype` and nothing more."""
     if is_bare(projection) and projection.bias is not None and projection.dtype == dtype:
-        return projection.kernel[...], projection.bias[...]
+        return whole(projection.kernel[...]).astype(dtype), projection.bias[...]
     return None
 
 

@@ -12,15 +12,20 @@ from jax.sharding import AxisType
 from tiny_deberta import ours
 
 import jaxops
-from jaxops.ops import _dense_gelu
+from jaxops.models._dropout import DropoutMode
+from jaxops.ops import _fusion
+from jaxops.ops._feed_forward import feed_forward
 
 pytestmark = [needs_kernels, pytest.mark.filterwarnings("error::RuntimeWarning")]
 FUSED, APART = {"dense_gelu_forward"}, {"bias_gelu_forward"}
+FUSED_BOTH_WAYS = FUSED | {"dense_gelu_pullback_forward"}
+APART_BOTH_WAYS = APART | {"bias_gelu_backward"}
+NORM = {"skip_layer_norm_forward", "skip_layer_norm_backward"}
 
 
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
-    monkeypatch.setattr(_dense_gelu, "_is_on_hopper", lambda: True)
+    monkeypatch.setattr(_fusion, "is_on_hopper", lambda: True)
     yield
     jax.clear_caches()
 
@@ -67,14 +72,85 @@ def test_a_few_tokens():
 
 
 def test_another_card(monkeypatch):
-    monkeypatch.setattr(_dense_gelu, "_is_on_hopper", lambda: False)
+    monkeypatch.setattr(_fusion, "is_on_hopper", lambda: False)
     assert kernels_of(call, intermediate(), hidden()) == APART
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
 def test_training_computes_no_product_twice(wrap):
     step = jax.value_and_grad(lambda module, x: wrap(call)(module, x).sum())
-    assert kernels_of(step, intermediate(), hidden()) == APART | {"bias_gelu_backward"}
+    assert kernels_of(step, intermediate(), hidden()) == APART_BOTH_WAYS
+
+
+def layer():
+    return ours(implementation="cuda", dtype=jnp.bfloat16).encoder.layer[0]
+
+
+def training_step(wrap=jax.jit):
+    """Of a layer's feed-forward network."""
+
+    def loss(module, x):
+        return module._feed_forward(x, DropoutMode(deterministic=True, rngs=None)).sum()
+
+    def step(module, x):
+        graph, parameters, rest = nnx.split(module, nnx.Param, ...)
+        return jax.value_and_grad(wrap(lambda p, x: loss(nnx.merge(graph, p, rest), x)), (0, 1))(
+            parameters, x
+        )
+
+    return step
+
+
+def batch_of(rows):
+    return hidden().update(shape=(4, rows // 4, 32))
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+@pytest.mark.parametrize(("rows", "expected"), [(1024, FUSED_BOTH_WAYS), (1020, APART_BOTH_WAYS)])
+def test_training_a_layer(wrap, rows, expected):
+    assert kernels_of(training_step(wrap), layer(), batch_of(rows)) == expected | NORM
+
+
+def test_training_with_a_replaced_second_projection():
+    module = layer()
+    module.output.dense = nnx.LoRALinear(24, 32, lora_rank=2, rngs=nnx.Rngs(0))
+    assert kernels_of(training_step(), module, batch_of(1024)) == APART_BOTH_WAYS | NORM
+
+
+@pytest.mark.parametrize("part", ["intermediate", "output"])
+def test_a_replaced_part_of_a_layer_is_called(part):
+    module, calls = layer(), []
+    original = getattr(module, part)
+
+    class Watched(type(original)):
+        def __call__(self, *arguments):
+            calls.append(part)
+            return super().__call__(*arguments)
+
+    original.__class__ = Watched
+    kernels_of(training_step(), module, batch_of(1024))
+    assert calls == [part]
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
+def test_each_shard_trains_on_the_kernels(axis_type):
+    is_manual = axis_type == AxisType.Manual
+    mesh = jax.sharding.Mesh(h100.devices(4), "data", (AxisType.Auto if is_manual else axis_type,))
+    specs = (jax.P("data"), jax.P(), jax.P(), jax.P())
+    shapes = (4, 1024, 32), (32, 24), (24,), (24, 32)
+    arguments = [
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
+        for shape, spec in zip(shapes, specs, strict=True)
+    ]
+    function = feed_forward
+    if is_manual:
+        function = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    step = jax.jit(lambda *xs: jax.vjp(function, *xs)[1](xs[0]))
+    hlo = step.lower(*arguments).compile().as_text()
+    assert kernels(hlo) == FUSED_BOTH_WAYS
+    assert [call["x"].shape for call in h100.kernel_calls(hlo)["forward"]] == [(1, 1024, 32)] * 2
+    assert "all-gather" not in hlo
+    assert h100.all_reduced_elements(hlo) == 2 * 32 * 24 + 24
 
 
 def test_a_replaced_projection_is_called():

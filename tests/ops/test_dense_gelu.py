@@ -8,18 +8,10 @@ import oracles
 import pytest
 from checks import assert_close, check_forward, check_last_of_many, large, sanitized
 from jax.sharding import AxisType
+from op_arguments import dense_gelu as exact_arguments
 
-from jaxops.ops._dense_gelu import _is_on_hopper, dense_gelu
-
-
-def exact_arguments(rows, depth, width, dtype="bfloat16", bias_dtype="float32"):
-    """Their product fits `dtype`, so that one kernel and two both round only once."""
-    rng = np.random.default_rng(0)
-    return {
-        "x": rng.integers(-1, 2, (*rows, depth)).astype(jnp.dtype(dtype)),
-        "kernel": (rng.integers(-1, 2, (depth, width)) / 8).astype(jnp.dtype(dtype)),
-        "bias": rng.standard_normal(width).astype(jnp.dtype(bias_dtype)),
-    }
+from jaxops.ops._dense_gelu import dense_gelu
+from jaxops.ops._fusion import is_on_hopper
 
 
 @pytest.mark.parametrize(
@@ -44,7 +36,7 @@ def test_results(implementation, rows, depth, width, dtype, bias_dtype):
     check_forward(dense_gelu, arguments, implementation)
 
 
-@pytest.mark.skipif(not _is_on_hopper(), reason="needs a Hopper GPU")
+@pytest.mark.skipif(not is_on_hopper(), reason="needs a Hopper GPU")
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_hopper_does_not_round_the_product(dtype):
     rng = np.random.default_rng(0)

@@ -1,24 +1,27 @@
+// A matrix product whose sums go straight to an `Epilogue`.
+//
 // A block stays on its multiprocessor and takes tile after tile of the result. One thread copies
-// their operands into a ring of stages. Two warpgroups take the tiles in turn, so that one's GELU
-// runs while the other has the tensor cores.
+// their operands into a ring of stages. Two warpgroups take the tiles in turn, so that one's
+// epilogue runs while the other has the tensor cores.
 //
 // Blocks work in clusters of two, on tiles that lie above one another. Each fetches half of the
 // kernel's columns that they share, for both.
+#pragma once
+
 #include <algorithm>
 
-#include "common/gelu.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "dense_gelu/kernels.h"
 
 namespace jaxops::dense_gelu {
-namespace {
 
 using wgmma::kGroupThreads;
 
 constexpr int kPanel = 64;  // the side of the squares that tiles and stages are made of
 constexpr int kCluster = 2;
 constexpr int kConsumers = 2;
+constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kProducerThread = kConsumers * kGroupThreads;
 constexpr int kThreads = kProducerThread + kGroupThreads;
 constexpr int kSharedPanels = 28;
@@ -26,19 +29,23 @@ constexpr int kSharedPanels = 28;
 using Row = uint16_t[kPanel];
 using Panel = Row[kPanel];
 
-// A tile has kDown by kAcross panels.
-template <int kDown_, int kAcross_>
+// A tile has kDown by kAcross panels. Each warp has kStrips buffers, for 16 rows of it each.
+template <int kDown_, int kAcross_, int kStrips_ = 1>
 struct Tiling {
-  static constexpr int kDown = kDown_, kAcross = kAcross_;
+  static constexpr int kDown = kDown_, kAcross = kAcross_, kStrips = kStrips_;
   static constexpr int kRows = kDown * kPanel, kColumns = kAcross * kPanel;
-  static constexpr int kStages = (kSharedPanels - kConsumers * kAcross) / (kDown + kAcross);
+  static constexpr int kStages =
+      (kSharedPanels - kConsumers * kStrips * kAcross) / (kDown + kAcross);
+
+  using Sums = float[kDown][kColumns / 2];
+  using Strip = Row[kAcross][kWarpRows];
 
   struct Shared {
     struct {
       Panel x[kDown], kernel[kAcross];
     } stages[kStages];
-    Row results[kConsumers * 4][kAcross][kWarpRows];
-    Barrier filled[kStages], released[kStages];
+    Strip strips[kConsumerWarps][kStrips];
+    Barrier filled[kStages], released[kStages], strips_filled[kConsumerWarps];
   };
 
   // A place in the ring.
@@ -64,25 +71,27 @@ struct Tiling {
     return ceil_div(problem.width, kColumns) * ceil_div(problem.rows, kCluster * kRows);
   }
 
-  // Time follows the panels that the busiest cluster fetches, and its last GELU has no cover.
+  // Time follows the panels that the busiest cluster fetches, and its last epilogue has no cover.
   static int64_t cost(const Problem& problem, int clusters) {
     return ceil_div(jobs(problem), clusters) * (kCluster * kDown + kAcross) + kDown * kAcross;
   }
 };
 
 // A job is a tile for each block of a cluster.
-__device__ unsigned first_job() { return blockIdx.x / kCluster; }
-__device__ unsigned job_stride() { return gridDim.x / kCluster; }
+__device__ inline unsigned first_job() { return blockIdx.x / kCluster; }
+__device__ inline unsigned job_stride() { return gridDim.x / kCluster; }
 
+template <class Epilogue>
 struct Arguments {
-  CUtensorMap x, kernel, out;
-  Array bias;
-  int width, steps;
+  CUtensorMap x, kernel;
+  typename Epilogue::Arguments of_epilogue;
+  int steps;
   unsigned jobs, jobs_across;
 };
 
-template <class Tiles>
-__device__ __forceinline__ void produce(const Arguments& args, typename Tiles::Shared& shared) {
+template <class Epilogue, class Tiles = typename Epilogue::Tiles>
+__device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
+                                        typename Tiles::Shared& shared) {
   const int own_rows = blockIdx.x % kCluster * (kPanel / kCluster);
   typename Tiles::Cursor at;
   for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
@@ -95,8 +104,12 @@ __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::S
       tma::load(stage.x, args.x, step * kPanel, corner.y, filled);
 #pragma unroll
       for (int across = 0; across < Tiles::kAcross; ++across) {
-        tma::multicast<kCluster>(stage.kernel[across][own_rows], args.kernel,
-                                 corner.x + across * kPanel, step * kPanel + own_rows, filled);
+        const int column = corner.x + across * kPanel, depth = step * kPanel;
+        const int2 from = Epilogue::kKernelOrder == wgmma::kRowMajor
+                              ? int2{column, depth + own_rows}
+                              : int2{depth, column + own_rows};
+        tma::multicast<kCluster>(stage.kernel[across][own_rows], args.kernel, from.x, from.y,
+                                 filled);
       }
     }
   }
@@ -106,11 +119,14 @@ __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::S
   }
 }
 
-template <class T, class BiasType, class Tiles>
+template <class Epilogue>
 class Consumer {
+  using T = typename Epilogue::T;
+  using Tiles = typename Epilogue::Tiles;
+
  public:
   // The shuffle shows the compiler that `warp_` is the same across a warp.
-  __device__ Consumer(const Arguments& args, typename Tiles::Shared& shared)
+  __device__ Consumer(const Arguments<Epilogue>& args, typename Tiles::Shared& shared)
       : args_(args),
         shared_(shared),
         warp_(__shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0)),
@@ -119,11 +135,11 @@ class Consumer {
   __device__ __forceinline__ void run() {
     const int group = warp_ / 4;
     const unsigned stride = job_stride();
+    Epilogue epilogue(args_.of_epilogue, shared_, warp_, lane_);
     at_.skip(group * args_.steps);
     for (unsigned job = first_job() + group * stride; job < args_.jobs;
          job += kConsumers * stride) {
-      const int2 corner = Tiles::corner(job, args_.jobs_across);
-      const Bias bias = fetch_bias(corner.x);
+      epilogue.begin(Tiles::corner(job, args_.jobs_across));
       if (job >= stride) await_turn(group);
       start_step(false);
       for (int step = 1; step < args_.steps; ++step) {
@@ -138,33 +154,19 @@ class Consumer {
       release(at_.stage);
       at_.skip(1 + args_.steps);
 #pragma unroll
-      for (int down = 0; down < Tiles::kDown; ++down) {
-        activate_and_store(sums_[down], bias, corner.x, corner.y + down * kPanel);
-      }
+      for (auto& sums : sums_) wgmma::pin(sums);
+      epilogue.finish(sums_);
     }
     tma::await_stores();
   }
 
  private:
-  using Sums = float[Tiles::kColumns / 2];
-  using Bias = Vector<Raw<BiasType, 2>, Tiles::kColumns / 8>;
-
   __device__ static void await_turn(int group) {
     asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kConsumers * kGroupThreads) : "memory");
   }
 
   __device__ static void give_turn(int group) {
     asm volatile("bar.arrive %0, %1;" ::"r"(1 + group), "n"(kConsumers * kGroupThreads) : "memory");
-  }
-
-  __device__ __forceinline__ Bias fetch_bias(int first_column) const {
-    const BiasType* pairs = opaque(args_.bias.as<BiasType>() + lane_ % 4 * 2);
-    Bias bias;
-#pragma unroll
-    for (int i = 0; i < Tiles::kColumns / 8; ++i) {
-      bias[i] = fetch<2>(pairs + min(first_column + 8 * i, args_.width - 8));
-    }
-    return bias;
   }
 
   __device__ __forceinline__ void start_step(bool accumulate) {
@@ -176,11 +178,13 @@ class Consumer {
     wgmma::fence();
 #pragma unroll
     for (int k = 0; k < kPanel; k += 16) {
+      constexpr wgmma::Order kOrder = Epilogue::kKernelOrder;
+      const uint64_t right = wgmma::descriptor(
+          kernel, k * (kOrder == wgmma::kRowMajor ? sizeof(Row) : sizeof(T)), sizeof(Panel));
 #pragma unroll
       for (int down = 0; down < Tiles::kDown; ++down) {
-        wgmma::multiply<T, wgmma::kRowMajor>(
-            sums_[down], wgmma::descriptor(x, down * sizeof(Panel) + k * sizeof(T)),
-            wgmma::descriptor(kernel, k * sizeof(Row), sizeof(Panel)), accumulate || k > 0);
+        const uint64_t left = wgmma::descriptor(x, down * sizeof(Panel) + k * sizeof(T));
+        wgmma::multiply<T, kOrder>(sums_[down], left, right, accumulate || k > 0);
       }
     }
     wgmma::commit();
@@ -190,97 +194,63 @@ class Consumer {
     if (lane_ < kCluster) shared_.released[stage].arrive_in(lane_);
   }
 
-  // A warp sends its 16 rows off by itself, and so waits for no other. Its arithmetic still slows
-  // the other warpgroup's products, by about a cycle an instruction.
-  __device__ __forceinline__ void activate_and_store(Sums& sums, const Bias& bias, int column,
-                                                     int row) {
-    auto& results = shared_.results[warp_];
-    wgmma::pin(sums);
-    tma::await_stores();
-    __syncwarp();
-#pragma unroll
-    for (int square = 0; square < Tiles::kColumns / 16; ++square) {
-      const auto pairs = round_all<8, T>(generate<8>([&](int i) {
-        return gelu<Accuracy::kHalf>(sums[8 * square + i] +
-                                     bias[2 * square + i / 4].floats()[i % 2]);
-      }));
-      store_fragment(results[square / 4][0], square % 4, pairs.bits, lane_);
-    }
-    tma::publish_shared();
-    __syncwarp();
-    if (lane_ > 0) return;
-#pragma unroll
-    for (int across = 0; across < Tiles::kAcross; ++across) {
-      tma::store(args_.out, column + across * kPanel, row + warp_ % 4 * kWarpRows, results[across]);
-    }
-    tma::commit_stores();
-  }
-
-  const Arguments& args_;
+  const Arguments<Epilogue>& args_;
   typename Tiles::Shared& shared_;
   const int warp_, lane_;
   typename Tiles::Cursor at_;
-  Sums sums_[Tiles::kDown];
+  typename Tiles::Sums sums_;
 };
 
-template <class T, class BiasType, class Tiles>
+template <class Epilogue>
 __global__ __launch_bounds__(kThreads, 1)
-    __cluster_dims__(kCluster) void multiply(const __grid_constant__ Arguments args) {
+    __cluster_dims__(kCluster) void multiply(const __grid_constant__ Arguments<Epilogue> args) {
+  using Tiles = typename Epilogue::Tiles;
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<typename Tiles::Shared*>(bytes);
-  if (threadIdx.x < Tiles::kStages) {
-    shared.filled[threadIdx.x].init(1);
-    shared.released[threadIdx.x].init(4 * kCluster);
+  if (threadIdx.x < kWarpSize) {
+    if (threadIdx.x < Tiles::kStages) {
+      shared.filled[threadIdx.x].init(1);
+      shared.released[threadIdx.x].init(4 * kCluster);
+    }
+    if (threadIdx.x < kConsumerWarps) shared.strips_filled[threadIdx.x].init(1);
     tma::publish_shared();
   }
   if (threadIdx.x == kProducerThread) {
-    tma::prefetch(args.x), tma::prefetch(args.kernel), tma::prefetch(args.out);
+    tma::prefetch(args.x), tma::prefetch(args.kernel), tma::prefetch(args.of_epilogue.out);
   }
   share_barriers_with_cluster();
   if (threadIdx.x >= kProducerThread) {
     wgmma::shrink_registers<24>();
-    if (threadIdx.x == kProducerThread) produce<Tiles>(args, shared);
+    if (threadIdx.x == kProducerThread) produce(args, shared);
   } else {
     wgmma::grow_registers<240>();
-    Consumer<T, BiasType, Tiles>(args, shared).run();
+    Consumer<Epilogue>(args, shared).run();
   }
 }
 
-template <class Tiles>
-void run(const Problem& p, int clusters, cudaStream_t stream) {
-  const int64_t jobs = Tiles::jobs(p);
-  const Arguments args{
-      .x = tma::tensor_map(p.x.data, {p.depth, p.rows}, {kPanel, Tiles::kRows}),
-      .kernel = tma::tensor_map(p.kernel.data, {p.width, p.depth}, {kPanel, kPanel / kCluster}),
-      .out = tma::tensor_map(p.out.data, {p.width, p.rows}, {kPanel, kWarpRows}),
-      .bias = p.bias,
-      .width = int(p.width),
-      .steps = int(ceil_div(p.depth, kPanel)),
-      .jobs = unsigned(jobs),
-      .jobs_across = unsigned(ceil_div(p.width, Tiles::kColumns))};
-  const Grid grid{std::min<int64_t>(jobs, clusters) * kCluster, kThreads,
-                  sizeof(typename Tiles::Shared)};
-  with_half_type(p.x.dtype, [&]<class T>() {
-    launch(p.bias.dtype == Dtype::kFloat32 ? multiply<T, float, Tiles> : multiply<T, T, Tiles>,
-           grid, stream, args);
-  });
-}
+inline int clusters() { return multiprocessors() / kCluster; }
 
-template <class... Tilings>
-void run_cheapest(const Problem& problem, cudaStream_t stream) {
-  const int clusters = multiprocessors() / kCluster;
-  const int64_t costs[] = {Tilings::cost(problem, clusters)...};
-  constexpr decltype(&run<Tiling<1, 1>>) runs[] = {run<Tilings>...};
-  runs[std::ranges::min_element(costs) - costs](problem, clusters, stream);
-}
-
-}  // namespace
-
-void forward(const Problem& problem, cudaStream_t stream) {
+template <class Epilogue>
+void launch_product(const Problem& problem, cudaStream_t stream) {
+  using Tiles = typename Epilogue::Tiles;
+  const int64_t rows = problem.rows, depth = problem.depth, width = problem.width;
   require(is_on_hopper(), "the GPU is not a Hopper");
-  require(std::max({problem.rows, problem.depth, problem.width}) <= INT_MAX / 2,
+  require(std::max({rows, depth, width}) <= INT_MAX / 2,
           "TMA cannot address more than 2^30 rows or columns");
-  run_cheapest<Tiling<2, 2>, Tiling<1, 3>, Tiling<1, 2>, Tiling<1, 1>>(problem, stream);
+  const bool is_row_major = Epilogue::kKernelOrder == wgmma::kRowMajor;
+  const int64_t jobs = Tiles::jobs(problem);
+  const Arguments<Epilogue> args{
+      .x = tma::tensor_map(problem.x.data, {depth, rows}, {kPanel, Tiles::kRows}),
+      .kernel = tma::tensor_map(problem.kernel.data,
+                                {is_row_major ? width : depth, is_row_major ? depth : width},
+                                {kPanel, kPanel / kCluster}),
+      .of_epilogue = typename Epilogue::Arguments(problem),
+      .steps = int(ceil_div(depth, kPanel)),
+      .jobs = unsigned(jobs),
+      .jobs_across = unsigned(ceil_div(width, Tiles::kColumns))};
+  const Grid grid{std::min<int64_t>(jobs, clusters()) * kCluster, kThreads,
+                  sizeof(typename Tiles::Shared)};
+  launch(multiply<Epilogue>, grid, stream, args);
 }
 
 }  // namespace jaxops::dense_gelu

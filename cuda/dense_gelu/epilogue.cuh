@@ -1,0 +1,105 @@
+// What the epilogues share: the bias, and a warp's strips on their way to and from memory.
+//
+// Each warp moves its own rows, and so waits for no other. Its arithmetic still slows the other
+// warpgroup's products, by about a cycle an instruction.
+#pragma once
+
+#include "common/gelu.cuh"
+#include "dense_gelu/gemm.cuh"
+
+namespace jaxops::dense_gelu {
+
+template <class T_, class BiasType, class Tiles_>
+class Epilogue {
+ public:
+  using T = T_;
+  using Tiles = Tiles_;
+
+  struct Arguments {
+    CUtensorMap out, product;
+    const BiasType* bias;
+    float* partial_sums;
+    int width;
+
+    explicit Arguments(const Problem& problem)
+        : bias(problem.bias.as<BiasType>()),
+          partial_sums(problem.partial_sums),
+          width(problem.width) {
+      const auto strips_of = [&](Array array) {
+        return tma::tensor_map(array.data, {problem.width, problem.rows}, {kPanel, kWarpRows});
+      };
+      out = strips_of(problem.out);
+      if (problem.product) product = strips_of(problem.product);
+    }
+  };
+
+  __device__ Epilogue(const Arguments& args, typename Tiles::Shared& shared, int warp, int lane)
+      : args_(args), shared_(shared), warp_(warp), lane_(lane) {}
+
+  // Comes before a tile's products, and `finish(sums)` after them.
+  __device__ __forceinline__ void begin(int2 corner) {
+    corner_ = corner;
+    const BiasType* pairs = opaque(args_.bias + lane_ % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < 2 * kSquares; ++i)
+      bias_[i] = fetch<2>(pairs + min(corner.x + 8 * i, args_.width - 8));
+  }
+
+ protected:
+  // Of 16 x 16, along a strip. A thread has 8 elements of each, in the order of a `Fragment`.
+  static constexpr int kSquares = Tiles::kColumns / 16;
+
+  __device__ __forceinline__ static Floats<8> square_of(const float* sums, int square) {
+    return generate<8>([&](int i) { return sums[8 * square + i]; });
+  }
+
+  __device__ __forceinline__ Floats<8> bias(int square) const {
+    return generate<8>([&](int i) { return bias_[2 * square + i / 4].floats()[i % 2]; });
+  }
+
+  __device__ uint16_t* panel(int strip, int across) const {
+    return shared_.strips[warp_][strip][across][0];
+  }
+
+  __device__ __forceinline__ void write(int strip, int square, const Floats<8>& values) {
+    store_fragment(panel(strip, square / 4), square % 4, round_all<8, T>(values).bits, lane_);
+  }
+
+  // Calls `copy(panel, column, row)` for a strip that stands for the warp's rows of panel `down`.
+  template <class Copy>
+  __device__ __forceinline__ void for_each_panel(int strip, int down, Copy copy) const {
+#pragma unroll
+    for (int across = 0; across < Tiles::kAcross; ++across) {
+      copy(panel(strip, across), corner_.x + across * kPanel,
+           corner_.y + down * kPanel + warp_ % 4 * kWarpRows);
+    }
+  }
+
+  __device__ __forceinline__ void send(int strip, int down, const CUtensorMap& to) {
+    tma::publish_shared();
+    __syncwarp();
+    if (lane_ > 0) return;
+    for_each_panel(strip, down,
+                   [&](void* from, int column, int row) { tma::store(to, column, row, from); });
+    tma::commit_stores();
+  }
+
+  const Arguments& args_;
+  typename Tiles::Shared& shared_;
+  const int warp_, lane_;
+  int2 corner_;
+
+ private:
+  Raw<BiasType, 2> bias_[2 * kSquares];
+};
+
+// Launches the product with `Kind<T, BiasType, Tiles>` as its epilogue.
+template <template <class, class, class> class Kind, class Tiles>
+void run(const Problem& problem, cudaStream_t stream) {
+  with_half_type(problem.x.dtype, [&]<class T>() {
+    problem.bias.dtype == Dtype::kFloat32 ? launch_product<Kind<T, float, Tiles>>(problem, stream)
+                                          : launch_product<Kind<T, T, Tiles>>(problem, stream);
+  });
+}
+
+}  // namespace jaxops::dense_gelu

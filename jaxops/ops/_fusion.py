@@ -1,0 +1,92 @@
+"""Several steps as one kernel where that is a gain, and apart anywhere else.
+
+A fused kernel runs on Hopper alone and has no derivatives, and tracing cannot tell whether either
+matters. So a primitive stands for both forms: every transformation turns it into the steps, and it
+becomes the kernel only if it is compiled as it is, for this machine.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops.core import backend
+from jaxops.core.kernel import automatic_devices
+from jaxops.core.op import OPS, Op
+from jaxops.core.portable import Definition
+
+# Takes the operands and then options by name, and gives a list of results.
+Steps = Callable[..., Sequence[jax.Array]]
+
+
+def private_op(name: str, definition: Definition) -> Op:
+    """An op that is no part of what `describe` lists, or of any export."""
+    Op(name, definition)
+    return OPS.pop(name)
+
+
+def stand_in(name: str, steps: Steps) -> Primitive:
+    """A primitive that becomes `steps` when it is compiled, differentiated or mapped."""
+
+    def result_types(*types: Any, **options: Any) -> Any:
+        return jax.make_jaxpr(partial(steps, **options))(*types).out_avals
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **options: Any) -> Any:
+        return sparse_jvp(partial(steps, **options), primals, tangents)
+
+    def batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **options: Any) -> Any:
+        results = jax.vmap(partial(steps, **options), tuple(axes))(*operands)
+        return results, [0] * len(results)
+
+    primitive = Primitive(f"jaxops_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(result_types)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, mlir.lower_fun(steps))
+    return primitive
+
+
+def fusion(name: str, steps: Steps, kernel: Steps, *, fewest_rows: int) -> Primitive:
+    """A `stand_in` that compiles to `kernel` if each device has that many rows of operand 0."""
+
+    def lower(ctx: mlir.LoweringRuleContext, *values: Any, **options: Any) -> Any:
+        return mlir.lower_fun(kernel if _can_fuse(ctx, fewest_rows) else steps)(
+            ctx, *values, **options
+        )
+
+    primitive = stand_in(f"{name}_or_apart", steps)
+    mlir.register_lowering(primitive, lower, platform="cuda")
+    return primitive
+
+
+def sparse_jvp(
+    function: Callable[..., Any], primals: Sequence[jax.Array], tangents: Sequence[Any]
+) -> Any:
+    """`jax.jvp`, where a tangent may be a symbolic zero."""
+    active = {index: t for index, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+    def of_active(values: dict[int, jax.Array]) -> Any:
+        return function(*(values.get(index, x) for index, x in enumerate(primals)))
+
+    return jax.jvp(of_active, [{index: primals[index] for index in active}], [active])
+
+
+def is_on_hopper() -> bool:
+    if not backend.nvidia_gpu() or backend.machine_obstacle() or 90 not in backend.extension.cubins:
+        return False
+    return all(device.compute_capability == "9.0" for device in jax.local_devices())
+
+
+def _can_fuse(ctx: mlir.LoweringRuleContext, fewest_rows: int) -> bool:
+    # An export may be run on another card.
+    if ctx.module_context.lowering_parameters.for_export or not is_on_hopper():
+        return False
+    devices, rows = automatic_devices(ctx), math.prod(cast(Any, ctx.avals_in[0]).shape[:-1])
+    can_shard = devices == 1 or jax.config.values.get("jax_use_shardy_partitioner", True)
+    return can_shard and rows >= fewest_rows * devices
