@@ -29,22 +29,20 @@ __device__ __forceinline__ Floats<N> row_means(const Team& team, const LayerNorm
   return team_sum<kRound>(sums) * norm.share;
 }
 
-// Rows are summed about a pivot near their mean. The first guess is their first element, which
-// makes a constant row exactly zero.
-struct Moments {
-  float pivot, mean, mean_square;  // the last two of the row less the pivot
+// The row less its mean. Taking the first element off first makes a constant row exactly zero, and
+// keeps a large mean out of the sum. If that element is an outlier, rounding leaves the result a
+// small mean of its own, which callers take off.
+template <class Team, class Values>
+__device__ __forceinline__ auto centre(const Team& team, const LayerNorm& norm, const Values& z,
+                                       float first) {
+  const auto from_first = [&](Column at) { return Floats<1>{total(z(at) - first)}; };
+  const float mean = first + row_means<0, 1>(team, norm, from_first)[0];
+  return team.hold([=](Column at) { return z(at) - mean; });
+}
 
-  __device__ float variance() const { return mean_square - mean * mean; }
-};
-
-template <int kRound, class Team, class Values>
-__device__ __forceinline__ Moments moments_about(float pivot, const Team& team,
-                                                 const LayerNorm& norm, const Values& z) {
-  const auto means = row_means<kRound, 2>(team, norm, [&](Column at) {
-    const auto shifted = z(at) - pivot;
-    return Floats<2>{total(shifted), total(shifted * shifted)};
-  });
-  return {pivot, means[0], means[1]};
+// From the centred row's mean and mean square.
+__device__ __forceinline__ float inverse_deviation(float residue, float square, float eps) {
+  return rsqrtf(square - residue * residue + eps);
 }
 
 // With a WeightType, gamma and beta have that type, the result has the source's, and there is one
@@ -77,15 +75,13 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
   const auto z = team.hold([&](Column at) { return terms(at).floats(); });
   team.each([&](Column at) { row.keep(at.index, z(at)); });
 
-  Moments moments = moments_about<0>(first.floats()[0], team, norm, z);
-  // The variance cancels. A 16-bit result can spare four bits of it, and so needs a better pivot
-  // only if the first element is an outlier.
-  if (out.dtype == Dtype::kFloat32 || !(moments.mean_square < 16 * moments.variance())) {
-    moments = moments_about<1>(moments.pivot + moments.mean, team, norm, z);
-  }
-  const float scale = rsqrtf(moments.variance() + norm.eps);
+  const auto centred = centre(team, norm, z, first.floats()[0]);
+  const auto means = row_means<1, 2>(team, norm, [&](Column at) {
+    return Floats<2>{total(centred(at)), total(centred(at) * centred(at))};
+  });
+  const float scale = inverse_deviation(means[0], means[1], norm.eps);
   team.each([&](Column at) {
-    const auto normal = (z(at) - moments.pivot) * scale - moments.mean * scale;
+    const auto normal = centred(at) * scale - means[0] * scale;
     store(out, at.index, normal * gamma(at).floats() + beta(at).floats());
   });
 }
@@ -125,19 +121,16 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
     const auto z = team.hold([&](Column at) { return terms(at).floats(); });
     const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
 
-    const float guess = first.floats()[0];
-    const auto from_guess = [&](Column at) { return Floats<1>{total(z(at) - guess)}; };
-    const float pivot = guess + row_means<0, 1>(team, norm, from_guess)[0];
-    const auto shifted = team.hold([&](Column at) { return z(at) - pivot; });
+    const auto centred = centre(team, norm, z, first.floats()[0]);
     const auto means = row_means<1, 4>(team, norm, [&](Column at) {
       const auto d_normal = d_out(at) * gamma(at);
-      return Floats<4>{total(shifted(at)), total(shifted(at) * shifted(at)), total(d_normal),
-                       total(d_normal * shifted(at))};
+      return Floats<4>{total(centred(at)), total(centred(at) * centred(at)), total(d_normal),
+                       total(d_normal * centred(at))};
     });
-    const float scale = rsqrtf(Moments{pivot, means[0], means[1]}.variance() + norm.eps);
+    const float scale = inverse_deviation(means[0], means[1], norm.eps);
     const float slope = (means[3] - means[0] * means[2]) * scale;  // the mean of d_normal * normal
     team.each([&](Column at) {
-      const auto normal = shifted(at) * scale - means[0] * scale;
+      const auto normal = centred(at) * scale - means[0] * scale;
       const auto dz = (d_out(at) * gamma(at) + normal * -slope - means[2]) * scale;
       d_gamma.add(at, d_out(at) * normal);
       d_beta.add(at, d_out(at));

@@ -14,13 +14,13 @@ def along_last_axis(vector: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float) -> jax.Array:
-    # Starting from the first element makes a constant row exactly zero. It may be an outlier, so
-    # the moments are taken about the mean that it leads to.
+    # Taking the first element off makes a constant row exactly zero, and keeps a large mean out of
+    # the sum. If that element is an outlier, rounding leaves a residue in the centred row.
     first = z[..., :1]
-    shifted = z - jax.lax.stop_gradient(first + (z - first).mean(-1, keepdims=True))
-    mean = shifted.mean(-1, keepdims=True)
-    variance = jnp.square(shifted).mean(-1, keepdims=True) - jnp.square(mean)
-    normal = (shifted - mean) * jax.lax.rsqrt(variance + eps)
+    centred = z - jax.lax.stop_gradient(first + (z - first).mean(-1, keepdims=True))
+    residue = centred.mean(-1, keepdims=True)
+    variance = jnp.square(centred).mean(-1, keepdims=True) - jnp.square(residue)
+    normal = (centred - residue) * jax.lax.rsqrt(variance + eps)
     return normal * along_last_axis(gamma, z) + along_last_axis(beta, z)
 
 
