@@ -11,6 +11,7 @@ import jax
 import pytest
 
 import jaxops
+from jaxops.ops import _fusion
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -29,6 +30,15 @@ def pytest_terminal_summary(terminalreporter):
     )
     for path, count in sorted(paths.items()):
         terminalreporter.write_line(f"{count} drawn cases matched their oracles on {path}")
+
+
+@pytest.fixture
+def as_if_on_hopper(monkeypatch):
+    """Takes the paths to Hopper's private kernels, unless another GPU would have to run them."""
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr(_fusion, "is_on_hopper", lambda: True)
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture(params=["xla", "cuda"])

@@ -6,34 +6,29 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.core.call import Implementation
-from jaxops.ops._fusion import fusion, private_op
+from jaxops.ops._fusion import fusion, may_fuse, private_op
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
 # With fewer, TMA spends longer on filling a tile with zeros than a second kernel would take.
 _FEWEST_ROWS = 128
 # The kernels for training have only large tiles, which fewer rows would not keep busy.
-FEWEST_TRAINING_ROWS = 1024
+FEWEST_TRAINING_ROWS = 2048
 
 
 def dense_gelu(
     x: jax.Array, kernel: jax.Array, bias: jax.Array, *, implementation: Implementation = None
 ) -> jax.Array:
     """`bias_gelu(x @ kernel, bias)`. The one kernel does not round the product."""
-    form = _out_p.bind if has_kernel(x, kernel, implementation) else _apart
+    form = _out_p.bind if may_fuse(x, kernel, implementation) else _apart
     return form(x, kernel, bias, return_product=False, implementation=implementation)[0]
 
 
 def dense_gelu_and_product(
     x: jax.Array, kernel: jax.Array, bias: jax.Array, *, implementation: Implementation
 ) -> list[jax.Array]:
-    """For arguments that `has_kernel` accepts."""
+    """For arguments that `may_fuse` accepts."""
     return _both_p.bind(x, kernel, bias, return_product=True, implementation=implementation)
-
-
-def has_kernel(x: jax.Array, kernel: jax.Array, implementation: Implementation) -> bool:
-    is_half = x.dtype == kernel.dtype and x.dtype in (jnp.float16, jnp.bfloat16)
-    return implementation != "xla" and is_half and not any(size % 8 for size in kernel.shape)
 
 
 def _apart(

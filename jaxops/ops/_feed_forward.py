@@ -18,9 +18,8 @@ from jaxops.ops._dense_gelu import (
     FEWEST_TRAINING_ROWS,
     dense_gelu,
     dense_gelu_and_product,
-    has_kernel,
 )
-from jaxops.ops._fusion import fusion, private_op, sparse_jvp, stand_in
+from jaxops.ops._fusion import fusion, may_fuse, private_op, sparse_jvp, stand_in
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
@@ -35,7 +34,7 @@ def feed_forward(
 ) -> jax.Array:
     """`bias_gelu(x @ up, bias) @ down`."""
     operands = x, up, bias, down
-    if not all(has_kernel(x, kernel, implementation) for kernel in (up, down)):
+    if not all(may_fuse(x, kernel, implementation) for kernel in (up, down)):
         return _in_turn(*operands, implementation=implementation)
     return _joined_p.bind(*vary_alike(operands), implementation=implementation)[0]
 
@@ -48,13 +47,16 @@ def _in_turn(
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **options: Any) -> Any:
     (x, up, bias, down), (d_x, d_up, d_bias, d_down) = primals, tangents
+    if all(isinstance(tangent, ad.Zero) for tangent in (d_x, d_up, d_bias)):
+        hidden = dense_gelu(x, up, bias, **options)
+        return [jnp.dot(hidden, down)], [jnp.dot(hidden, d_down)]
     hidden, product = dense_gelu_and_product(x, up, bias, **options)
-    terms = [] if isinstance(d_down, ad.Zero) else [jnp.dot(hidden, d_down)]
-    if not all(isinstance(tangent, ad.Zero) for tangent in (d_x, d_up, d_bias)):
-        d_product = sparse_jvp(jnp.dot, (x, up), (d_x, d_up))[1]
-        d_bias = ad.instantiate_zeros(d_bias)
-        terms += _tangent_p.bind(d_product, d_bias, down, product, bias, **options)
-    return [jnp.dot(hidden, down)], [sum(terms[1:], terms[0])]
+    d_product = sparse_jvp(jnp.dot, (x, up), (d_x, d_up))[1]
+    d_bias = ad.instantiate_zeros(d_bias)
+    [tangent] = _tangent_p.bind(d_product, d_bias, down, product, bias, **options)
+    if not isinstance(d_down, ad.Zero):
+        tangent += jnp.dot(hidden, d_down)
+    return [jnp.dot(hidden, down)], [tangent]
 
 
 def _project(down: jax.Array, product: jax.Array, bias: jax.Array, **options: Any) -> jax.Array:

@@ -1,8 +1,8 @@
 """Several steps as one kernel where that is a gain, and apart anywhere else.
 
-A fused kernel runs on Hopper alone and has no derivatives, and tracing cannot tell whether either
-matters. So a primitive stands for both forms: every transformation turns it into the steps, and it
-becomes the kernel only if it is compiled as it is, for this machine.
+A fused kernel runs on Hopper alone and has no derivatives, and tracing cannot tell where a program
+will run or how it will be transformed. So a primitive stands for both forms: every transformation
+turns it into the steps, and it becomes the kernel only if it is compiled as it is, for this GPU.
 """
 
 import math
@@ -11,10 +11,12 @@ from functools import partial
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops.core import backend
+from jaxops.core.call import Implementation
 from jaxops.core.kernel import automatic_devices
 from jaxops.core.op import OPS, Op
 from jaxops.core.portable import Definition
@@ -61,7 +63,8 @@ def fusion(name: str, steps: Steps, kernel: Steps, *, fewest_rows: int) -> Primi
         )
 
     primitive = stand_in(f"{name}_or_apart", steps)
-    mlir.register_lowering(primitive, lower, platform="cuda")
+    # With a rule for each platform, jax before 0.12 would give one's steps to the others too.
+    mlir.register_lowering(primitive, lower)
     return primitive
 
 
@@ -77,6 +80,13 @@ def sparse_jvp(
     return jax.jvp(of_active, [{index: primals[index] for index in active}], [active])
 
 
+def may_fuse(x: jax.Array, kernel: jax.Array, implementation: Implementation) -> bool:
+    """Whether this machine has kernels for a product of these."""
+    is_half = x.dtype == kernel.dtype and x.dtype in (jnp.float16, jnp.bfloat16)
+    is_aligned = not any(size % 8 for size in kernel.shape)
+    return implementation != "xla" and is_half and is_aligned and is_on_hopper()
+
+
 def is_on_hopper() -> bool:
     if not backend.nvidia_gpu() or backend.machine_obstacle() or 90 not in backend.extension.cubins:
         return False
@@ -84,8 +94,9 @@ def is_on_hopper() -> bool:
 
 
 def _can_fuse(ctx: mlir.LoweringRuleContext, fewest_rows: int) -> bool:
+    module = ctx.module_context
     # An export may be run on another card.
-    if ctx.module_context.lowering_parameters.for_export or not is_on_hopper():
+    if tuple(module.platforms) != ("cuda",) or module.lowering_parameters.for_export:
         return False
     devices, rows = automatic_devices(ctx), math.prod(cast(Any, ctx.avals_in[0]).shape[:-1])
     can_shard = devices == 1 or jax.config.values.get("jax_use_shardy_partitioner", True)

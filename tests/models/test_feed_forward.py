@@ -2,9 +2,13 @@
 
 import re
 
+import gradient_oracles
 import h100
 import jax
 import jax.numpy as jnp
+import numpy as np
+import op_arguments
+import oracles
 import pytest
 from checks import needs_kernels
 from flax import nnx
@@ -106,7 +110,7 @@ def batch_of(rows):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-@pytest.mark.parametrize(("rows", "expected"), [(1024, FUSED_BOTH_WAYS), (1020, APART_BOTH_WAYS)])
+@pytest.mark.parametrize(("rows", "expected"), [(2048, FUSED_BOTH_WAYS), (2044, APART_BOTH_WAYS)])
 def test_training_a_layer(wrap, rows, expected):
     assert kernels_of(training_step(wrap), layer(), batch_of(rows)) == expected | NORM
 
@@ -114,7 +118,7 @@ def test_training_a_layer(wrap, rows, expected):
 def test_training_with_a_replaced_second_projection():
     module = layer()
     module.output.dense = nnx.LoRALinear(24, 32, lora_rank=2, rngs=nnx.Rngs(0))
-    assert kernels_of(training_step(), module, batch_of(1024)) == APART_BOTH_WAYS | NORM
+    assert kernels_of(training_step(), module, batch_of(2048)) == APART_BOTH_WAYS | NORM
 
 
 @pytest.mark.parametrize("part", ["intermediate", "output"])
@@ -128,7 +132,7 @@ def test_a_replaced_part_of_a_layer_is_called(part):
             return super().__call__(*arguments)
 
     original.__class__ = Watched
-    kernels_of(training_step(), module, batch_of(1024))
+    kernels_of(training_step(), module, batch_of(2048))
     assert calls == [part]
 
 
@@ -137,7 +141,7 @@ def test_each_shard_trains_on_the_kernels(axis_type):
     is_manual = axis_type == AxisType.Manual
     mesh = jax.sharding.Mesh(h100.devices(4), "data", (AxisType.Auto if is_manual else axis_type,))
     specs = (jax.P("data"), jax.P(), jax.P(), jax.P())
-    shapes = (4, 1024, 32), (32, 24), (24,), (24, 32)
+    shapes = (4, 2048, 32), (32, 24), (24,), (24, 32)
     arguments = [
         jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=jax.NamedSharding(mesh, spec))
         for shape, spec in zip(shapes, specs, strict=True)
@@ -148,7 +152,7 @@ def test_each_shard_trains_on_the_kernels(axis_type):
     step = jax.jit(lambda *xs: jax.vjp(function, *xs)[1](xs[0]))
     hlo = step.lower(*arguments).compile().as_text()
     assert kernels(hlo) == FUSED_BOTH_WAYS
-    assert [call["x"].shape for call in h100.kernel_calls(hlo)["forward"]] == [(1, 1024, 32)] * 2
+    assert [call["x"].shape for call in h100.kernel_calls(hlo)["forward"]] == [(1, 2048, 32)] * 2
     assert "all-gather" not in hlo
     assert h100.all_reduced_elements(hlo) == 2 * 32 * 24 + 24
 
@@ -175,6 +179,25 @@ def test_an_export_runs_on_any_card(shape):
     )
     x = hidden().update(shape=jax.export.symbolic_shape(shape))
     assert kernels(export(x).mlir_module()) == APART
+
+
+@pytest.mark.parametrize("platforms", [("cpu", "cuda"), ("cuda", "cpu")], ids="-".join)
+def test_an_export_for_two_platforms_runs_on_the_cpu(platforms):
+    arguments = op_arguments.dense_gelu((2048,), 16, 16)
+    x, up, bias = arguments.values()
+
+    def forward_and_backward(x):
+        return feed_forward(x, up, bias, up), jax.vjp(lambda x: feed_forward(x, up, bias, up), x)[
+            1
+        ](x)
+
+    options = {"platforms": platforms, "disabled_checks": jaxops.EXPORT_CHECKS}
+    exported = jax.export.export(jax.jit(forward_and_backward), **options)(x)
+    out, [d_x] = exported.call(jax.device_put(x, jax.devices("cpu")[0]))
+    weights = {"up": up, "bias": bias, "down": up}
+    expected = gradient_oracles.feed_forward([oracles.as_float64(x)], x=x, **weights)["x"]
+    for actual, wanted in (out, oracles.feed_forward(x, **weights)), (d_x, expected):
+        np.testing.assert_allclose(oracles.as_float64(actual), wanted, atol=2e-2)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)

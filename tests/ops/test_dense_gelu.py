@@ -13,6 +13,8 @@ from op_arguments import dense_gelu as exact_arguments
 from jaxops.ops._dense_gelu import dense_gelu
 from jaxops.ops._fusion import is_on_hopper
 
+pytestmark = pytest.mark.usefixtures("as_if_on_hopper")
+
 
 @pytest.mark.parametrize(
     ("rows", "depth", "width", "dtype", "bias_dtype"),

@@ -1,4 +1,4 @@
-"""From 1024 rows on, a Hopper trains on pairs of 128 x 128 tiles, one above the other."""
+"""From 2048 rows on, a Hopper trains on pairs of 128 x 128 tiles, one above the other."""
 
 import functools
 
@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 
 from jaxops.ops._feed_forward import feed_forward
 
+pytestmark = pytest.mark.usefixtures("as_if_on_hopper")
 NAMES = ("x", "up", "bias", "down")
 
 
@@ -59,14 +60,14 @@ def check_gradients(function, arguments, wrt=NAMES):
 @pytest.mark.parametrize(
     ("rows", "depth", "width", "dtype", "bias_dtype"),
     [
-        sanitized((1024,), 8, 8, "bfloat16", "bfloat16"),
-        sanitized((3, 343), 456, 200, "float16", "float32"),
-        sanitized((1153,), 72, 3000, "bfloat16", "float32"),
-        sanitized((2177,), 136, 2696, "float16", "float16"),
-        ((2, 512), 768, 3072, "bfloat16", "bfloat16"),
+        sanitized((2048,), 8, 8, "bfloat16", "bfloat16"),
+        sanitized((3, 685), 456, 200, "float16", "float32"),
+        sanitized((2177,), 72, 3000, "bfloat16", "float32"),
+        sanitized((2305,), 136, 2696, "float16", "float16"),
+        ((4, 512), 768, 3072, "bfloat16", "bfloat16"),
         ((70001,), 40, 24, "bfloat16", "float32"),
         ((130,), 16, 24, "bfloat16", "float32"),
-        ((1030,), 12, 20, "bfloat16", "float32"),
+        ((2050,), 12, 20, "bfloat16", "float32"),
     ],
     ids=str,
 )
@@ -77,7 +78,7 @@ def test_results_and_gradients(implementation, rows, depth, width, dtype, bias_d
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_gradient_of_one_input(name):
-    check_gradients(feed_forward, make_arguments((1024,)), wrt=[name])
+    check_gradients(feed_forward, make_arguments((2048,)), wrt=[name])
 
 
 def _scanned(*operands):
@@ -90,7 +91,7 @@ def _scanned(*operands):
     ids=["remat", "vmap", "scan"],
 )
 def test_gradients_through_a_transformation(function):
-    check_gradients(function, make_arguments((2, 1024)))
+    check_gradients(function, make_arguments((2, 2048)))
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit, AxisType.Manual], ids=str)
@@ -109,19 +110,19 @@ def test_gradients_of_a_split_batch(axis_type):
 
 
 def test_gradients_for_each_example():
-    arguments = make_arguments((3, 1024))
+    arguments = make_arguments((3, 2048))
     x, *weights = arguments.values()
     total = jax.grad(lambda *operands: feed_forward(*operands).sum(dtype="float32"), 2)
     gradients = jax.vmap(total, (0, None, None, None))(x, *weights)
     for example, gradient in zip(x, gradients, strict=True):
         expected = gradient_oracles.feed_forward(
-            [np.ones((1024, 24))], **arguments | {"x": example}
+            [np.ones((2048, 24))], **arguments | {"x": example}
         )
         assert_rounded_twice(gradient, expected["bias"], x.dtype)
 
 
 def test_forward_mode_and_second_derivatives():
-    arguments, rng = make_arguments((1024,)), np.random.default_rng(3)
+    arguments, rng = make_arguments((2048,)), np.random.default_rng(3)
     direction = {
         name: (exact_values(rng, x.shape) / 8).astype(x.dtype) for name, x in arguments.items()
     }
