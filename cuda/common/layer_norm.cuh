@@ -12,6 +12,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "common/layer_norm.h"
 #include "common/partial_sums.h"
@@ -29,20 +30,20 @@ __device__ __forceinline__ Floats<N> row_means(const Team& team, const LayerNorm
   return team_sum<kRound>(sums) * norm.share;
 }
 
-// The row less its mean. Taking the first element off first makes a constant row exactly zero, and
-// keeps a large mean out of the sum. If that element is an outlier, rounding leaves the result a
-// small mean of its own, which callers take off.
+template <int kRound, class Team, class Values>
+__device__ __forceinline__ float row_mean(const Team& team, const LayerNorm& norm, Values values) {
+  return row_means<kRound, 1>(team, norm,
+                              [&](Column at) { return Floats<1>{total(values(at))}; })[0];
+}
+
+// The row less its mean, and how far that lies from the first element. Taking that element off
+// first makes a constant row exactly zero, and keeps a large mean out of the sum. If it is an
+// outlier, though, rounding leaves the result a mean of its own: the residue.
 template <class Team, class Values>
 __device__ __forceinline__ auto centre(const Team& team, const LayerNorm& norm, const Values& z,
                                        float first) {
-  const auto from_first = [&](Column at) { return Floats<1>{total(z(at) - first)}; };
-  const float mean = first + row_means<0, 1>(team, norm, from_first)[0];
-  return team.hold([=](Column at) { return z(at) - mean; });
-}
-
-// From the centred row's mean and mean square.
-__device__ __forceinline__ float inverse_deviation(float residue, float square, float eps) {
-  return rsqrtf(square - residue * residue + eps);
+  const float mean = row_mean<0>(team, norm, [&](Column at) { return z(at) - first; });
+  return std::pair(team.hold([=](Column at) { return z(at) - first - mean; }), mean);
 }
 
 // With a WeightType, gamma and beta have that type, the result has the source's, and there is one
@@ -75,13 +76,13 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
   const auto z = team.hold([&](Column at) { return terms(at).floats(); });
   team.each([&](Column at) { row.keep(at.index, z(at)); });
 
-  const auto centred = centre(team, norm, z, first.floats()[0]);
-  const auto means = row_means<1, 2>(team, norm, [&](Column at) {
-    return Floats<2>{total(centred(at)), total(centred(at) * centred(at))};
-  });
-  const float scale = inverse_deviation(means[0], means[1], norm.eps);
+  const auto [centred, distance] = centre(team, norm, z, first.floats()[0]);
+  const auto squares = [&](Column at) { return centred(at) * centred(at); };
+  const float scale = rsqrtf(row_mean<1>(team, norm, squares) + norm.eps);
+  const bool is_outlier = fabsf(distance) * scale > 8;
+  const float residue = is_outlier ? row_mean<0>(team, norm, centred) : 0;
   team.each([&](Column at) {
-    const auto normal = centred(at) * scale - means[0] * scale;
+    const auto normal = centred(at) * scale - residue * scale;
     store(out, at.index, normal * gamma(at).floats() + beta(at).floats());
   });
 }
@@ -121,16 +122,16 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
     const auto z = team.hold([&](Column at) { return terms(at).floats(); });
     const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
 
-    const auto centred = centre(team, norm, z, first.floats()[0]);
+    const auto centred = centre(team, norm, z, first.floats()[0]).first;
     const auto means = row_means<1, 4>(team, norm, [&](Column at) {
       const auto d_normal = d_out(at) * gamma(at);
       return Floats<4>{total(centred(at)), total(centred(at) * centred(at)), total(d_normal),
                        total(d_normal * centred(at))};
     });
-    const float scale = inverse_deviation(means[0], means[1], norm.eps);
-    const float slope = (means[3] - means[0] * means[2]) * scale;  // the mean of d_normal * normal
+    const float residue = means[0], scale = rsqrtf(means[1] + norm.eps);
+    const float slope = (means[3] - residue * means[2]) * scale;  // the mean of d_normal * normal
     team.each([&](Column at) {
-      const auto normal = centred(at) * scale - means[0] * scale;
+      const auto normal = centred(at) * scale - residue * scale;
       const auto dz = (d_out(at) * gamma(at) + normal * -slope - means[2]) * scale;
       d_gamma.add(at, d_out(at) * normal);
       d_beta.add(at, d_out(at));
@@ -170,7 +171,7 @@ template <class Source>
 void launch_forward(const Source& source, const LayerNorm& norm, Array out, cudaStream_t stream) {
   const auto run = [&]<class Team>(Team team, int threads) {
     // Blocks must not finish faster than they can be launched.
-    const bool is_brief = norm.rows.size() <= 8192 || norm.width <= 512;
+    const bool is_brief = norm.rows.size() <= 8192 || norm.width <= 256;
     const int teams = threads > kWarpSize ? 1 : is_brief ? 4 : 2;
     const Grid grid{ceil_div(norm.rows.size(), teams), dim3(threads, teams)};
     launch(choose_forward<Team, Source>(norm, out), grid, stream, team, source, norm, out);
@@ -185,7 +186,7 @@ void launch_forward(const Source& source, const LayerNorm& norm, Array out, cuda
   const int width = norm.width;
   const int64_t rows = norm.rows.size();
   const bool are_few = rows < 2048 && rows * width < 2048 * 768;
-  const bool are_many = Source::kIsContiguous && rows * width >= 6'000'000;
+  const bool are_many = Source::kIsContiguous && rows * width >= 12'000'000;
   const bool is_thin = width <= 8 * HeldRow<1>::kMaxThreads && (are_few || are_many);
   const bool is_halved = Source::kIsContiguous && width >= 1024 && width <= 2048;
   const int threads = threads_for(width, is_thin ? 8 : is_halved ? 16 : 32);

@@ -14,13 +14,12 @@ def along_last_axis(vector: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float) -> jax.Array:
-    # Taking the first element off makes a constant row exactly zero, and keeps a large mean out of
-    # the sum. If that element is an outlier, rounding leaves a residue in the centred row.
-    first = z[..., :1]
-    centred = z - jax.lax.stop_gradient(first + (z - first).mean(-1, keepdims=True))
-    residue = centred.mean(-1, keepdims=True)
-    variance = jnp.square(centred).mean(-1, keepdims=True) - jnp.square(residue)
-    normal = (centred - residue) * jax.lax.rsqrt(variance + eps)
+    # The shift makes a constant row exactly zero, and keeps a large mean out of the sums.
+    shifted = z - jax.lax.stop_gradient(z[..., :1])
+    centred = shifted - shifted.mean(-1, keepdims=True)
+    scale = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + eps)
+    # If the first element is an outlier, rounding has left the row a mean of its own.
+    normal = (centred - jax.lax.stop_gradient(centred.mean(-1, keepdims=True))) * scale
     return normal * along_last_axis(gamma, z) + along_last_axis(beta, z)
 
 

@@ -2,7 +2,7 @@
 
 A row sits in one warp's registers below width 1024, and in several warps' up to 8192. Wider rows,
 and widths that are no multiple of 8, are streamed. The launch changes at about 2000 and 8000
-rows, and at 6 million elements.
+rows, and at 12 million elements.
 """
 
 import numpy as np
@@ -39,7 +39,7 @@ def test_each_dtype_with_weights_in_that_dtype(implementation, width, dtype):
         ((2101, 1024), "bfloat16"),
         ((2101, 2056), "float32"),
         ((8200, 520), "float16"),
-        ((8200, 768), "bfloat16"),
+        ((16384, 768), "bfloat16"),
         ((70001, 8), "bfloat16"),
         ((70001, 30), "float32"),
     ],
