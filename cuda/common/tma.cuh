@@ -41,6 +41,13 @@ __device__ __forceinline__ void prefetch(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+// Starts to bring a box into L2.
+__device__ __forceinline__ void prefetch(const CUtensorMap& from, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1,%2}];" ::"l"(&from),
+               "r"(column), "r"(row)
+               : "memory");
+}
+
 // Lets TMA and wgmma see what this thread can see in shared memory, new barriers included.
 __device__ __forceinline__ void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -1,4 +1,4 @@
-// What the epilogues share: the bias, and a warp's strips on their way to and from memory.
+// What the epilogues share: the bias, and a warp's strip on its way to and from memory.
 //
 // Each warp moves its own rows, and so waits for no other. Its arithmetic still slows the other
 // warpgroup's products, by about a cycle an instruction.
@@ -57,29 +57,29 @@ class Epilogue {
     return generate<8>([&](int i) { return bias_[2 * square + i / 4].floats()[i % 2]; });
   }
 
-  __device__ uint16_t* panel(int strip, int across) const {
-    return shared_.strips[warp_][strip][across][0];
-  }
+  __device__ uint16_t* panel(int across) const { return shared_.strips[warp_][across][0]; }
 
-  __device__ __forceinline__ void write(int strip, int square, const Floats<8>& values) {
-    store_fragment(panel(strip, square / 4), square % 4, round_all<8, T>(values).bits, lane_);
-  }
-
-  // Calls `copy(panel, column, row)` for a strip that stands for the warp's rows of panel `down`.
+  // Calls `copy(panel, column, row)`, as if the strip were the warp's rows of panel `down`.
   template <class Copy>
-  __device__ __forceinline__ void for_each_panel(int strip, int down, Copy copy) const {
+  __device__ __forceinline__ void for_each_panel(int down, Copy copy) const {
 #pragma unroll
     for (int across = 0; across < Tiles::kAcross; ++across) {
-      copy(panel(strip, across), corner_.x + across * kPanel,
+      copy(panel(across), corner_.x + across * kPanel,
            corner_.y + down * kPanel + warp_ % 4 * kWarpRows);
     }
   }
 
-  __device__ __forceinline__ void send(int strip, int down, const CUtensorMap& to) {
+  // Starts to store those rows, whose squares are `square(0)`, `square(1)`...
+  template <class Square>
+  __device__ __forceinline__ void send(const CUtensorMap& to, int down, Square square) {
+    tma::await_stores();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kSquares; ++i) store_fragment(panel(i / 4), i % 4, square(i).bits, lane_);
     tma::publish_shared();
     __syncwarp();
     if (lane_ > 0) return;
-    for_each_panel(strip, down,
+    for_each_panel(down,
                    [&](void* from, int column, int row) { tma::store(to, column, row, from); });
     tma::commit_stores();
   }

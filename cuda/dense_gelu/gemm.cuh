@@ -29,22 +29,20 @@ constexpr int kSharedPanels = 28;
 using Row = uint16_t[kPanel];
 using Panel = Row[kPanel];
 
-// A tile has kDown by kAcross panels. Each warp has kStrips buffers, for 16 rows of it each.
-template <int kDown_, int kAcross_, int kStrips_ = 1>
+// A tile has kDown by kAcross panels. Each warp has a buffer for a strip of 16 of its rows.
+template <int kDown_, int kAcross_>
 struct Tiling {
-  static constexpr int kDown = kDown_, kAcross = kAcross_, kStrips = kStrips_;
+  static constexpr int kDown = kDown_, kAcross = kAcross_;
   static constexpr int kRows = kDown * kPanel, kColumns = kAcross * kPanel;
-  static constexpr int kStages =
-      (kSharedPanels - kConsumers * kStrips * kAcross) / (kDown + kAcross);
+  static constexpr int kStages = (kSharedPanels - kConsumers * kAcross) / (kDown + kAcross);
 
   using Sums = float[kDown][kColumns / 2];
-  using Strip = Row[kAcross][kWarpRows];
 
   struct Shared {
     struct {
       Panel x[kDown], kernel[kAcross];
     } stages[kStages];
-    Strip strips[kConsumerWarps][kStrips];
+    Row strips[kConsumerWarps][kAcross][kWarpRows];
     Barrier filled[kStages], released[kStages], strips_filled[kConsumerWarps];
   };
 

@@ -4,13 +4,15 @@
 namespace jaxops::dense_gelu {
 namespace {
 
-// The strips fill with the forward pass's product while the tensor cores work, and each square is
-// then replaced by its gradient.
+// The forward pass's product comes in through the same strip as the gradient goes out, since a
+// second would cost the ring a stage. Each half of the tile arrives while other work goes on.
 template <class T, class BiasType, class Tiles>
 class Pullback : public Epilogue<T, BiasType, Tiles> {
   using Base = Epilogue<T, BiasType, Tiles>;
-  using Base::args_, Base::corner_, Base::lane_, Base::warp_;
-  static_assert(Tiles::kStrips == Tiles::kDown, "all of a tile's product must fit at once");
+  using Base::args_, Base::corner_, Base::kSquares, Base::lane_, Base::warp_;
+  using Strip = Vector<Raw<T, 8>, kSquares>;
+  using ColumnSums = Floats<4>[kSquares];
+  static_assert(Tiles::kDown == 2, "a tile has an upper and a lower half");
 
  public:
   using Base::Base;
@@ -18,63 +20,84 @@ class Pullback : public Epilogue<T, BiasType, Tiles> {
 
   __device__ __forceinline__ void begin(int2 corner) {
     Base::begin(corner);
+    tma::await_stores();
+    request(0);
     if (lane_ == 0) {
-      tma::await_stores();
-      filled().arrive_expecting(sizeof this->shared_.strips[0]);
-#pragma unroll
-      for (int down = 0; down < Tiles::kDown; ++down) {
-        this->for_each_panel(down, down, [&](void* to, int column, int row) {
-          tma::load(to, args_.product, column, row, filled());
-        });
-      }
+      this->for_each_panel(
+          1, [&](void*, int column, int row) { tma::prefetch(args_.product, column, row); });
     }
     __syncwarp();
   }
 
   __device__ __forceinline__ void finish(const typename Tiles::Sums& sums) {
-    filled().wait(parity_);
-    parity_ ^= 1;
-    const int64_t partial_row = corner_.y / Tiles::kRows * 4 + warp_ % 4;
-    const int first_column = corner_.x + lane_ / 4 * 8 + lane_ % 4 * 2;
-    float* partial_sums = opaque(args_.partial_sums + partial_row * args_.width + first_column);
-#pragma unroll
-    for (int square = 0; square < Base::kSquares; ++square) {
-      Floats<4> of_columns{};
-#pragma unroll
-      for (int down = 0; down < Tiles::kDown; ++down) {
-        const Floats<8> z = read(down, square) + this->bias(square);
-        const Floats<8> dz = Base::square_of(sums[down], square) *
-                             generate<8>([&](int i) { return gelu_slope<Accuracy::kHalf>(z[i]); });
-        this->write(down, square, dz);
-        of_columns = of_columns + Floats<4>{dz[0], dz[1], dz[4], dz[5]} +
-                     Floats<4>{dz[2], dz[3], dz[6], dz[7]};
-      }
-      // Even quads go on with the left 8 columns, and odd quads with the right.
-      const auto half_of = [&](bool is_right) {
-        return generate<2>([&](int i) { return is_right ? of_columns[2 + i] : of_columns[i]; });
-      };
-      const bool is_odd = lane_ & 4;
-      const Floats<2> pair = sum_across<8>(half_of(is_odd) + exchange(half_of(!is_odd), 4));
-      if (lane_ < 8 && first_column + 16 * square < args_.width)
-        store(partial_sums + 16 * square, pair);
-    }
-#pragma unroll
-    for (int down = 0; down < Tiles::kDown; ++down) this->send(down, down, args_.out);
+    ColumnSums of_columns = {};
+    Strip upper = receive(0);
+    request(1);
+    multiply_by_slope(upper, sums[0], of_columns);
+    Strip lower = receive(1);
+    this->send(args_.out, 0, [&](int square) { return upper[square]; });
+    multiply_by_slope(lower, sums[1], of_columns);
+    write_sums(of_columns);
+    this->send(args_.out, 1, [&](int square) { return lower[square]; });
   }
 
  private:
   __device__ Barrier& filled() const { return this->shared_.strips_filled[warp_]; }
 
-  __device__ __forceinline__ Floats<8> read(int strip, int square) const {
-    const uint16_t* row = this->panel(strip, square / 4) +
-                          swizzled_order(lane_ % 16, square % 4 * 16 + lane_ / 16 * 8);
-    return Raw<T, 8>{load_fragment(shared_address(row))}.floats();
+  __device__ __forceinline__ void request(int half) {
+    tma::publish_shared();
+    __syncwarp();
+    if (lane_ > 0) return;
+    filled().arrive_expecting(sizeof this->shared_.strips[0]);
+    this->for_each_panel(half, [&](void* to, int column, int row) {
+      tma::load(to, args_.product, column, row, filled());
+    });
   }
 
-  int parity_ = 0;
+  __device__ __forceinline__ Strip receive(int half) const {
+    filled().wait(half);
+    Strip strip;
+#pragma unroll
+    for (int i = 0; i < kSquares; ++i) {
+      const int at = swizzled_order(lane_ % 16, i % 4 * 16 + lane_ / 16 * 8);
+      strip[i] = {load_fragment(shared_address(this->panel(i / 4) + at))};
+    }
+    return strip;
+  }
+
+  // Replaces the product by its gradient.
+  __device__ __forceinline__ void multiply_by_slope(Strip& strip, const float* sums,
+                                                    ColumnSums& of_columns) const {
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      const Floats<8> z = strip[square].floats() + this->bias(square);
+      const Floats<8> dz = Base::square_of(sums, square) *
+                           generate<8>([&](int i) { return gelu_slope<Accuracy::kHalf>(z[i]); });
+      strip[square] = round_all<8, T>(dz);
+      of_columns[square] = of_columns[square] + Floats<4>{dz[0], dz[1], dz[4], dz[5]} +
+                           Floats<4>{dz[2], dz[3], dz[6], dz[7]};
+    }
+  }
+
+  // Even quads add up each square's left 8 columns, and odd quads its right 8.
+  __device__ __forceinline__ void write_sums(const ColumnSums& of_columns) const {
+    const int64_t row = corner_.y / Tiles::kRows * 4 + warp_ % 4;
+    const int first_column = corner_.x + 2 * lane_;
+    float* to = opaque(args_.partial_sums + row * args_.width + first_column);
+    const bool is_odd = lane_ & 4;
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      const auto half_of = [&](bool is_right) {
+        return generate<2>(
+            [&](int i) { return is_right ? of_columns[square][2 + i] : of_columns[square][i]; });
+      };
+      const Floats<2> pair = sum_across<8>(half_of(is_odd) + exchange(half_of(!is_odd), 4));
+      if (lane_ < 8 && first_column + 16 * square < args_.width) store(to + 16 * square, pair);
+    }
+  }
 };
 
-using Tiles = Tiling<2, 2, 2>;
+using Tiles = Tiling<2, 2>;
 static_assert(partial_rows(1) == kCluster * 4 &&
                   partial_rows(kCluster * Tiles::kRows + 1) == 2 * kCluster * 4,
               "each warp of a job leaves one row of sums");
