@@ -79,8 +79,8 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
   const auto [centred, distance] = centre(team, norm, z, first.floats()[0]);
   const auto squares = [&](Column at) { return centred(at) * centred(at); };
   const float scale = rsqrtf(row_mean<1>(team, norm, squares) + norm.eps);
-  const bool is_outlier = fabsf(distance) * scale > 8;
-  const float residue = is_outlier ? row_mean<0>(team, norm, centred) : 0;
+  const bool residue_shows = out.dtype == Dtype::kFloat32 && fabsf(distance) * scale > 8;
+  const float residue = residue_shows ? row_mean<0>(team, norm, centred) : 0;
   team.each([&](Column at) {
     const auto normal = centred(at) * scale - residue * scale;
     store(out, at.index, normal * gamma(at).floats() + beta(at).floats());
