@@ -72,14 +72,15 @@ def test_a_cotangent_that_overflows_float16_where_a_query_has_no_keys(flash):
 
 def test_more_batch_entries_than_a_grid_has_rows(flash):
     values = (np.arange(65536) % 251).astype(jnp.bfloat16)
+    # Made outside `jit`: before jax 0.12, a CPU's product of constants can read unwritten memory.
+    arrays = flat(np.broadcast_to(values[:, None, None, None], (len(values), 8, 1, 32)))
 
     @jax.jit
-    def extremes(values):
-        v = jnp.broadcast_to(values[:, None, None, None], (len(values), 8, 1, 32))
-        out = flash(**flat(v))
+    def extremes(arrays):
+        out = flash(**arrays)
         return out.min((1, 2, 3)), out.max((1, 2, 3))
 
-    np.testing.assert_array_equal(np.array(extremes(values), float), [values.astype(float)] * 2)
+    np.testing.assert_array_equal(np.array(extremes(arrays), float), [values.astype(float)] * 2)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
