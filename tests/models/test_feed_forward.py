@@ -186,10 +186,11 @@ def test_an_export_for_two_platforms_runs_on_the_cpu(platforms):
     arguments = op_arguments.dense_gelu((2048,), 16, 16)
     x, up, bias = arguments.values()
 
+    def network(x):
+        return feed_forward(x, up, bias, up)
+
     def forward_and_backward(x):
-        return feed_forward(x, up, bias, up), jax.vjp(lambda x: feed_forward(x, up, bias, up), x)[
-            1
-        ](x)
+        return network(x), jax.vjp(network, x)[1](x)
 
     options = {"platforms": platforms, "disabled_checks": jaxops.EXPORT_CHECKS}
     exported = jax.export.export(jax.jit(forward_and_backward), **options)(x)
