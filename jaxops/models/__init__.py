@@ -1,10 +1,17 @@
 """DeBERTa in Flax NNX, built on the ops."""
 
+from importlib.metadata import version as _version
+
 try:
-    import flax as _flax  # noqa: F401
+    from flax import nnx as _nnx  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "jaxops.models needs Flax. Install it with: pip install 'jaxops[models]'", name=error.name
+    ) from error
+except (ImportError, AttributeError) as error:
+    raise ImportError(
+        f"jaxops.models needs Flax, and Flax {_version('flax')} cannot be imported with jax "
+        f"{_version('jax')}: {error}. Upgrade Flax or, if it is the newest, install an earlier jax."
     ) from error
 
 from jaxops.models._config import DebertaConfig
