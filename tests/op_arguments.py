@@ -4,6 +4,16 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOATS = ("float32", "float16", "bfloat16")
+# The fused attention is left out, since it has checks of its own.
+FLOAT_OPS = [
+    "attention_update",
+    "bert_emb_layer_norm",
+    "bias_gelu",
+    "disentangled_attention",
+    "embed_layer_norm",
+    "skip_layer_norm",
+]
+OPS = [*FLOAT_OPS, "skip_layer_norm_interleaved"]
 
 
 def _random(rng, shape, dtype):

@@ -1,24 +1,13 @@
 """The rules that all ops share."""
 
-import flax.linen as nn
 import jax
 import numpy as np
 import op_arguments
 import pytest
-from checks import assert_matches_oracle, check_forward, check_gradients, split_arrays
-from flax import nnx
+from checks import check_forward, check_gradients, split_arrays
+from op_arguments import FLOAT_OPS, OPS
 
 import jaxops
-
-FLOAT_OPS = [
-    "attention_update",
-    "bert_emb_layer_norm",
-    "bias_gelu",
-    "disentangled_attention",
-    "embed_layer_norm",
-    "skip_layer_norm",
-]
-OPS = [*FLOAT_OPS, "skip_layer_norm_interleaved"]
 
 
 def _op_and_arguments(name):
@@ -60,41 +49,3 @@ def test_the_portable_path_computes_in_float64(name):
         results = check(op, _converted(arguments, np.float32, np.float64), "xla")
     expected = np.float32 if op is jaxops.bert_emb_layer_norm else np.float64
     assert jax.tree.leaves(results)[0].dtype == expected
-
-
-def _parameters_and_call(name, implementation):
-    """An op's float32 arrays, and the op as a function of them alone."""
-    op, arguments = _op_and_arguments(name)
-    arrays, _ = split_arrays(arguments)
-    parameters = {key: x for key, x in arrays.items() if jax.tree.leaves(x)[0].dtype == np.float32}
-    return parameters, lambda given: op(**arguments | given, implementation=implementation)
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_inside_an_nnx_module(implementation, name):
-    parameters, call = _parameters_and_call(name, implementation)
-
-    class Module(nnx.Module):
-        def __init__(self):
-            self.weights = nnx.data(
-                jax.tree.map(lambda x: nnx.Param(jax.device_put(x)), parameters)
-            )
-
-        def __call__(self):
-            return call(self.weights)
-
-    results = nnx.jit(lambda module: module())(Module())
-    assert_matches_oracle(*_op_and_arguments(name), results)
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_inside_a_linen_module(implementation, name):
-    parameters, call = _parameters_and_call(name, implementation)
-
-    class Module(nn.Module):
-        @nn.compact
-        def __call__(self):
-            return call(self.param("weights", lambda _: parameters))
-
-    results = jax.jit(Module().apply)({"params": {"weights": parameters}})
-    assert_matches_oracle(*_op_and_arguments(name), results)
