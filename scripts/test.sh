@@ -6,14 +6,14 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv-test}
 read -ra arguments <<<"test ${ORACLES-torch==2.13.0 transformers} ${JAX:-}"
-scripts/install.sh "$venv" "${arguments[@]}"
-
 if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
   # With no GPU, jax's CUDA plugin still compiles for H100s, but must not be the back end.
-  version=$("$venv/bin/python" -c "import jaxlib; print(jaxlib.__version__)")
-  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check "jax-cuda13-plugin==$version"
+  # It can be released after its jax, so pip picks the two together.
+  arguments+=("jax[cuda13-local]")
   export JAX_PLATFORMS=cpu
 fi
+scripts/install.sh "$venv" "${arguments[@]}"
+
 pytest=$(realpath "$venv")/bin/pytest
 # In the root, jaxops/ would shadow the installed wheel, which is the one with the kernels.
 cd tests
