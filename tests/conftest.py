@@ -21,6 +21,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--cases", type=int, default=32, help="valid calls to draw for each implementation"
     )
+    parser.addoption(
+        "--shard", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth test"
+    )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    shard, shards = config.getoption("shard")
+    # pytest fails if it has nothing to run, so a shard too many repeats a test.
+    items[:] = items[shard::shards] or items[:1]
 
 
 def pytest_terminal_summary(terminalreporter):
