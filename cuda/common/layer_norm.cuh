@@ -27,7 +27,7 @@ __device__ __forceinline__ Floats<N> row_means(const Team& team, const LayerNorm
                                                Terms terms) {
   Floats<N> sums{};
   team.each([&](Column at) { sums = sums + terms(at); });
-  return team_sum<kRound>(sums) * norm.share;
+  return team.template sum<kRound>(sums) * norm.share;
 }
 
 template <int kRound, class Team, class Values>
@@ -46,19 +46,10 @@ __device__ __forceinline__ auto centre(const Team& team, const LayerNorm& norm, 
   return std::pair(team.hold([=](Column at) { return z(at) - first - mean; }), mean);
 }
 
-// With a WeightType, gamma and beta have that type, the result has the source's, and there is one
-// group. Knowing that takes out the branches that would make loads wait for one another.
-template <class Team, class Source, class WeightType = void>
-__global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source source,
-                                                             LayerNorm norm, Array out) {
+template <class Team, class Source>
+__device__ __forceinline__ void normalise(const Team& team, const Source& source,
+                                          const LayerNorm& norm, int64_t index, Array out) {
   constexpr int N = Team::kVector;
-  if constexpr (!std::is_void_v<WeightType>) {
-    norm.rows.groups = 1;
-    norm.gamma.first.dtype = norm.beta.first.dtype = kDtypeOf<WeightType>;
-    out.dtype = kDtypeOf<typename Source::Element>;
-  }
-  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  if (index >= norm.rows.size()) return;
   const int64_t group = norm.rows.group_of(index);
   out = out + index * norm.width;
 
@@ -85,6 +76,20 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
     const auto normal = centred(at) * scale - residue * scale;
     store(out, at.index, normal * gamma(at).floats() + beta(at).floats());
   });
+}
+
+// With a WeightType, gamma and beta have that type, the result has the source's, and there is one
+// group. Knowing that takes out the branches that would make loads wait for one another.
+template <class Team, class Source, class WeightType = void>
+__global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source source,
+                                                             LayerNorm norm, Array out) {
+  if constexpr (!std::is_void_v<WeightType>) {
+    norm.rows.groups = 1;
+    norm.gamma.first.dtype = norm.beta.first.dtype = kDtypeOf<WeightType>;
+    out.dtype = kDtypeOf<typename Source::Element>;
+  }
+  const int64_t index = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (index < norm.rows.size()) normalise(team, source, norm, index, out);
 }
 
 // Each of a group's `blocks` takes every so many rows, and keeps its own sums over them. The

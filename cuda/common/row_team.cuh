@@ -6,6 +6,7 @@
 //   each(body)   calls `body(column)` for this thread's columns
 //   hold(load)   gives a function of a column that equals `load`, for values that are used again
 //   early(load)  the same for values used once, which are loaded now only if registers allow
+//   sum(values)  as `team_sum`
 //   Sums         this thread's columns of a float32 row that it adds to, over many rows
 #pragma once
 
@@ -18,7 +19,23 @@ struct Column {
   int64_t index;  // of its first element in the row
 };
 
-template <int kChunks>
+// The sums of N values over a team. A team of several warps must be its block's only one, and must
+// alternate between rounds 0 and 1: each round's barrier then protects the other's buffer.
+template <int kRound, int N>
+__device__ __forceinline__ Floats<N> team_sum(Floats<N> values) {
+  __shared__ Floats<N> of_warp[16];
+  values = generate<N>([&](int i) { return warp_sum(values[i]); });
+  if (blockDim.x == kWarpSize) return values;
+  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = values;
+  __syncthreads();
+  values = of_warp[0];
+#pragma unroll 1
+  for (int warp = 1; warp < blockDim.x / kWarpSize; ++warp) values = values + of_warp[warp];
+  return values;
+}
+
+// With kIsLoneWarp, the team is one warp that needs all its chunks, and has registers to spare.
+template <int kChunks, bool kIsLoneWarp = false>
 struct HeldRow {
   static constexpr int kVector = 8;
   static constexpr int kMaxThreads = kChunks == 1 ? 512 : 256;
@@ -28,7 +45,7 @@ struct HeldRow {
   __device__ __forceinline__ void each(Body body) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (start(chunk) < width) body(Column{chunk, start(chunk)});
+      if (is_full(chunk) || start(chunk) < width) body(Column{chunk, start(chunk)});
     }
   }
 
@@ -38,18 +55,24 @@ struct HeldRow {
     // A thread past the row's end repeats the last vector: a branch would make the loads serial.
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      held.values[chunk] = load(Column{chunk, min(start(chunk), width - kVector)});
+      const int index = is_full(chunk) ? start(chunk) : min(start(chunk), width - kVector);
+      held.values[chunk] = load(Column{chunk, index});
     }
     return held;
   }
 
   template <class Load>
   __device__ __forceinline__ auto early(Load load) const {
-    if constexpr (kChunks == 1) {
+    if constexpr (kChunks == 1 || kIsLoneWarp) {
       return hold(load);
     } else {
       return load;
     }
+  }
+
+  template <int kRound, int N>
+  __device__ __forceinline__ Floats<N> sum(const Floats<N>& values) const {
+    return kIsLoneWarp ? sum_across<1>(values) : team_sum<kRound>(values);
   }
 
   struct Sums {
@@ -73,7 +96,10 @@ struct HeldRow {
     __device__ __forceinline__ const Value& operator()(Column at) const { return values[at.chunk]; }
   };
 
-  __device__ int start(int chunk) const { return (chunk * blockDim.x + threadIdx.x) * kVector; }
+  __device__ static bool is_full(int chunk) { return kIsLoneWarp && chunk < kChunks - 1; }
+  __device__ static int start(int chunk) {
+    return (chunk * (kIsLoneWarp ? kWarpSize : blockDim.x) + threadIdx.x) * kVector;
+  }
 };
 
 struct StreamedRow {
@@ -96,6 +122,11 @@ struct StreamedRow {
     return load;
   }
 
+  template <int kRound, int N>
+  __device__ __forceinline__ Floats<N> sum(const Floats<N>& values) const {
+    return team_sum<kRound>(values);
+  }
+
   struct Sums {
     float* row;
 
@@ -106,20 +137,5 @@ struct StreamedRow {
     __device__ void finish() {}
   };
 };
-
-// The sums of N values over a team. A team of several warps must be its block's only one, and must
-// alternate between rounds 0 and 1: each round's barrier then protects the other's buffer.
-template <int kRound, int N>
-__device__ __forceinline__ Floats<N> team_sum(Floats<N> values) {
-  __shared__ Floats<N> of_warp[16];
-  values = generate<N>([&](int i) { return warp_sum(values[i]); });
-  if (blockDim.x == kWarpSize) return values;
-  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = values;
-  __syncthreads();
-  values = of_warp[0];
-#pragma unroll 1
-  for (int warp = 1; warp < blockDim.x / kWarpSize; ++warp) values = values + of_warp[warp];
-  return values;
-}
 
 }  // namespace jaxops

@@ -2,7 +2,8 @@
 
 A row sits in one warp's registers below width 1024, and in several warps' up to 8192. Wider rows,
 and widths that are no multiple of 8, are streamed. The launch changes at about 2000 and 8000
-rows, and at 12 million elements.
+rows, and at 12 million elements. Under 2048 rows, 16-bit widths from 264 to 1024 have a kernel of
+their own for each 256 columns, unless the sum is returned.
 """
 
 import numpy as np
@@ -27,6 +28,24 @@ def test_each_dtype_with_weights_in_that_dtype(implementation, width, dtype):
     arguments = make_arguments((2, 3, width), dtype, weight_dtype=dtype, return_sum=True)
     out, total = check_forward(skip_layer_norm, arguments, implementation)
     assert out.dtype == total.dtype == dtype
+
+
+@pytest.mark.parametrize("absent", [{}, {"bias": None}], ids=["bias", "no bias"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "weight_dtype"),
+    [
+        sanitized((1, 264), "float16", "float32"),
+        ((4, 512), "bfloat16", "bfloat16"),
+        sanitized((3, 520), "bfloat16", "bfloat16"),
+        ((6, 768), "float16", "float32"),
+        sanitized((5, 776), "float16", "float16"),
+        ((2047, 1024), "bfloat16", "float32"),
+    ],
+    ids=str,
+)
+def test_few_rows(implementation, shape, dtype, weight_dtype, absent):
+    arguments = make_arguments(shape, dtype, weight_dtype=weight_dtype, **absent)
+    check_forward(skip_layer_norm, arguments, implementation)
 
 
 @pytest.mark.parametrize(
@@ -88,10 +107,11 @@ def test_gradients_of_16_bit_weights_add_up_in_float32(implementation, width, dt
     check_gradients(skip_layer_norm, arguments, implementation)
 
 
-@pytest.mark.parametrize("width", [30, 64])
-def test_weights_of_mixed_dtypes(implementation, width):
+@pytest.mark.parametrize("name", ["beta", "bias"])
+@pytest.mark.parametrize("width", [30, 64, 384])
+def test_weights_of_mixed_dtypes(implementation, width, name):
     arguments = make_arguments((5, width), "bfloat16")
-    arguments["beta"] = arguments["beta"].astype(arguments["x"].dtype)
+    arguments[name] = arguments[name].astype(arguments["x"].dtype)
     check_gradients(skip_layer_norm, arguments, implementation)
 
 
@@ -155,9 +175,10 @@ def test_variance_does_not_cancel(implementation, width):
     assert_close(_plain_norm(x, 0, implementation), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("width", [768, 1000, 1001, 3000])
-def test_constant_rows_give_exactly_beta(implementation, width):
-    x = np.repeat(np.float32([[0], [1234.567]]), width, axis=1)
+def test_constant_rows_give_exactly_beta(implementation, width, dtype):
+    x = np.repeat(np.array([[0], [1234.567]], dtype), width, axis=1)
     np.testing.assert_array_equal(_plain_norm(x, 0.5, implementation), 0.5)
 
 
