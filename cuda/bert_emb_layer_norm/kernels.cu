@@ -1,29 +1,41 @@
 #include "bert_emb_layer_norm/kernels.h"
-#include "common/launch.cuh"
+#include "common/vector.cuh"
 
 namespace jaxops::bert_emb_layer_norm {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kInFlight = 8;
 constexpr int kLongestPacked = 384;
 
-__device__ int mask_at(const Masks& masks, int64_t sequence, int64_t position) {
-  const int64_t first =
-      sequence / masks.batch * masks.length * masks.batch + sequence % masks.batch;
-  return masks.input_mask[first + position * masks.batch];
-}
+// The mask of the block's sequence.
+struct Mask {
+  const int32_t* first;
+  unsigned stride;
+
+  __device__ explicit Mask(const Masks& masks) : stride(masks.batch) {
+    first = opaque(masks.input_mask + blockIdx.x / stride * masks.length * stride +
+                   blockIdx.x % stride);
+  }
+  __device__ int operator[](unsigned position) const { return first[uint64_t{position} * stride]; }
+};
 
 __global__ __launch_bounds__(kThreads) void find_lengths(Masks masks) {
-  __shared__ int of_warp[kThreads / kWarpSize];
-  int length = masks.length;
-  for (int position = threadIdx.x; position < masks.length; position += kThreads) {
-    if (mask_at(masks, blockIdx.x, position) == 0) length = min(length, position);
+  __shared__ unsigned of_warp[kThreads / kWarpSize];
+  const Mask mask(masks);
+  const unsigned last = masks.length - 1;
+  unsigned length = masks.length;
+  for (unsigned first = threadIdx.x; first < length; first += kInFlight * kThreads) {
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      const unsigned position = min(first + n * kThreads, last);
+      if (mask[position] == 0) length = min(length, position);
+    }
   }
   length = __reduce_min_sync(kWholeWarp, length);
   if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = length;
   __syncthreads();
   if (threadIdx.x > 0) return;
-  for (int candidate : of_warp) length = min(length, candidate);
+  for (unsigned candidate : of_warp) length = min(length, candidate);
   masks.mask_idx[blockIdx.x] = length;
 }
 
@@ -33,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void pack_masks(Masks masks) {
   __shared__ bool is_real[kLongestPacked];
   const int length = masks.length;
   for (int position = threadIdx.x; position < length; position += kThreads) {
-    is_real[position] = mask_at(masks, blockIdx.x, position) == 1;
+    is_real[position] = Mask(masks)[position] == 1;
   }
   __syncthreads();
 

@@ -45,7 +45,7 @@ def test_reference_case(implementation, output_fp16, dtype):
     assert embedded.dtype == dtype
 
 
-@pytest.mark.parametrize("length", [1, 33, sanitized(301)])
+@pytest.mark.parametrize("length", [1, 33, sanitized(301), 2048, sanitized(4501)])
 def test_length_is_the_position_of_the_first_zero(implementation, length):
     first_zeros = np.array([0, length // 2, length - 1, length])
     # Any value but 0 counts as a token, and what follows the first zero does not matter.
