@@ -6,8 +6,7 @@
 namespace jaxops::skip_layer_norm_interleaved {
 namespace {
 
-constexpr int kLookahead = 1024;  // tokens from those that a block loads to those it prefetches
-constexpr int kPiece = 16;        // the channels that a thread loads at once: half a plane
+constexpr int kPiece = 16;  // the channels that a thread loads at once: half a plane
 using Piece = Vector<int, kPiece / 4>;
 
 template <bool kAligned>
@@ -85,6 +84,14 @@ struct Normaliser {
   }
 };
 
+// Blocks that run at the same time are dealt out over several parts of the tokens. Memory is slower
+// when all are at one place in planes that lie a large power of two apart.
+__device__ __forceinline__ unsigned scattered_block() {
+  constexpr unsigned kParts = 8;
+  const unsigned in_part = gridDim.x / kParts, place = blockIdx.x / kParts;
+  return place < in_part ? blockIdx.x % kParts * in_part + place : blockIdx.x;
+}
+
 // A block takes kTokens tokens through all planes, in sweeps of kHeld pieces a thread. With one
 // sweep, the pieces stay in registers between the two passes.
 template <int kTokens, int kPlanesAtOnce, int kHeld, bool kIsMtron, bool kOneSweep, bool kAligned>
@@ -97,11 +104,11 @@ __global__ __maxnreg__(!kOneSweep             ? 128
   __shared__ Normaliser normalisers[kTokens];
   __shared__ Floats<8> gammas[kSweep * kPlane / 8], betas[kSweep * kPlane / 8];  // times q_scale
 
-  const unsigned tiles = ceil_div(args.tokens, kTokens);
-  const int64_t entry = blockIdx.x / tiles, group = args.batch.group_of(entry);
+  const unsigned tiles = ceil_div(args.tokens, kTokens), block = scattered_block();
+  const int64_t entry = block / tiles, group = args.batch.group_of(entry);
   const int half = threadIdx.x % 2, lane_token = threadIdx.x / 2 % kTokens;
   const int own_plane = threadIdx.x / (2 * kTokens);
-  const int64_t token = int64_t{blockIdx.x % tiles} * kTokens + lane_token;
+  const int64_t token = int64_t{block % tiles} * kTokens + lane_token;
   const int planes = token < args.tokens ? args.planes : 0,
             sweeps_end = kOneSweep ? 1 : args.planes;
   const int64_t plane_stride = args.tokens * kPlane;
@@ -136,13 +143,6 @@ __global__ __maxnreg__(!kOneSweep             ? 128
   int sums[kMoments] = {};
   for (int first = 0; first < sweeps_end; first += kSweep) {
     load(first);
-    // Asks for a later block's bytes too, so that memory stays busy while this one computes.
-#pragma unroll
-    for (int n = 0; n < kHeld; ++n) {
-      const int plane = first + own_plane + n * kPlanesAtOnce;
-      if (token + kLookahead >= args.tokens || plane >= planes) continue;
-      prefetch((half ? args.skip : args.x) + start + plane * plane_stride + kLookahead * kPlane);
-    }
     if constexpr (kOneSweep) stage_weights(first);
 #pragma unroll
     for (int i = 0; i < kHeld * kPiece / 4; ++i) {
