@@ -12,6 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from jaxops.core.arguments import is_count
+from jaxops.models._bound import jit_bound
 from jaxops.models._config import DebertaConfig
 from jaxops.models._heads import (
     DebertaForMaskedLM,
@@ -37,6 +38,8 @@ _LARGE_SHAPES = ((8, 512), (32, 512))
 
 # The device has this many batches queued while the host unpacks one and builds the next.
 _BATCHES_AHEAD = 2
+# Up to here, the host takes as long to launch a batch as a GPU to run it.
+_FEW_TOKENS = 512
 
 
 class Shape(NamedTuple):
@@ -108,9 +111,8 @@ class Predictor:
         self._truncates = too_long == "truncate"
         self._progress = progress
         self._pools = isinstance(model, DebertaForSequenceClassification)
-        # Flattened once: walking the module on each call takes as long as a small batch.
-        self._leaves, tree = jax.tree.flatten(model.for_inference())
-        self._forward = jax.jit(partial(_forward, tree))
+        bind = partial(jit_bound, _forward, model.for_inference())
+        self._run_small, self._run_large = bind(stacks_vectors=True), bind(stacks_vectors=False)
 
     def warmup(self) -> None:
         """Compiles and runs every shape, so that no later call waits for the compiler."""
@@ -191,7 +193,7 @@ class Predictor:
         inputs[1] = batch.layout.mask(batch.shape)
         if types is not None:
             inputs[2] = batch.layout.fill(batch.shape, types[batch.texts].joined())
-        output = self._forward(self._leaves, inputs)
+        output = (self._run_small if batch.shape.tokens <= _FEW_TOKENS else self._run_large)(inputs)
         output.copy_to_host_async()
         return output
 
@@ -204,8 +206,7 @@ class Predictor:
         return (values[row, start:stop].copy() for row, start, stop in spans)
 
 
-def _forward(tree: jax.tree_util.PyTreeDef, leaves: list[Any], inputs: jax.Array) -> jax.Array:
-    model = jax.tree.unflatten(tree, leaves)
+def _forward(model: Any, inputs: jax.Array) -> jax.Array:
     ids, mask, types = inputs
     run = partial(model, ids, mask, types, deterministic=True)
     match model:
@@ -223,6 +224,11 @@ def _forward(tree: jax.tree_util.PyTreeDef, leaves: list[Any], inputs: jax.Array
 def _plan(lengths: np.ndarray, shapes: list[Shape]) -> Iterator[Batch]:
     """Batches that hold every text once. `shapes` run from the fewest tokens to the most."""
     waiting = np.arange(lengths.size)
+    if lengths.size == 1:
+        # Packing one text would take as long as running it.
+        shape, zero = next(s for s in shapes if lengths[0] <= s.length), np.zeros_like(lengths)
+        yield Batch(shape, waiting, Layout(rows=zero, starts=zero, lengths=lengths, ranks=zero))
+        return
     for shape in sorted(shapes, key=lambda shape: (-shape.tokens, shape.length)):
         fits = lengths[waiting] <= shape.length
         texts, waiting = waiting[fits], waiting[~fits]

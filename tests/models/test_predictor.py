@@ -52,6 +52,9 @@ def load(tmp_path_factory):
         torch.manual_seed(0)
         config = transformers.DebertaV2Config(**V3 | fields)
         theirs = getattr(transformers, f"DebertaV2{head}")(config).eval()
+        # Biases and scales all start alike, so two could be swapped unseen.
+        for parameter in theirs.parameters():
+            parameter.data += 0.1 * torch.randn_like(parameter)
         folder = tmp_path_factory.mktemp(head)
         theirs.save_pretrained(folder)
 
@@ -92,11 +95,19 @@ def test_every_head_gives_a_text_what_it_gives_alone(load, head):
     assert_all_close(Predictor(model, [(2, 24)])(texts), [alone(text) for text in texts])
 
 
-@pytest.mark.parametrize("lengths", [[3], [1] * 50, [40, 2, 16, 17, 5], [*range(1, 30), 4, 4]])
+@pytest.mark.parametrize(
+    "lengths", [[3], [8], [9], [40], [1] * 50, [40, 2, 16, 17, 5], [*range(1, 30), 4, 4]]
+)
 def test_texts_return_in_order_from_several_shapes(load, several_shapes, lengths):
     _, alone = load(CLASSIFIER)
     texts = random_lists(lengths)
     assert_all_close(several_shapes(iter(texts)), [alone(text) for text in texts])
+
+
+def test_a_large_batch_and_its_small_remainder(load):
+    model, alone = load(CLASSIFIER)
+    texts = random_lists([30] * 21)
+    assert_all_close(Predictor(model, [(1, 32), (20, 32)])(texts), [alone(text) for text in texts])
 
 
 @pytest.fixture(scope="module")
