@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 
 import jax
@@ -26,6 +27,8 @@ def main() -> None:
         "--only", default="", help="a regular expression for a row's name and shape"
     )
     options = parser.parse_args()
+    # The peers in PyTorch need their share of the GPU's memory.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
     for suite in options.suite or SUITES:
         rows = importlib.import_module(suite).table(lambda name: re.search(options.only, name))
