@@ -4,11 +4,12 @@
 # the comparisons with transformers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/tools.sh
 venv=${VENV:-.venv-test}
 read -ra arguments <<<"test ${ORACLES-torch==2.13.0 transformers} ${JAX:-}"
 if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
   # With no GPU, jax's CUDA plugin still compiles for H100s, but must not be the back end.
-  # It can be released after its jax, so pip picks the two together.
+  # It can be released after its jax, so the two are picked together.
   arguments+=("jax[cuda13-local]")
   export JAX_PLATFORMS=cpu
 fi

@@ -6,6 +6,12 @@ import os
 
 # Set before JAX starts, so that parallel workers can share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    # Most of a test's time is the compiler's. Programs that tests start inherit these too.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    if cache := os.environ.get("JAXOPS_CACHE"):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{cache}/xla")
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 import pytest
@@ -18,6 +24,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also the tests that are marked full")
     parser.addoption(
         "--cases", type=int, default=32, help="valid calls to draw for each implementation"
     )
@@ -31,6 +38,25 @@ def pytest_collection_modifyitems(config, items):
     shard, shards = config.getoption("shard")
     # pytest fails if it has nothing to run, so a shard too many repeats a test.
     items[:] = items[shard::shards] or items[:1]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not item.config.getoption("full"):
+        pytest.skip("runs only with --full")
+    for mark in item.iter_markers("hub"):
+        for reason in filter(None, map(_why_unavailable, mark.args)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@functools.cache
+def _why_unavailable(repository):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for name in ("config.json", "model.safetensors"):
+            hf_hub_download(repository, name)
+    except OSError as error:
+        return f"{repository} is not cached, and the hub did not give it: {error}"
 
 
 def pytest_terminal_summary(terminalreporter):

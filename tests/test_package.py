@@ -13,6 +13,8 @@ from jax.extend.core import Primitive
 import jaxops
 from jaxops.core import backend
 
+pytestmark = pytest.mark.smoke
+
 # Programs rely on these. A keyword may be added after them.
 POSITIONAL_ARGUMENTS = {
     "attention_update": ["lse", "go"],

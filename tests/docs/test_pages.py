@@ -15,12 +15,18 @@ README = ROOT / "README.md"
 SERVING = ROOT / "docs" / "serving.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
+CHECKPOINT = re.compile(r'"((?:cross-encoder|microsoft)/[\w.-]+)"')
 # Python must not escape its test under another label, or under none.
 LANGUAGES = {"python", "sh", "text", "toml", "yaml", "cpp"}
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+
+
+def needs_its_checkpoints(page):
+    code = "".join(code for language, code in FENCE.findall(read(page)) if language == "python")
+    return pytest.mark.hub(*set(CHECKPOINT.findall(code)))
 
 
 def read(page):
@@ -47,11 +53,16 @@ def run_examples(page):
     return names
 
 
-@each([page for page in PAGES if examples(page) and page != SERVING])
+@each(
+    pytest.param(page, marks=needs_its_checkpoints(page))
+    for page in PAGES
+    if examples(page) and page != SERVING
+)
 def test_the_examples_run_in_order(page):
     run_examples(page)
 
 
+@needs_its_checkpoints(SERVING)
 def test_both_ways_of_serving_give_the_right_labels():
     names = run_examples(SERVING)
     assert names["labels"] == ["contradiction", "entailment"]

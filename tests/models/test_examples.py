@@ -86,6 +86,7 @@ def records(output):
     return [json.loads(line) for line in output.split("\n")[:-1]]
 
 
+@pytest.mark.hub(NLI)
 def test_the_pretrained_model_classifies_a_pair_from_the_command_line(run):
     texts = "It rained all night.", "The street is dry."
     (record,) = records(run("classify_pairs.py", *texts))
@@ -191,6 +192,7 @@ def test_a_long_document_lowers_its_loss(run):
     assert losses[-1] < losses[0]
 
 
+@pytest.mark.hub(NLI)
 def test_the_layer_runs_offline_from_a_filled_cache():
     for name in FILES:
         hf_hub_download(NLI, name)

@@ -152,7 +152,10 @@ def their_logits(name, pairs, dtype="float32"):
     return model(*map(torch.as_tensor, tokenize(pairs))).logits.float().numpy()
 
 
-@pytest.mark.parametrize("name", [XSMALL, SMALL])
+@pytest.mark.hub(XSMALL)
+@pytest.mark.parametrize(
+    "name", [XSMALL, pytest.param(SMALL, marks=[pytest.mark.hub(SMALL), pytest.mark.full])]
+)
 def test_pretrained_logits(name):
     pairs = (LONG_PAIR, PAIRS[0])
     ids, mask = tokenize(pairs)
@@ -162,6 +165,7 @@ def test_pretrained_logits(name):
     assert_trees_close(logits_of(model, ids, mask), their_logits(name, pairs), 1e-3)
 
 
+@pytest.mark.hub(XSMALL)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_logits_are_as_close_to_float32_as_those_of_transformers(implementation, dtype):
     # One doubtful pair can dominate the error, so every premise meets every hypothesis.

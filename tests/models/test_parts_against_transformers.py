@@ -75,6 +75,7 @@ def first_layer(model, fields, implementation):
     )
 
 
+@pytest.mark.hub(DEBERTA)
 def test_pretrained_layer(implementation):
     fields = json.loads(Path(hf_hub_download(DEBERTA, "config.json")).read_bytes())
     model = transformers.AutoModel.from_pretrained(DEBERTA, num_hidden_layers=1)
@@ -125,6 +126,7 @@ def test_activation(name):
 
 
 @torch.no_grad()
+@pytest.mark.hub(BERT)
 def test_bert_emb_layer_norm_equals_pretrained_embeddings(implementation):
     embeddings = transformers.AutoModel.from_pretrained(BERT).embeddings
     weights = {name: tensor.numpy() for name, tensor in embeddings.state_dict().items()}

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flash_checks import Problem
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 from oracles import layer_norm
 from safetensors import safe_open
 from tokenizers import Tokenizer
@@ -19,12 +19,8 @@ TEXTS = [
     "It rained all night, and by seven the river had reached the bridge.",
 ]
 
-
-def fetch(name):
-    try:
-        return try_to_load_from_cache(CHECKPOINT, name) or hf_hub_download(CHECKPOINT, name)
-    except OSError:
-        pytest.skip(f"{CHECKPOINT} is neither cached nor within reach")
+pytestmark = pytest.mark.hub(CHECKPOINT)
+fetch = functools.partial(hf_hub_download, CHECKPOINT)
 
 
 @functools.cache

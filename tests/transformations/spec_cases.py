@@ -163,7 +163,11 @@ class Case:
 
 def for_each(cases):
     def parameter(case):
-        return pytest.param(case, id=case.label, marks=[needs_kernels] if case is TOY else [])
+        marks = [needs_kernels] if case is TOY else []
+        # Core names no op, so one with weights and a backward pass reaches all its rules.
+        if case is TOY or case.label == "skip_layer_norm-0":
+            marks.append(pytest.mark.smoke)
+        return pytest.param(case, id=case.label, marks=marks)
 
     return pytest.mark.parametrize("case", list(map(parameter, cases)))
 
