@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.arguments import read_flag
 from jaxops.core.call import Implementation, Options
-from jaxops.ops._flash_op import Mask, draw_seeds, mask_pair, op
+from jaxops.ops._attention.flash_op import Mask, draw_seeds, mask_pair, op
 from jaxops.ops._numerics import widen
 from jaxops.ops.attention_update import attention_update
 

@@ -19,4 +19,4 @@ kernel_limits:
     otherwise: the kernel takes widths that are multiples of 8, and these are {K} and {N}.
 
 tolerances: {float16: 1.0e-2, bfloat16: 2.0e-2}
-cases: []  # tests/ops/test_dense_gelu.py has them, since transformations never reach this op
+cases: []  # tests/ops/gemm/test_dense_gelu.py has them, since transformations never reach this op

@@ -1,4 +1,4 @@
-name: dense_gelu_pullback
+name: dense_gelu_backward
 summary: A cotangent taken back through a projection and the GELU before it. Private, for Hopper.
 
 batch: [...]
@@ -22,4 +22,4 @@ forward:
     partial_sums: {shape: ["8 * ceil_div(rows, 256)", N], dtype: float32}
 
 tolerances: {float16: 1.0e-2, bfloat16: 2.0e-2}
-cases: []  # tests/ops/test_fused_feed_forward.py has them, since transformations never reach this op
+cases: []  # tests/ops/gemm/test_fused_feed_forward.py has them, since transformations never reach this op

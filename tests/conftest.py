@@ -17,7 +17,7 @@ import jax
 import pytest
 
 import jaxops
-from jaxops.ops import _fusion
+from jaxops.ops._gemm import fusion
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -72,7 +72,7 @@ def pytest_terminal_summary(terminalreporter):
 def as_if_on_hopper(monkeypatch):
     """Takes the paths to Hopper's private kernels, unless another GPU would have to run them."""
     if jax.default_backend() != "gpu":
-        monkeypatch.setattr(_fusion, "is_on_hopper", lambda: True)
+        monkeypatch.setattr(fusion, "is_on_hopper", lambda: True)
     yield
     jax.clear_caches()
 

@@ -180,7 +180,7 @@ def dense_gelu(x, kernel, bias, return_product=False):
     return (out, product) if return_product else out
 
 
-def dense_gelu_pullback(x, kernel, product, bias):
+def dense_gelu_backward(x, kernel, product, bias):
     out = as_float64(x) @ as_float64(kernel).T * gelu_slope(as_float64(product) + as_float64(bias))
     return out, out.sum(tuple(range(out.ndim - 1)))
 

@@ -2,9 +2,9 @@
 // hopper.cuh says what each function does.
 #pragma once
 
-#include "flash_disentangled_attention/tiles.cuh"
+#include "attention/tiles.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 struct Ampere {
   // One for each lane's copies, and one for what the first lane stores itself.
@@ -148,4 +148,4 @@ struct Ampere {
   }
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,8 +1,8 @@
-#include "flash_disentangled_attention/ampere.cuh"
-#include "flash_disentangled_attention/backward.cuh"
+#include "attention/ampere.cuh"
+#include "attention/backward.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template void backward<Ampere>(const Problem&, const Gradients&, cudaStream_t);
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

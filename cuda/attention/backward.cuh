@@ -9,10 +9,10 @@
 
 #include <functional>
 
-#include "flash_disentangled_attention/launch.cuh"
-#include "flash_disentangled_attention/scores.cuh"
+#include "attention/launch.cuh"
+#include "attention/scores.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template <class C>
 class Backward : Scorer<C> {
@@ -235,4 +235,4 @@ void backward(const Problem& problem, const Gradients& gradients, cudaStream_t s
   });
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,8 +1,8 @@
-#include "flash_disentangled_attention/backward.cuh"
-#include "flash_disentangled_attention/hopper.cuh"
+#include "attention/backward.cuh"
+#include "attention/hopper.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template void backward<Hopper>(const Problem&, const Gradients&, cudaStream_t);
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,9 +1,9 @@
 // What a consumer warpgroup does in every pass: follow the steps, and write its rows out.
 #pragma once
 
-#include "flash_disentangled_attention/pipeline.cuh"
+#include "attention/pipeline.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template <class C>
 class Consumer {
@@ -128,4 +128,4 @@ class Consumer {
   uint32_t step_number_ = 0;
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,8 +1,8 @@
-#include "flash_disentangled_attention/ampere.cuh"
-#include "flash_disentangled_attention/forward.cuh"
+#include "attention/ampere.cuh"
+#include "attention/forward.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template void forward<Ampere>(const Problem&, cudaStream_t);
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

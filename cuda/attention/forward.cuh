@@ -3,11 +3,11 @@
 
 #include <functional>
 
-#include "flash_disentangled_attention/launch.cuh"
-#include "flash_disentangled_attention/scores.cuh"
-#include "flash_disentangled_attention/unprepared.cuh"
+#include "attention/bias/unprepared.cuh"
+#include "attention/launch.cuh"
+#include "attention/scores.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template <class C>
 class Forward : Scorer<C> {
@@ -164,4 +164,4 @@ void forward(const Problem& problem, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,8 +1,8 @@
-#include "flash_disentangled_attention/forward.cuh"
-#include "flash_disentangled_attention/hopper.cuh"
+#include "attention/forward.cuh"
+#include "attention/hopper.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template void forward<Hopper>(const Problem&, cudaStream_t);
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,10 +1,10 @@
 // Where tiles lie relative to each other and to the position tables, and how scratch is laid out.
 #pragma once
 
+#include "attention/problem.h"
 #include "common/vector.cuh"
-#include "flash_disentangled_attention/problem.h"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 __host__ __device__ constexpr SideIndex opposite(SideIndex side) { return SideIndex(1 - side); }
 
@@ -107,4 +107,4 @@ __device__ __forceinline__ int fragment_order(int row, int column) {
   return (((row / 16 * 4 + column / 16) * 32 + lane) * 4 + matrix) * 2 + column % 2;
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

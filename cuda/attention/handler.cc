@@ -2,11 +2,11 @@
 #include <string>
 #include <type_traits>
 
+#include "attention/problem.h"
 #include "common/device.h"
 #include "ffi/staging.h"
-#include "flash_disentangled_attention/problem.h"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 namespace {
 
 // A build for other cards leaves the kernels of Hopper out.
@@ -158,4 +158,4 @@ const Registered<aligned<handle_forward>> kForward("flash_disentangled_attention
 const Registered<aligned<handle_backward>> kBackward("flash_disentangled_attention_backward");
 
 }  // namespace
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,10 +1,10 @@
 // The engine for sm_90a: TMA copies tiles, and wgmma multiplies them while the warps go on.
 #pragma once
 
+#include "attention/tiles.cuh"
 #include "common/tma.cuh"
-#include "flash_disentangled_attention/tiles.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 struct Hopper {
   static constexpr int kProducerArrivals = 1;
@@ -138,4 +138,4 @@ struct Hopper {
   }
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,9 +1,9 @@
 // The kernel of every pass, and its launch.
 #pragma once
 
-#include "flash_disentangled_attention/producer.cuh"
+#include "attention/producer.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 // `Worker` is the pass's consumer.
 template <class C, class Worker>
@@ -52,4 +52,4 @@ void with_tile_type(const Problem& problem, Body body) {
   });
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -6,9 +6,9 @@
 // step, and say when they are done with it.
 #pragma once
 
-#include "flash_disentangled_attention/bands.cuh"
+#include "attention/bias/bands.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 enum Pass { kForward, kQueryGradients, kKeyGradients };
 
@@ -194,4 +194,4 @@ struct Shared {
   __device__ static int lap_parity(uint32_t step) { return step / C::kSizes.steps % 2; }
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

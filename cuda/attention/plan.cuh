@@ -1,9 +1,9 @@
 // Which of the other side's tiles an item needs, and what each warpgroup must do with them.
 #pragma once
 
-#include "flash_disentangled_attention/pipeline.cuh"
+#include "attention/pipeline.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 // The `Step::flags` of 32 neighbouring tiles, one a lane. Runs end with them.
 template <class C>
@@ -42,4 +42,4 @@ __device__ __forceinline__ uint32_t plan(const Arguments<C>& args, const Item& i
          (ends >> Step::kFlagBits * C::kGroups) * Step::kEndsWindow * kForAll;
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,7 +1,7 @@
 // One launch of small jobs that spare the main kernels all irregular work.
-#include "flash_disentangled_attention/ampere.cuh"
+#include "attention/ampere.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 namespace {
 
 constexpr int kThreads = 256;
@@ -87,7 +87,7 @@ __device__ void summarise_tile(const Problem& problem, int64_t job) {
   if (lane == 0) side.summaries[entry * side.tiles + tile] = {lowest, highest, is_one_text};
 }
 
-// jaxops/ops/_dropout.py has the same function.
+// jaxops/ops/_attention/dropout.py has the same function.
 __device__ uint32_t position_hash(uint32_t position, const uint32_t* seeds) {
   const auto mix = [](uint32_t x) {
     x = (x ^ x >> 16) * 0x85EBCA6B;
@@ -285,4 +285,4 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
   });
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

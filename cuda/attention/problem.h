@@ -9,7 +9,7 @@
 
 #include "common/arrays.h"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 constexpr int kTile = 64;  // tokens in a tile, and distances in a block of a table
 constexpr int kPanelSize = kTile * kTile;
@@ -141,4 +141,4 @@ void fold_tables(const Problem& problem, const Gradients& gradients, cudaStream_
 struct Hopper;
 struct Ampere;
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

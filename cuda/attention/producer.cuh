@@ -1,9 +1,9 @@
 // The warp that schedules a block's work and copies what it needs into shared memory.
 #pragma once
 
-#include "flash_disentangled_attention/plan.cuh"
+#include "attention/plan.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template <class C>
 class Producer {
@@ -182,4 +182,4 @@ class Producer {
   bool has_own_tiles_ = false;
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

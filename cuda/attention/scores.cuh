@@ -1,9 +1,9 @@
 // Tiles of scores: their position terms, their masks and their dropout.
 #pragma once
 
-#include "flash_disentangled_attention/consumer.cuh"
+#include "attention/consumer.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 template <class C>
 class Scorer : protected Consumer<C> {
@@ -252,4 +252,4 @@ class Scorer : protected Consumer<C> {
   RegisterTile<kPanels> other_last_row_;
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

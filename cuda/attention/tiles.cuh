@@ -4,10 +4,10 @@
 // columns out of every 8. wgmma and mma.sync agree on this.
 #pragma once
 
+#include "attention/geometry.cuh"
 #include "common/wgmma.cuh"
-#include "flash_disentangled_attention/geometry.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 using wgmma::kGroupThreads;
 constexpr int kPanelBytes = 2 * kPanelSize;
@@ -203,4 +203,4 @@ __device__ __forceinline__ Floats<2> row_dots(const RegisterTile<kPanels>& a,
   });
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,7 +1,7 @@
-#include "dense_gelu/kernels.h"
 #include "ffi/staging.h"
+#include "gemm/kernels.h"
 
-namespace jaxops::dense_gelu {
+namespace jaxops::gemm {
 namespace {
 
 Problem read_problem(const Call& call) {
@@ -41,7 +41,7 @@ void handle_pullback(const Call& call) {
 
 // The copy engine takes only addresses that are multiples of 16 bytes.
 const Registered<aligned<handle_forward>> kForward("dense_gelu_forward");
-const Registered<aligned<handle_pullback>> kPullback("dense_gelu_pullback_forward");
+const Registered<aligned<handle_pullback>> kPullback("dense_gelu_backward_forward");
 
 }  // namespace
-}  // namespace jaxops::dense_gelu
+}  // namespace jaxops::gemm

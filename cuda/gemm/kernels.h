@@ -3,7 +3,7 @@
 
 #include "common/arrays.h"
 
-namespace jaxops::dense_gelu {
+namespace jaxops::gemm {
 
 // The arrays are row-major and have one 16-bit dtype, but `bias` may be float32. `depth` and
 // `width` are multiples of 8, and all addresses multiples of 16 bytes.
@@ -24,4 +24,4 @@ void forward(const Problem& problem, cudaStream_t stream);
 // out = (x @ kernel^T) * gelu'(product + bias), and `sums` adds its rows up.
 void pull_back(const Problem& problem, Weight sums, cudaStream_t stream);
 
-}  // namespace jaxops::dense_gelu
+}  // namespace jaxops::gemm

@@ -12,9 +12,9 @@
 
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
-#include "dense_gelu/kernels.h"
+#include "gemm/kernels.h"
 
-namespace jaxops::dense_gelu {
+namespace jaxops::gemm {
 
 using wgmma::kGroupThreads;
 
@@ -251,4 +251,4 @@ void launch_product(const Problem& problem, cudaStream_t stream) {
   launch(multiply<Epilogue>, grid, stream, args);
 }
 
-}  // namespace jaxops::dense_gelu
+}  // namespace jaxops::gemm

@@ -14,17 +14,17 @@ except (ImportError, AttributeError) as error:
         f"{_version('jax')}: {error}. Upgrade Flax or, if it is the newest, install an earlier jax."
     ) from error
 
-from jaxops.models._config import DebertaConfig
-from jaxops.models._heads import (
+from jaxops.models._deberta.config import DebertaConfig
+from jaxops.models._deberta.heads import (
     DebertaForMaskedLM,
     DebertaForQuestionAnswering,
     DebertaForSequenceClassification,
     DebertaForTokenClassification,
 )
-from jaxops.models._layer import DebertaLayer
-from jaxops.models._model import DebertaModel
-from jaxops.models._packing import pack
-from jaxops.models._predictor import Predictor
+from jaxops.models._deberta.layer import DebertaLayer
+from jaxops.models._deberta.model import DebertaModel
+from jaxops.models._serving.packing import pack
+from jaxops.models._serving.predictor import Predictor
 
 __all__ = [
     "DebertaConfig",

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
+from jaxops.ops._attention.positions import Buckets, longest_distance, look_up
 from jaxops.ops._numerics import quantize, widen
-from jaxops.ops._positions import Buckets, longest_distance, look_up
 
 
 def _definition(

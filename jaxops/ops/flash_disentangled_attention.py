@@ -6,8 +6,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.arguments import read_flag
 from jaxops.core.call import Implementation
-from jaxops.ops import _key_splitting
-from jaxops.ops._flash_op import Mask, draw_seeds, mask_pair, op
+from jaxops.ops._attention import key_splitting
+from jaxops.ops._attention.flash_op import Mask, draw_seeds, mask_pair, op
 
 
 def _unless_zero(offset: ArrayLike) -> ArrayLike | None:
@@ -100,5 +100,5 @@ def flash_disentangled_attention(
         use_wgmma=use_wgmma,
         implementation=implementation,
     )
-    results = _key_splitting.attend(options, inputs)
+    results = key_splitting.attend(options, inputs)
     return (results["out"], results["lse"]) if return_lse else results["out"]

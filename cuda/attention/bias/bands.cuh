@@ -11,9 +11,9 @@
 // only ever accessed in whole words, with no bank conflicts.
 #pragma once
 
-#include "flash_disentangled_attention/tiles.cuh"
+#include "attention/tiles.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 enum Half { kLower, kUpper };
 
@@ -166,4 +166,4 @@ class GradientBand {
   int lower_ = 0;  // which block the last tile completed
 };
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,9 +1,9 @@
 // Adds the tables' gradients up from distances to slots, in a fixed order.
 #include <utility>
 
-#include "flash_disentangled_attention/geometry.cuh"
+#include "attention/geometry.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 namespace {
 
 constexpr int kWarps = 4;
@@ -67,4 +67,4 @@ void fold_tables(const Problem& problem, const Gradients& gradients, cudaStream_
   launch(fold, {blocks, dim3(kWarpSize, kWarps)}, stream, problem, gradients);
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

@@ -1,9 +1,9 @@
 // What a warpgroup does in place of `prepare`, for a problem that `is_tiny`.
 #pragma once
 
-#include "flash_disentangled_attention/pipeline.cuh"
+#include "attention/pipeline.cuh"
 
-namespace jaxops::flash {
+namespace jaxops::attention {
 
 // Fills in every block of both tables that the block's one item can need, each row from its
 // distance's slot. A warp takes half the rows of one table.
@@ -46,4 +46,4 @@ __device__ __forceinline__ void gather_tables(const Arguments<C>& args, Shared<C
   seat.sync_group();
 }
 
-}  // namespace jaxops::flash
+}  // namespace jaxops::attention

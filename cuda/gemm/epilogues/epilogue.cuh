@@ -5,9 +5,9 @@
 #pragma once
 
 #include "common/gelu.cuh"
-#include "dense_gelu/gemm.cuh"
+#include "gemm/mainloop.cuh"
 
-namespace jaxops::dense_gelu {
+namespace jaxops::gemm {
 
 template <class T_, class BiasType, class Tiles_>
 class Epilogue {
@@ -102,4 +102,4 @@ void run(const Problem& problem, cudaStream_t stream) {
   });
 }
 
-}  // namespace jaxops::dense_gelu
+}  // namespace jaxops::gemm

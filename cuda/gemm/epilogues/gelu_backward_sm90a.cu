@@ -1,7 +1,7 @@
 #include "common/partial_sums.h"
-#include "dense_gelu/epilogue.cuh"
+#include "gemm/epilogues/epilogue.cuh"
 
-namespace jaxops::dense_gelu {
+namespace jaxops::gemm {
 namespace {
 
 // The forward pass's product comes in through the same strip as the gradient goes out, since a
@@ -110,4 +110,4 @@ void pull_back(const Problem& problem, Weight sums, cudaStream_t stream) {
                    stream);
 }
 
-}  // namespace jaxops::dense_gelu
+}  // namespace jaxops::gemm

@@ -1,6 +1,6 @@
-#include "dense_gelu/epilogue.cuh"
+#include "gemm/epilogues/epilogue.cuh"
 
-namespace jaxops::dense_gelu {
+namespace jaxops::gemm {
 namespace {
 
 template <bool kKeepsProduct, class T, class BiasType, class Tiles>
@@ -44,4 +44,4 @@ void forward(const Problem& problem, cudaStream_t stream) {
   run_cheapest<Tiling<2, 2>, Tiling<1, 3>, Tiling<1, 2>, Tiling<1, 1>>(problem, stream);
 }
 
-}  // namespace jaxops::dense_gelu
+}  // namespace jaxops::gemm

@@ -3,8 +3,8 @@
 import numpy as np
 from flax import nnx
 
-from jaxops.models._checkpoint import ParameterPath
-from jaxops.models._restore import parameters_of
+from jaxops.models._checkpoint.restore import parameters_of
+from jaxops.models._checkpoint.tensors import ParameterPath
 
 
 def plain_parameters(model: nnx.Module, as_built: nnx.Module) -> dict[ParameterPath, np.ndarray]:

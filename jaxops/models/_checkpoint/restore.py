@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxops.models._checkpoint import Checkpoint, ParameterPath
+from jaxops.models._checkpoint.tensors import Checkpoint, ParameterPath
 
 M = TypeVar("M", bound=nnx.Module)
 ShardingRule = Callable[[ParameterPath, tuple[int, ...]], jax.sharding.Sharding | None]

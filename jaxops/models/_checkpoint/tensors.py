@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.models._config import DebertaConfig
+from jaxops.models._deberta.config import DebertaConfig
 
 # A parameter's place in a module, such as ("encoder", "layer", 0, "output", "dense", "kernel").
 ParameterPath = tuple[Any, ...]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.models._activations import ACTIVATIONS
-from jaxops.models._fields import flag, fraction, integer, one_of, or_null, read, some_of
-from jaxops.models._labels import DEFAULT_LABEL_COUNT, with_labels
+from jaxops.models._checkpoint.fields import flag, fraction, integer, one_of, or_null, read, some_of
+from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, with_labels
+from jaxops.models._layers.activations import ACTIVATIONS
 
 # Far above any real model, so that a damaged config fails here and not in an allocation.
 _MAX_WIDTH = 2**16

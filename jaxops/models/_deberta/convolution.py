@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.models._activations import activate
-from jaxops.models._dropout import DropoutMode
-from jaxops.models._norm import LayerNorm
-from jaxops.models._projections import project
-from jaxops.models._sequence import across_slices
-from jaxops.models._settings import Settings
+from jaxops.models._layers.activations import activate
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.projections import project
+from jaxops.models._layers.sequence import across_slices
+from jaxops.models._layers.settings import Settings
 
 
 class Convolution(nnx.Module):

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.models._dropout import DropoutMode
-from jaxops.models._norm import LayerNorm
-from jaxops.models._projections import gathered, project, whole
-from jaxops.models._sequence import on_slices, split_rows, whole_rows
-from jaxops.models._settings import Settings
-from jaxops.models._texts import absolute_positions
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.projections import gathered, project, whole
+from jaxops.models._layers.sequence import on_slices, split_rows, whole_rows
+from jaxops.models._layers.settings import Settings
+from jaxops.models._layers.texts import absolute_positions
 from jaxops.ops._numerics import widen
 from jaxops.ops.embed_layer_norm import embed_layer_norm
 

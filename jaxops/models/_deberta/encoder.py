@@ -3,18 +3,18 @@
 import jax
 from flax import nnx
 
-from jaxops.models import _norm
-from jaxops.models._convolution import Convolution
-from jaxops.models._dropout import DropoutMode
-from jaxops.models._layer import DebertaLayer
-from jaxops.models._outputs import EncoderOutput
-from jaxops.models._projections import whole
-from jaxops.models._remat import rematerialised
-from jaxops.models._settings import Settings
+from jaxops.models._deberta.convolution import Convolution
+from jaxops.models._deberta.layer import DebertaLayer
+from jaxops.models._layers import norm
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.outputs import EncoderOutput
+from jaxops.models._layers.projections import whole
+from jaxops.models._layers.remat import rematerialised
+from jaxops.models._layers.settings import Settings
 
 
 class Encoder(nnx.Module):
-    LayerNorm: _norm.LayerNorm | None = None
+    LayerNorm: norm.LayerNorm | None = None
     conv: Convolution | None = None
 
     def __init__(self, settings: Settings, remat: bool, rngs: nnx.Rngs) -> None:
@@ -34,7 +34,7 @@ class Encoder(nnx.Module):
         if config.relative_attention:
             self.rel_embeddings = settings.embed(2 * config.span, config.hidden_size, rngs)
         if config.norm_rel_ebd == "layer_norm" and not config.is_v1:
-            self.LayerNorm = _norm.LayerNorm(config.hidden_size, settings)
+            self.LayerNorm = norm.LayerNorm(config.hidden_size, settings)
         if config.has_convolution:
             self.conv = Convolution(settings, rngs)
 

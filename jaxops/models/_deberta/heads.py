@@ -9,18 +9,18 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import is_count
-from jaxops.models._activations import activate
-from jaxops.models._config import override
-from jaxops.models._dropout import DropoutMode
-from jaxops.models._layer import Intermediate
-from jaxops.models._model import DebertaModel
-from jaxops.models._norm import LayerNorm
-from jaxops.models._outputs import LogitsOutput, SpanOutput, requested
-from jaxops.models._pretrained import Pretrained
-from jaxops.models._projections import gathered, project, whole
-from jaxops.models._sequence import across_slices, whole_rows
-from jaxops.models._settings import Settings
-from jaxops.models._texts import first_tokens
+from jaxops.models._deberta.config import override
+from jaxops.models._deberta.layer import Intermediate
+from jaxops.models._deberta.model import DebertaModel
+from jaxops.models._layers.activations import activate
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.outputs import LogitsOutput, SpanOutput, requested
+from jaxops.models._layers.pretrained import Pretrained
+from jaxops.models._layers.projections import gathered, project, whole
+from jaxops.models._layers.sequence import across_slices, whole_rows
+from jaxops.models._layers.settings import Settings
+from jaxops.models._layers.texts import first_tokens
 
 
 class _WithHead(Pretrained):

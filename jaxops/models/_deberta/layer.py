@@ -10,18 +10,18 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.call import Implementation
-from jaxops.models._activations import ERF_GELUS, activate
-from jaxops.models._attention import SelfAttention
-from jaxops.models._checkpoint import Checkpoint
-from jaxops.models._config import DebertaConfig
-from jaxops.models._dropout import DropoutMode
-from jaxops.models._norm import LayerNorm
-from jaxops.models._projections import bare_weights, project, project_before_bias, whole
-from jaxops.models._restore import restore
-from jaxops.models._settings import Settings
-from jaxops.models._texts import read_mask
-from jaxops.ops._dense_gelu import dense_gelu
-from jaxops.ops._feed_forward import feed_forward
+from jaxops.models._checkpoint.restore import restore
+from jaxops.models._checkpoint.tensors import Checkpoint
+from jaxops.models._deberta.attention import SelfAttention
+from jaxops.models._deberta.config import DebertaConfig
+from jaxops.models._layers.activations import ERF_GELUS, activate
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.projections import bare_weights, project, project_before_bias, whole
+from jaxops.models._layers.settings import Settings
+from jaxops.models._layers.texts import read_mask
+from jaxops.ops._gemm.dense_gelu import dense_gelu
+from jaxops.ops._gemm.feed_forward import feed_forward
 from jaxops.ops.bias_gelu import bias_gelu
 
 

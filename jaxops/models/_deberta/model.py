@@ -7,13 +7,13 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import read_array
-from jaxops.models._dropout import DropoutMode
-from jaxops.models._embeddings import Embeddings
-from jaxops.models._encoder import Encoder
-from jaxops.models._outputs import EncoderOutput
-from jaxops.models._pretrained import Pretrained
-from jaxops.models._sequence import check_split
-from jaxops.models._texts import read_mask
+from jaxops.models._deberta.embeddings import Embeddings
+from jaxops.models._deberta.encoder import Encoder
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.outputs import EncoderOutput
+from jaxops.models._layers.pretrained import Pretrained
+from jaxops.models._layers.sequence import check_split
+from jaxops.models._layers.texts import read_mask
 
 
 class DebertaModel(Pretrained):

@@ -5,8 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxops.models._config import DebertaConfig
-from jaxops.models._settings import Settings
+from jaxops.models._deberta.config import DebertaConfig
+from jaxops.models._layers.settings import Settings
 from jaxops.ops._numerics import widen
 from jaxops.ops.disentangled_attention import disentangled_attention
 

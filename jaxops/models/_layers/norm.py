@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.models._projections import whole
-from jaxops.models._settings import Settings
+from jaxops.models._layers.projections import whole
+from jaxops.models._layers.settings import Settings
 from jaxops.ops._numerics import layer_norm, widen
 from jaxops.ops.skip_layer_norm import skip_layer_norm
 

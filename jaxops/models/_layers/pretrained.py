@@ -15,13 +15,13 @@ from jax.typing import DTypeLike
 
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
-from jaxops.models import _files
-from jaxops.models._checkpoint import Checkpoint, to_tensors
-from jaxops.models._config import DebertaConfig, override
-from jaxops.models._encoder import Encoder
-from jaxops.models._plain_parameters import plain_parameters
-from jaxops.models._restore import ShardingRule, parameters_of, restore
-from jaxops.models._settings import Settings
+from jaxops.models._checkpoint import files
+from jaxops.models._checkpoint.plain_parameters import plain_parameters
+from jaxops.models._checkpoint.restore import ShardingRule, parameters_of, restore
+from jaxops.models._checkpoint.tensors import Checkpoint, to_tensors
+from jaxops.models._deberta.config import DebertaConfig, override
+from jaxops.models._deberta.encoder import Encoder
+from jaxops.models._layers.settings import Settings
 
 
 class Pretrained(nnx.Module):
@@ -92,7 +92,7 @@ class Pretrained(nnx.Module):
             rngs: for new heads and for dropout, by default `nnx.Rngs(0)`.
             **config_overrides: fields of the config to change, such as `num_labels`.
         """
-        source = _files.Source(name_or_folder, revision, subfolder)
+        source = files.Source(name_or_folder, revision, subfolder)
         stored = DebertaConfig(**source.read_config())
         config = override(stored, config_overrides)
         return cls._restore(
@@ -165,7 +165,7 @@ class Pretrained(nnx.Module):
             "architectures": [("Deberta" if config.is_v1 else "DebertaV2") + self._architecture],
             "dtype": self.settings.param_dtype.name,
         }
-        _files.write(Path(folder).expanduser(), config.to_dict() | file_fields, tensors)
+        files.write(Path(folder).expanduser(), config.to_dict() | file_fields, tensors)
 
     def resize_token_embeddings(self, n: int, *, rngs: nnx.Rngs) -> None:
         """Gives the vocabulary `n` tokens, in place. New ones start as in a new model."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jaxops.models._projections import whole
+from jaxops.models._layers.projections import whole
 
 
 def check_split(axis: str | None, length: int, output_attentions: bool) -> None:

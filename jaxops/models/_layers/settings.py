@@ -10,7 +10,7 @@ from flax import nnx
 from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
 from jaxops.core.spec import FLOAT_DTYPES
-from jaxops.models._config import DebertaConfig
+from jaxops.models._deberta.config import DebertaConfig
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxops.core.arguments import is_count
-from jaxops.models._token_lists import IdLists, TokenLists, ranges
+from jaxops.models._serving.token_lists import IdLists, TokenLists, ranges
 
 
 class Packed(NamedTuple):

@@ -12,17 +12,17 @@ import numpy as np
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from jaxops.core.arguments import is_count
-from jaxops.models._bound import jit_bound
-from jaxops.models._config import DebertaConfig
-from jaxops.models._heads import (
+from jaxops.models._deberta.config import DebertaConfig
+from jaxops.models._deberta.heads import (
     DebertaForMaskedLM,
     DebertaForQuestionAnswering,
     DebertaForSequenceClassification,
     DebertaForTokenClassification,
 )
-from jaxops.models._model import DebertaModel
-from jaxops.models._packing import Layout
-from jaxops.models._token_lists import IdLists, TokenLists
+from jaxops.models._deberta.model import DebertaModel
+from jaxops.models._serving.bound import jit_bound
+from jaxops.models._serving.packing import Layout
+from jaxops.models._serving.token_lists import IdLists, TokenLists
 
 T = TypeVar("T")
 Model = (

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxops.ops import _dropout, _position_term
+from jaxops.ops._attention import position_term
+from jaxops.ops._attention.dropout import is_kept
+from jaxops.ops._attention.positions import FAR, Buckets, look_up
+from jaxops.ops._attention.tiles import ceil_div, join, split
 from jaxops.ops._numerics import widen
-from jaxops.ops._positions import FAR, Buckets, look_up
-from jaxops.ops._tiles import ceil_div, join, split
 
 # Up to this length there is one block, and so no cost over attention that is not in blocks.
 _BLOCK = 512
@@ -74,7 +75,7 @@ def gradients(
         for name, table in tables.items():
             side, tokens, d_term = terms[name]
             slots = attention.window(attention.slots, block)
-            d_tokens, found[name] = _position_term.gradients(d_term, tokens, table, slots)
+            d_tokens, found[name] = position_term.gradients(d_term, tokens, table, slots)
             found[side] += d_tokens
         return {name: sums[name] + found[name] for name in sums}, found["q"]
 
@@ -157,17 +158,17 @@ class _Attention:
             self._rows = {name: table[:, self.slots] for name, table in self.tables.items()}
             self._row_numbers = sums
         if "pos_q" in self._rows:
-            self._key_products = _position_term.products(self.k, self._rows["pos_q"])
+            self._key_products = position_term.products(self.k, self._rows["pos_q"])
 
     def scores(self, block: _Block) -> jax.Array:
         """`[H, B, queries, keys]`, with -inf where a query may not attend."""
         scores = block.q @ self.k.mT
         if "pos_k" in self.tables:
-            products = _position_term.products(block.q, self._rows["pos_k"])
-            scores += _position_term.pick(products, self.window(self._row_numbers, block))
+            products = position_term.products(block.q, self._rows["pos_k"])
+            scores += position_term.pick(products, self.window(self._row_numbers, block))
         if "pos_q" in self.tables:
             products = self._key_products
-            scores += _position_term.pick(products, self.window(self._row_numbers, block)).mT
+            scores += position_term.pick(products, self.window(self._row_numbers, block)).mT
         is_allowed = (block.texts == self._key_texts) & (block.texts != 0)
         return jnp.where(is_allowed, self.scale * scores, -jnp.inf)
 
@@ -176,8 +177,8 @@ class _Attention:
             return lambda weights: weights
         queries = self._q_offset + block.start + _indices(self._size)
         keys = self._last_key - _indices(self._keys)
-        is_kept = _dropout.is_kept(self._seeds.swapaxes(0, 1), self._rate, queries, keys)
-        return lambda weights: jnp.where(is_kept, weights / (1 - self._rate), 0)
+        kept = is_kept(self._seeds.swapaxes(0, 1), self._rate, queries, keys)
+        return lambda weights: jnp.where(kept, weights / (1 - self._rate), 0)
 
     def window(self, by_sum: jax.Array, block: _Block) -> jax.Array:
         """From entries for each `i + j`, to those in which `i` counts from the block's start."""

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxops.core.arguments import read_array
 from jaxops.core.op import Op
-from jaxops.ops import _blockwise_attention, _dropout
-from jaxops.ops._positions import FAR, Buckets
+from jaxops.ops._attention import blockwise, dropout
+from jaxops.ops._attention.positions import FAR, Buckets
 
 _NAME = "flash_disentangled_attention"
 Mask = ArrayLike | tuple[ArrayLike | None, ArrayLike | None] | None
@@ -26,8 +26,8 @@ def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 op = Op(
     _NAME,
-    _blockwise_attention.forward,
-    gradients=_blockwise_attention.gradients,
+    blockwise.forward,
+    gradients=blockwise.gradients,
     constants=_constants,
 )
 
@@ -61,4 +61,4 @@ def draw_seeds(
         raise ValueError(
             f"{_NAME}: dropout_key must be a single key, but got shape {np.shape(key)}. {fix}"
         )
-    return _dropout.draw_seeds(key, batch_shards * shape[0], shape[2])
+    return dropout.draw_seeds(key, batch_shards * shape[0], shape[2])

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.core.call import Options
-from jaxops.ops._flash_op import op
+from jaxops.ops._attention.flash_op import op
+from jaxops.ops._attention.tiles import ceil_div, split
 from jaxops.ops._numerics import widen
-from jaxops.ops._tiles import ceil_div, split
 from jaxops.ops.attention_update import attention_update
 
 _MULTIPROCESSORS = 132  # of an H100; each runs one block at a time

@@ -8,7 +8,7 @@ Tokens are `[H, B, N, D]`, the table is `[H, slots, D]`, and the term is `[H, B,
 import jax
 import jax.numpy as jnp
 
-from jaxops.ops._tiles import ceil_div, join, pad, resize, split
+from jaxops.ops._attention.tiles import ceil_div, join, pad, resize, split
 
 # A tile of tokens meets this many more distances than it has partners, which is wasted work.
 _TILE = 128

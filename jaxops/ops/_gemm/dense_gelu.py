@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.core.call import Implementation
-from jaxops.ops._fusion import fusion, may_fuse, private_op
+from jaxops.ops._gemm.fusion import fusion, may_fuse, private_op
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 

@@ -14,12 +14,12 @@ from jax.interpreters import ad
 
 from jaxops.core.alignment import vary_alike
 from jaxops.core.call import Implementation
-from jaxops.ops._dense_gelu import (
+from jaxops.ops._gemm.dense_gelu import (
     FEWEST_TRAINING_ROWS,
     dense_gelu,
     dense_gelu_and_product,
 )
-from jaxops.ops._fusion import fusion, may_fuse, private_op, sparse_jvp, stand_in
+from jaxops.ops._gemm.fusion import fusion, may_fuse, private_op, sparse_jvp, stand_in
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
@@ -95,9 +95,9 @@ def _definition(
     return dict(zip(("out", "sums"), gradients, strict=True))
 
 
-_op = private_op("dense_gelu_pullback", _definition)
+_op = private_op("dense_gelu_backward", _definition)
 _pullback_p = fusion(
-    "dense_gelu_pullback", _pull_back_apart, _pull_back_fused, fewest_rows=FEWEST_TRAINING_ROWS
+    "dense_gelu_backward", _pull_back_apart, _pull_back_fused, fewest_rows=FEWEST_TRAINING_ROWS
 )
 _tangent_p = stand_in("feed_forward_tangent", _tangent)
 ad.primitive_transposes[_tangent_p] = _transpose

@@ -17,9 +17,8 @@ from jaxops.models import (
     DebertaForQuestionAnswering,
     DebertaForSequenceClassification,
     DebertaModel,
-    _files,
-    _restore,
 )
+from jaxops.models._checkpoint import files, restore
 
 LABELS = {0: "no", 1: "maybe", 2: "oui, sûr"}
 DENSE = "deberta.encoder.layer.0.output.dense.weight"
@@ -123,7 +122,7 @@ def test_the_hub_is_asked_for_the_revision_and_subfolder(model, folder, monkeypa
             raise EntryNotFoundError(name)
         return str(folder / name)
 
-    monkeypatch.setattr(_files, "hf_hub_download", download)
+    monkeypatch.setattr(files, "hf_hub_download", download)
     put_shards(folder, take_tensors(folder))
     assert_same_parameters(load("a/b", revision="v2", subfolder="c"), model)
     with pytest.raises(FileNotFoundError, match=r"'a/b' is not a folder.*config\.json"):
@@ -165,7 +164,7 @@ def test_a_new_number_of_labels_gets_a_new_classifier(model, folder):
 def test_a_config_that_outgrows_its_checkpoint_allocates_nothing(
     folder, monkeypatch, absurd, message
 ):
-    monkeypatch.delattr(_restore, "_initial_values")
+    monkeypatch.delattr(restore, "_initial_values")
     with pytest.raises(ValueError, match=message):
         load(folder, num_labels=5, **absurd)
 

@@ -13,7 +13,7 @@ from tiny_deberta import V3, quick_jit
 
 import jaxops
 from jaxops.models import DebertaConfig, DebertaLayer
-from jaxops.models._activations import ACTIVATIONS, activate
+from jaxops.models._layers.activations import ACTIVATIONS, activate
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

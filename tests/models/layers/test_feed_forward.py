@@ -16,20 +16,20 @@ from jax.sharding import AxisType
 from tiny_deberta import ours
 
 import jaxops
-from jaxops.models._dropout import DropoutMode
-from jaxops.ops import _fusion
-from jaxops.ops._feed_forward import feed_forward
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.ops._gemm import fusion
+from jaxops.ops._gemm.feed_forward import feed_forward
 
 pytestmark = [needs_kernels, pytest.mark.filterwarnings("error::RuntimeWarning")]
 FUSED, APART = {"dense_gelu_forward"}, {"bias_gelu_forward"}
-FUSED_BOTH_WAYS = FUSED | {"dense_gelu_pullback_forward"}
+FUSED_BOTH_WAYS = FUSED | {"dense_gelu_backward_forward"}
 APART_BOTH_WAYS = APART | {"bias_gelu_backward"}
 NORM = {"skip_layer_norm_forward", "skip_layer_norm_backward"}
 
 
 @pytest.fixture(autouse=True)
 def hopper(monkeypatch):
-    monkeypatch.setattr(_fusion, "is_on_hopper", lambda: True)
+    monkeypatch.setattr(fusion, "is_on_hopper", lambda: True)
     yield
     jax.clear_caches()
 
@@ -76,7 +76,7 @@ def test_a_few_tokens():
 
 
 def test_another_card(monkeypatch):
-    monkeypatch.setattr(_fusion, "is_on_hopper", lambda: False)
+    monkeypatch.setattr(fusion, "is_on_hopper", lambda: False)
     assert kernels_of(call, intermediate(), hidden()) == APART
 
 

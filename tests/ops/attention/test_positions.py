@@ -4,7 +4,7 @@ import numpy as np
 import oracles
 import pytest
 
-from jaxops.ops._positions import FAR, Buckets
+from jaxops.ops._attention.positions import FAR, Buckets
 
 SPANS = [*range(1, 18), 37, 64, 255, 256]
 

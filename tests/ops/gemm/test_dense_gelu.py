@@ -10,8 +10,8 @@ from checks import assert_close, check_forward, check_last_of_many, large, sanit
 from jax.sharding import AxisType
 from op_arguments import dense_gelu as exact_arguments
 
-from jaxops.ops._dense_gelu import dense_gelu
-from jaxops.ops._fusion import is_on_hopper
+from jaxops.ops._gemm.dense_gelu import dense_gelu
+from jaxops.ops._gemm.fusion import is_on_hopper
 
 pytestmark = pytest.mark.usefixtures("as_if_on_hopper")
 

@@ -12,7 +12,7 @@ import pytest
 from checks import assert_close, exact_values, large, sanitized
 from jax.sharding import AxisType
 
-from jaxops.ops._feed_forward import feed_forward
+from jaxops.ops._gemm.feed_forward import feed_forward
 
 pytestmark = pytest.mark.usefixtures("as_if_on_hopper")
 NAMES = ("x", "up", "bias", "down")

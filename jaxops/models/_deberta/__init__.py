@@ -1,0 +1,1 @@
+"""DeBERTa v1, v2 and v3."""

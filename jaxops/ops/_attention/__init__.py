@@ -1,0 +1,1 @@
+"""What the attention ops share: the portable path, positions, dropout and key splitting."""

@@ -1,0 +1,1 @@
+"""The fused GEMMs, and when each stands in for its steps."""
