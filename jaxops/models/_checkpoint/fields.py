@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 
-def read(subject: str, field: dataclasses.Field[Any], value: Any) -> Any:
+def read(field: dataclasses.Field[Any], value: Any) -> Any:
     """The value in its one hashable spelling, or a ValueError that says what was expected."""
     if value is None and field.metadata.get("nullable", field.default is None):
         return None
     if not field.metadata["accepts"](value):
         raise ValueError(
-            f"{subject} must be {field.metadata['expected']}, but got {reprlib.repr(value)}."
+            f"{field.name} must be {field.metadata['expected']}, but got {reprlib.repr(value)}."
         )
     return field.metadata["convert"](value)
 

@@ -12,9 +12,7 @@ def with_labels(inherited: dict[str, Any], stated: dict[str, Any]) -> dict[str, 
     count = stated.pop("num_labels", None)
     names = stated.get("id2label") or {}
     if not isinstance(names, dict) or set(names) != set(map(str, range(len(names)))):
-        raise ValueError(
-            f"DebertaConfig: id2label must map indices to names, from 0 on, but got {names!r}."
-        )
+        raise ValueError(f"id2label must map indices to names, from 0 on, but got {names!r}.")
     if count is not None:
         _check_count(count, names)
         if not names and count != len(inherited.get("id2label") or ()):
@@ -27,11 +25,9 @@ def with_labels(inherited: dict[str, Any], stated: dict[str, Any]) -> dict[str, 
 def _check_count(count: Any, names: dict[str, Any]) -> None:
     if type(count) is not int or not 1 <= count <= _MAX_LABEL_COUNT:
         raise ValueError(
-            f"DebertaConfig: num_labels must be an integer from 1 to {_MAX_LABEL_COUNT}, "
-            f"but got {count!r}."
+            f"num_labels must be an integer from 1 to {_MAX_LABEL_COUNT}, but got {count!r}."
         )
     if names and len(names) != count:
         raise ValueError(
-            f"DebertaConfig: num_labels is {count}, but id2label names {len(names)} labels. "
-            "Pass one of the two."
+            f"num_labels is {count}, but id2label names {len(names)} labels. Pass one of the two."
         )

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Collection
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ ShardingRule = Callable[[ParameterPath, tuple[int, ...]], jax.sharding.Sharding 
 
 def restore(
     build: Callable[..., M],
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint[Any],
     *,
     rngs: nnx.Rngs | None,
     sharding: ShardingRule | None = None,

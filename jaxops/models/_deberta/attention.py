@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.scores import attention_weights, score_scale
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.projections import is_bare, join, project, project_in_turn
@@ -27,7 +28,7 @@ class SelfAttention(nnx.Module):
     frozen_positions: nnx.Cache | None = None
     joined_projection: nnx.Cache | None = None
 
-    def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.settings = settings
         self.shares_projections = config.share_att_key and not config.is_v1

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._layers.activations import activate
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.norm import LayerNorm
@@ -15,7 +16,7 @@ from jaxops.models._layers.settings import Settings
 
 
 class Convolution(nnx.Module):
-    def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.settings = settings
         self.conv = WindowProjection(settings, rngs)
@@ -39,7 +40,7 @@ class Convolution(nnx.Module):
 class WindowProjection(nnx.Module):
     """The parameters of an `nnx.Conv`, applied to windows that the caller has cut and masked."""
 
-    def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
         config, dtype = settings.config, settings.param_dtype
         self.groups = config.conv_groups
         shape = (config.conv_kernel_size, config.hidden_size // self.groups, config.hidden_size)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.norm import LayerNorm
 from jaxops.models._layers.projections import gathered, project, whole
@@ -21,7 +22,7 @@ class Embeddings(nnx.Module):
     token_type_embeddings: nnx.Embed | None = None
     embed_proj: nnx.Linear | None = None
 
-    def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
         config, width = settings.config, settings.config.embedding_width
         self.settings = settings
         self.word_embeddings = settings.embed(config.vocab_size, width, rngs)

@@ -1,15 +1,18 @@
 """The stack of layers, and the table of relative positions that they share."""
 
+from typing import Any
+
 import jax
 from flax import nnx
 
+from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.convolution import Convolution
 from jaxops.models._deberta.layer import DebertaLayer
 from jaxops.models._layers import norm
 from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.encoder import Inputs, run_layer
 from jaxops.models._layers.outputs import EncoderOutput
 from jaxops.models._layers.projections import whole
-from jaxops.models._layers.remat import rematerialised
 from jaxops.models._layers.settings import Settings
 
 
@@ -17,18 +20,12 @@ class Encoder(nnx.Module):
     LayerNorm: norm.LayerNorm | None = None
     conv: Convolution | None = None
 
-    def __init__(self, settings: Settings, remat: bool, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings[DebertaConfig], remat: bool, rngs: nnx.Rngs) -> None:
         config = settings.config
         self.settings = settings
         self.remat = remat
         self.layer = nnx.List(
-            DebertaLayer(
-                config,
-                dtype=settings.dtype,
-                param_dtype=settings.param_dtype,
-                implementation=settings.implementation,
-                rngs=rngs,
-            )
+            DebertaLayer(config, **settings.options, rngs=rngs)
             for _ in range(config.num_hidden_layers)
         )
         if config.relative_attention:
@@ -38,47 +35,30 @@ class Encoder(nnx.Module):
         if config.has_convolution:
             self.conv = Convolution(settings, rngs)
 
-    def __call__(
-        self,
-        embedded: jax.Array,
-        mask: jax.Array | None,
-        mode: DropoutMode,
-        output_hidden_states: bool,
-        output_attentions: bool,
-    ) -> EncoderOutput:
+    def __call__(self, embedded: jax.Array, inputs: Inputs) -> EncoderOutput:
         table = self._relative_table()
 
-        def run(
-            layer: DebertaLayer, rngs: nnx.Rngs | None, hidden: jax.Array
-        ) -> tuple[jax.Array, jax.Array | None]:
+        def run(layer: DebertaLayer, mode: DropoutMode, hidden: jax.Array) -> Any:
             result = layer(
                 hidden,
                 table,
-                mask,
-                output_attentions=output_attentions,
+                inputs.mask,
+                output_attentions=inputs.output_attentions,
                 deterministic=mode.deterministic,
-                rngs=rngs,
+                rngs=mode.rngs,
             )
-            return result if output_attentions else (result, None)
+            return result if inputs.output_attentions else (result, None)
 
         states, attentions = [embedded], []
         for index, layer in enumerate(self.layer):
-            if self.remat:
-                hidden, weights = rematerialised(run, (layer, mode.rngs), states[-1])
-            else:
-                hidden, weights = run(layer, mode.rngs, states[-1])
+            hidden, weights = run_layer(run, layer, inputs.mode, states[-1], remat=self.remat)
             if index == 0 and self.conv is not None:
-                hidden = self.conv(embedded, hidden, mask, mode)
+                hidden = self.conv(embedded, hidden, inputs.mask, inputs.mode)
             states.append(hidden)
             attentions.append(weights)
-        return EncoderOutput(
-            states[-1],
-            hidden_states=tuple(states) if output_hidden_states else None,
-            attentions=tuple(attentions) if output_attentions else None,
-        )
+        return inputs.output(states, attentions)
 
     def freeze(self) -> None:
-        """Does now whatever inference can do once for all calls."""
         table = self._relative_table()
         for layer in self.layer:
             layer.attention.self.join_projections()

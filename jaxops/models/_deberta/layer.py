@@ -11,18 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.call import Implementation
 from jaxops.models._checkpoint.restore import restore
-from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._deberta.attention import SelfAttention
 from jaxops.models._deberta.config import DebertaConfig
-from jaxops.models._layers.activations import ERF_GELUS, activate
+from jaxops.models._deberta.names import DebertaCheckpoint
 from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.norm import LayerNorm
-from jaxops.models._layers.projections import bare_weights, project, project_before_bias, whole
+from jaxops.models._layers.feed_forward import Intermediate, Output, through_both
+from jaxops.models._layers.projections import whole
 from jaxops.models._layers.settings import Settings
 from jaxops.models._layers.texts import read_mask
-from jaxops.ops._gemm.dense_gelu import dense_gelu
-from jaxops.ops._gemm.feed_forward import feed_forward
-from jaxops.ops.bias_gelu import bias_gelu
 
 
 class DebertaLayer(nnx.Module):
@@ -56,7 +52,7 @@ class DebertaLayer(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
-        settings = Settings(config, jnp.dtype(dtype), jnp.dtype(param_dtype), implementation)
+        settings = Settings.read(DebertaConfig, config, dtype, param_dtype, implementation)
         self.settings = settings
         self.attention = Attention(settings, rngs)
         self.intermediate = Intermediate(config.intermediate_size, settings, rngs)
@@ -89,7 +85,7 @@ class DebertaLayer(nnx.Module):
         build = partial(
             cls, config, dtype=dtype, param_dtype=param_dtype, implementation=implementation
         )
-        return restore(build, Checkpoint(config, tensors, prefix), rngs=rngs)
+        return restore(build, DebertaCheckpoint(config, tensors, prefix), rngs=rngs)
 
     def __call__(
         self,
@@ -122,21 +118,8 @@ class DebertaLayer(nnx.Module):
 
         context, weights = self.attention.self(hidden, table, mask, mode, output_attentions)
         hidden = self.attention.output(context, hidden, mode)
-        hidden = self._feed_forward(hidden, mode)
+        hidden = through_both(self.intermediate, self.output, hidden, mode)
         return (hidden, weights) if output_attentions else hidden
-
-    def _feed_forward(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
-        """Both projections as one op, unless a user has replaced any of their parts."""
-        first, second = self.intermediate, self.output
-        if (
-            (type(first), type(second)) == (Intermediate, Output)
-            and (up := first.gelu_weights(hidden.dtype))
-            and (down := bare_weights(second.dense, hidden.dtype))
-        ):
-            implementation = first.settings.implementation
-            product = feed_forward(hidden, *up, down[0], implementation=implementation)
-            return second.finish(product, down[1], hidden, mode)
-        return second(first(hidden), hidden, mode)
 
     def _check_shapes(self, hidden: jax.Array, table: jax.Array | None) -> None:
         config = self.config
@@ -156,51 +139,7 @@ class DebertaLayer(nnx.Module):
 class Attention(nnx.Module):
     """A level of the parameter tree."""
 
-    def __init__(self, settings: Settings, rngs: nnx.Rngs) -> None:
+    def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.self = SelfAttention(settings, rngs)
         self.output = Output(config.num_attention_heads * config.head_dim, settings, rngs)
-
-
-class Intermediate(nnx.Module):
-    """`activation(dense(x))`, from the hidden size to `width`."""
-
-    def __init__(self, width: int, settings: Settings, rngs: nnx.Rngs) -> None:
-        self.settings = settings
-        self.dense = settings.linear(settings.config.hidden_size, width, rngs)
-
-    def __call__(self, hidden: jax.Array) -> jax.Array:
-        settings = self.settings
-        if settings.config.hidden_act not in ERF_GELUS:
-            return activate(settings.config.hidden_act, project(self.dense, hidden))
-        if weights := self.gelu_weights(hidden.dtype):
-            return dense_gelu(hidden, *weights, implementation=settings.implementation)
-        product, bias = project_before_bias(self.dense, hidden)
-        bias = None if bias is None else settings.readable(bias)
-        return bias_gelu(product, bias, implementation=settings.implementation)
-
-    def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
-        """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
-        weights = self.settings.config.hidden_act in ERF_GELUS and bare_weights(self.dense, dtype)
-        return (weights[0], self.settings.readable(weights[1])) if weights else None
-
-
-class Output(nnx.Module):
-    """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
-
-    def __init__(self, width: int, settings: Settings, rngs: nnx.Rngs) -> None:
-        config = settings.config
-        self.dense = settings.linear(width, config.hidden_size, rngs)
-        self.dropout = nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
-        self.LayerNorm = LayerNorm(config.hidden_size, settings)
-
-    def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:
-        return self.finish(*project_before_bias(self.dense, x), skip, mode)
-
-    def finish(
-        self, product: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
-    ) -> jax.Array:
-        # The norm can add the bias only if nothing comes between the two.
-        if mode.drops(self.dropout) and bias is not None:
-            product, bias = product + whole(bias).astype(product.dtype)[None, None], None
-        return self.LayerNorm.of_sum(mode.apply(self.dropout, product), skip, bias)

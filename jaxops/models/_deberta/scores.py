@@ -17,7 +17,7 @@ def attention_weights(
     pos_q: jax.Array | None,
     pos_k: jax.Array | None,
     mask: jax.Array | None,
-    settings: Settings,
+    settings: Settings[DebertaConfig],
 ) -> jax.Array:
     """The softmax of the scores, `[B, H, S, S]` in at least float32. Padded queries give zeros."""
     scores = widen(_scores(q, k, pos_q, pos_k, settings))
@@ -35,7 +35,11 @@ def score_scale(config: DebertaConfig) -> float:
 
 
 def _scores(
-    q: jax.Array, k: jax.Array, pos_q: jax.Array | None, pos_k: jax.Array | None, settings: Settings
+    q: jax.Array,
+    k: jax.Array,
+    pos_q: jax.Array | None,
+    pos_k: jax.Array | None,
+    settings: Settings[DebertaConfig],
 ) -> jax.Array:
     config = settings.config
     # The scale's power of two goes first: it rounds nothing, and keeps float16 products in range.

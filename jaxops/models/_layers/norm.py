@@ -1,5 +1,7 @@
 """LayerNorm, with the parameters of an `nnx.LayerNorm` and the arithmetic of the ops."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,7 +13,7 @@ from jaxops.ops.skip_layer_norm import skip_layer_norm
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, settings: Settings) -> None:
+    def __init__(self, width: int, settings: Settings[Any]) -> None:
         self.settings = settings
         self.scale = nnx.Param(jnp.ones(width, settings.param_dtype))
         self.bias = nnx.Param(jnp.zeros(width, settings.param_dtype))

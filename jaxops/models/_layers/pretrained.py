@@ -1,11 +1,11 @@
-"""What all five models can do besides being called: load, save, resize and freeze."""
+"""What all models can do besides being called: load, save, resize and freeze."""
 
 import dataclasses
 import os
 from collections.abc import Collection, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +16,23 @@ from jax.typing import DTypeLike
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
 from jaxops.models._checkpoint import files
+from jaxops.models._checkpoint.config import C, override
 from jaxops.models._checkpoint.plain_parameters import plain_parameters
 from jaxops.models._checkpoint.restore import ShardingRule, parameters_of, restore
-from jaxops.models._checkpoint.tensors import Checkpoint, to_tensors
-from jaxops.models._deberta.config import DebertaConfig, override
-from jaxops.models._deberta.encoder import Encoder
+from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._layers.settings import Settings
 
 
-class Pretrained(nnx.Module):
+class Pretrained(nnx.Module, Generic[C]):
+    # The family's config and names.
+    _checkpoint_class: ClassVar[type[Checkpoint[Any]]]
     # How transformers' name for the class ends, and the attributes that are not the encoder.
     _architecture: ClassVar[str]
     _heads: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
-        config: DebertaConfig,
+        config: C,
         *,
         dtype: DTypeLike = jnp.float32,
         param_dtype: DTypeLike = jnp.float32,
@@ -49,14 +50,15 @@ class Pretrained(nnx.Module):
             implementation: "cuda", "xla", or None for the kernels wherever they can run.
             rngs: for the initial parameters, and for dropout in calls that bring no `rngs`.
         """
-        self.settings = Settings(config, jnp.dtype(dtype), jnp.dtype(param_dtype), implementation)
+        config_class = self._checkpoint_class.config_class
+        self.settings = Settings[C].read(config_class, config, dtype, param_dtype, implementation)
         self._build(remat, rngs)
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         raise NotImplementedError
 
     @property
-    def config(self) -> DebertaConfig:
+    def config(self) -> C:
         return self.settings.config
 
     @property
@@ -93,10 +95,10 @@ class Pretrained(nnx.Module):
             **config_overrides: fields of the config to change, such as `num_labels`.
         """
         source = files.Source(name_or_folder, revision, subfolder)
-        stored = DebertaConfig(**source.read_config())
+        stored = cls._checkpoint_class.config_class(**source.read_config())
         config = override(stored, config_overrides)
         return cls._restore(
-            Checkpoint(config, source.read_tensors()),
+            cls._checkpoint_class(config, source.read_tensors()),
             sharding,
             rngs,
             discarded=() if config.num_labels == stored.num_labels else ("classifier",),
@@ -109,7 +111,7 @@ class Pretrained(nnx.Module):
     @classmethod
     def from_state_dict(
         cls,
-        config: DebertaConfig,
+        config: C,
         tensors: Mapping[str, Any],
         *,
         prefix: str = "",
@@ -125,7 +127,7 @@ class Pretrained(nnx.Module):
         `prefix` picks the model out of a larger checkpoint, as "text_encoder." would.
         """
         return cls._restore(
-            Checkpoint(config, tensors, prefix),
+            cls._checkpoint_class(config, tensors, prefix),
             sharding,
             rngs,
             dtype=dtype,
@@ -137,7 +139,7 @@ class Pretrained(nnx.Module):
     @classmethod
     def _restore(
         cls,
-        checkpoint: Checkpoint,
+        checkpoint: Checkpoint[C],
         sharding: ShardingRule | None,
         rngs: nnx.Rngs | None,
         discarded: Collection[str] = (),
@@ -160,9 +162,10 @@ class Pretrained(nnx.Module):
         """
         config = self.config
         as_built = nnx.eval_shape(lambda: type(self)(config, rngs=nnx.Rngs(0)))
-        tensors = to_tensors(config, plain_parameters(self, as_built))
+        checkpoint = self._checkpoint_class(config, {})
+        tensors = checkpoint.to_tensors(plain_parameters(self, as_built))
         file_fields = {
-            "architectures": [("Deberta" if config.is_v1 else "DebertaV2") + self._architecture],
+            "architectures": [checkpoint.architecture + self._architecture],
             "dtype": self.settings.param_dtype.name,
         }
         files.write(Path(folder).expanduser(), config.to_dict() | file_fields, tensors)
@@ -196,9 +199,12 @@ class Pretrained(nnx.Module):
         for _, node in nnx.iter_graph(frozen):
             if isinstance(node, nnx.Dropout):
                 node.rngs = None
-            elif isinstance(node, Encoder):
-                node.freeze()
+        frozen._freeze()
         return frozen
+
+    def _freeze(self) -> None:
+        """Does now whatever inference can do once for all calls."""
+        raise NotImplementedError
 
     def split_sequence(self, axis_name: str | None) -> None:
         """Splits each row's tokens over a mesh axis in all later calls. None undoes that.

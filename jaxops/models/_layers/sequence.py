@@ -17,7 +17,7 @@ from jaxops.models._layers.projections import whole
 def check_split(axis: str | None, length: int, output_attentions: bool) -> None:
     if axis is None:
         return
-    subject, mesh = f"DebertaModel: split_sequence({axis!r})", jax.sharding.get_abstract_mesh()
+    subject, mesh = f"split_sequence({axis!r})", jax.sharding.get_abstract_mesh()
     if axis not in mesh.axis_names:
         raise ValueError(
             f"{subject} needs a mesh with that axis, but the current one has {mesh.axis_names}. "

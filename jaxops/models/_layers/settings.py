@@ -1,36 +1,56 @@
 """What every part of a model is built with."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Generic, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
 from jaxops.core.spec import FLOAT_DTYPES
-from jaxops.models._deberta.config import DebertaConfig
+from jaxops.models._checkpoint.config import C
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    config: DebertaConfig
+class Settings(Generic[C]):
+    config: C
     dtype: jnp.dtype
     param_dtype: jnp.dtype
     implementation: Implementation
     sequence_axis: str | None = None
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.config, DebertaConfig):
+    @classmethod
+    def read(
+        cls,
+        config_class: type[C],
+        config: C,
+        dtype: DTypeLike,
+        param_dtype: DTypeLike,
+        implementation: Implementation,
+    ) -> Self:
+        """From the arguments of a module that users make."""
+        if not isinstance(config, config_class):
+            name = config_class.__name__
             raise TypeError(
-                f"config must be a jaxops.models.DebertaConfig, but got {type(self.config)}. "
-                "Make one with DebertaConfig(**fields_of_config_json)."
+                f"config must be a jaxops.models.{name}, but got {type(config)}. "
+                f"Make one with {name}(**fields_of_config_json)."
             )
+        return cls(config, jnp.dtype(dtype), jnp.dtype(param_dtype), implementation)
+
+    def __post_init__(self) -> None:
         for name, dtype in (("dtype", self.dtype), ("param_dtype", self.param_dtype)):
             if dtype.name not in FLOAT_DTYPES:
                 raise TypeError(f"{name} must be float32, bfloat16 or float16, but got {dtype}.")
         check_implementation("implementation", self.implementation)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keywords that give an inner model or layer these settings."""
+        names = "dtype", "param_dtype", "implementation"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def initializer(self) -> nnx.Initializer:

@@ -12,26 +12,15 @@ import numpy as np
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from jaxops.core.arguments import is_count
-from jaxops.models._deberta.config import DebertaConfig
-from jaxops.models._deberta.heads import (
-    DebertaForMaskedLM,
-    DebertaForQuestionAnswering,
-    DebertaForSequenceClassification,
-    DebertaForTokenClassification,
-)
-from jaxops.models._deberta.model import DebertaModel
+from jaxops.models._checkpoint.config import Config
+from jaxops.models._layers.encoder import EncoderModel
+from jaxops.models._layers.heads import MaskedLM, SequenceClassifier, SpanScorer
+from jaxops.models._layers.pretrained import Pretrained
 from jaxops.models._serving.bound import jit_bound
 from jaxops.models._serving.packing import Layout
 from jaxops.models._serving.token_lists import IdLists, TokenLists
 
 T = TypeVar("T")
-Model = (
-    DebertaModel
-    | DebertaForSequenceClassification
-    | DebertaForTokenClassification
-    | DebertaForQuestionAnswering
-    | DebertaForMaskedLM
-)
 
 _SMALL_SHAPES = ((1, 128), (2, 512))
 _LARGE_SHAPES = ((8, 512), (32, 512))
@@ -89,13 +78,13 @@ class Predictor:
 
     def __init__(
         self,
-        model: Model,
+        model: Pretrained[Any],
         shapes: Iterable[tuple[int, int]] | None = None,
         *,
         too_long: Literal["error", "truncate"] = "error",
         progress: bool = False,
     ) -> None:
-        if not isinstance(model, Model):
+        if not isinstance(model, Pretrained):
             raise TypeError(
                 "Predictor: model must be a DebertaModel or one of its four heads, "
                 f"but got {type(model).__name__}."
@@ -110,7 +99,7 @@ class Predictor:
         self._max_length = max(shape.length for shape in self._shapes)
         self._truncates = too_long == "truncate"
         self._progress = progress
-        self._pools = isinstance(model, DebertaForSequenceClassification)
+        self._pools = isinstance(model, SequenceClassifier)
         bind = partial(jit_bound, _forward, model.for_inference())
         self._run_small, self._run_large = bind(stacks_vectors=True), bind(stacks_vectors=False)
 
@@ -158,7 +147,7 @@ class Predictor:
     def _too_long_error(self, lengths: np.ndarray) -> ValueError:
         limit = self._max_length
         index = (lengths > limit).argmax()
-        if self._config.position_biased_input and limit == self._config.max_position_embeddings:
+        if limit == self._config.longest_text:
             cause, fix = f"the model has {limit} absolute positions", "Split the text"
         else:
             cause, fix = f"the longest shape holds {limit}", "Add a longer one to shapes"
@@ -168,10 +157,10 @@ class Predictor:
         )
 
     def _read_types(self, lists: IdLists | None, ids: TokenLists) -> TokenLists | None:
-        if lists is None or not self._config.type_vocab_size:
+        if lists is None or not self._config.token_types:
             return None
         name = "Predictor: token_type_ids"
-        types = TokenLists.read(name, lists, self._config.type_vocab_size)
+        types = TokenLists.read(name, lists, self._config.token_types)
         if types.lengths.size != ids.lengths.size:
             raise ValueError(
                 f"{name} must have a list for each of the {ids.lengths.size} texts, "
@@ -210,11 +199,11 @@ def _forward(model: Any, inputs: jax.Array) -> jax.Array:
     ids, mask, types = inputs
     run = partial(model, ids, mask, types, deterministic=True)
     match model:
-        case DebertaModel():
+        case EncoderModel():
             return run().last_hidden_state
-        case DebertaForSequenceClassification():
+        case SequenceClassifier():
             return run(max_texts=Shape(*ids.shape).max_texts).logits
-        case DebertaForQuestionAnswering():
+        case SpanScorer():
             output = run()
             return jnp.stack([output.start_logits, output.end_logits], axis=-1)
         case _:
@@ -259,13 +248,13 @@ def _running_ahead(items: Iterable[T], count: int) -> Iterator[T]:
     yield from queue
 
 
-def _default_shapes(model: Model) -> Iterable[tuple[int, int]]:
-    if jax.default_backend() == "cpu" or isinstance(model, DebertaForMaskedLM):
+def _default_shapes(model: Pretrained[Any]) -> Iterable[tuple[int, int]]:
+    if jax.default_backend() == "cpu" or isinstance(model, MaskedLM):
         return _SMALL_SHAPES
     return _SMALL_SHAPES + _LARGE_SHAPES
 
 
-def _read_shapes(shapes: Any, config: DebertaConfig) -> list[Shape]:
+def _read_shapes(shapes: Any, config: Config) -> list[Shape]:
     """The shapes that the model can run, from the fewest tokens to the most."""
 
     def is_shape(pair: Any) -> bool:
@@ -277,7 +266,7 @@ def _read_shapes(shapes: Any, config: DebertaConfig) -> list[Shape]:
             "Predictor: shapes must be a list of (rows, length) pairs of positive integers, "
             f"such as [(1, 128), (32, 512)], but got {shapes!r}."
         )
-    if config.position_biased_input:
-        pairs = [(rows, min(length, config.max_position_embeddings)) for rows, length in pairs]
+    if config.longest_text:
+        pairs = [(rows, min(length, config.longest_text)) for rows, length in pairs]
     distinct = {Shape(int(rows), int(length)) for rows, length in pairs}
     return sorted(distinct, key=lambda shape: (shape.tokens, shape.length))

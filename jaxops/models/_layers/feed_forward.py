@@ -1,0 +1,74 @@
+"""The two halves of a post-norm feed-forward network. The second also ends attention."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxops.models._layers.activations import ERF_GELUS, activate
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.projections import bare_weights, project, project_before_bias, whole
+from jaxops.models._layers.settings import Settings
+from jaxops.ops._gemm.dense_gelu import dense_gelu
+from jaxops.ops._gemm.feed_forward import feed_forward
+from jaxops.ops.bias_gelu import bias_gelu
+
+
+class Intermediate(nnx.Module):
+    """`activation(dense(x))`, from the hidden size to `width`."""
+
+    def __init__(self, width: int, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+        self.settings = settings
+        self.dense = settings.linear(settings.config.hidden_size, width, rngs)
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        settings = self.settings
+        if settings.config.hidden_act not in ERF_GELUS:
+            return activate(settings.config.hidden_act, project(self.dense, hidden))
+        if weights := self.gelu_weights(hidden.dtype):
+            return dense_gelu(hidden, *weights, implementation=settings.implementation)
+        product, bias = project_before_bias(self.dense, hidden)
+        bias = None if bias is None else settings.readable(bias)
+        return bias_gelu(product, bias, implementation=settings.implementation)
+
+    def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
+        """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
+        weights = self.settings.config.hidden_act in ERF_GELUS and bare_weights(self.dense, dtype)
+        return (weights[0], self.settings.readable(weights[1])) if weights else None
+
+
+class Output(nnx.Module):
+    """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
+
+    def __init__(self, width: int, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+        config = settings.config
+        self.dense = settings.linear(width, config.hidden_size, rngs)
+        self.dropout = nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
+        self.LayerNorm = LayerNorm(config.hidden_size, settings)
+
+    def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:
+        return self.finish(*project_before_bias(self.dense, x), skip, mode)
+
+    def finish(
+        self, product: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
+    ) -> jax.Array:
+        # The norm can add the bias only if nothing comes between the two.
+        if mode.drops(self.dropout) and bias is not None:
+            product, bias = product + whole(bias).astype(product.dtype)[None, None], None
+        return self.LayerNorm.of_sum(mode.apply(self.dropout, product), skip, bias)
+
+
+def through_both(
+    first: Intermediate, second: Output, hidden: jax.Array, mode: DropoutMode
+) -> jax.Array:
+    """Both projections as one op, unless a user has replaced any of their parts."""
+    if (
+        (type(first), type(second)) == (Intermediate, Output)
+        and (up := first.gelu_weights(hidden.dtype))
+        and (down := bare_weights(second.dense, hidden.dtype))
+    ):
+        product = feed_forward(hidden, *up, down[0], implementation=first.settings.implementation)
+        return second.finish(product, down[1], hidden, mode)
+    return second(first(hidden), hidden, mode)

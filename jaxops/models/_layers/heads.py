@@ -1,0 +1,161 @@
+"""The four jobs of a head. A family supplies the encoder, and the modules after it."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxops.core.arguments import is_count
+from jaxops.models._checkpoint.config import C, override
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.encoder import EncoderModel
+from jaxops.models._layers.feed_forward import Intermediate
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.outputs import LogitsOutput, SpanOutput, requested
+from jaxops.models._layers.pretrained import Pretrained
+from jaxops.models._layers.projections import gathered, whole
+from jaxops.models._layers.sequence import across_slices, whole_rows
+from jaxops.models._layers.settings import Settings
+from jaxops.models._layers.texts import first_tokens
+
+
+class WithHead(Pretrained[C]):
+    # The attribute that holds the encoder, and its class.
+    _encoder_name: ClassVar[str]
+    _encoder_class: ClassVar[type[EncoderModel[Any]]]
+
+    def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
+        encoder = self._encoder_class(self.config, **self.settings.options, remat=remat, rngs=rngs)
+        setattr(self, self._encoder_name, encoder)
+        self._build_head(rngs)
+
+    def _build_head(self, rngs: nnx.Rngs) -> None:
+        raise NotImplementedError
+
+    def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
+        """The head itself: float32 logits for each vector."""
+        raise NotImplementedError
+
+    @property
+    def _encoder(self) -> Any:
+        return getattr(self, self._encoder_name)
+
+    def _freeze(self) -> None:
+        self._encoder._freeze()
+
+    def _scorer(self, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+        """A last projection, whose float32 sums are not rounded to `dtype`."""
+        wide = jnp.promote_types(self.dtype, jnp.float32)
+        return self.settings.linear(
+            self.config.hidden_size, outputs, rngs, preferred_element_type=wide
+        )
+
+
+class SequenceClassifier(WithHead[C]):
+    _architecture = "ForSequenceClassification"
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        *,
+        max_texts: int | None = None,
+        **options: Any,
+    ) -> LogitsOutput:
+        """Returns `.logits`, `[B, labels]`, for each row's first text.
+
+        With `max_texts=N` they are `[B, N, labels]`, for the texts that the mask numbers 1 to N,
+        and 0 for those that a row lacks. The other arguments are the encoder's.
+        """
+        if max_texts is not None and not is_count(max_texts):
+            raise ValueError(
+                f"max_texts must be a static integer of at least 1, but got {max_texts!r}."
+            )
+        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        hidden = encoded.last_hidden_state
+        mask = jnp.ones((1, 1), bool) if attention_mask is None else jnp.asarray(attention_mask)
+        axis, pick = self.settings.sequence_axis, partial(jnp.take_along_axis, axis=1)
+        first, present = first_tokens(whole_rows(axis, mask), max_texts)
+        picked = across_slices(axis, pick, hidden, first[..., None], stays_split=False)
+        logits = self._score(picked, _dropout_mode(options))
+        logits = logits[:, 0] if max_texts is None else jnp.where(present[..., None], logits, 0)
+        return LogitsOutput(logits, **requested(encoded))
+
+
+class _PerToken(WithHead[C]):
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> LogitsOutput:
+        """Returns `.logits`, `[B, S, labels or words]`. The arguments are the encoder's."""
+        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        logits = self._score(encoded.last_hidden_state, _dropout_mode(options))
+        return LogitsOutput(logits, **requested(encoded))
+
+
+class TokenClassifier(_PerToken[C]):
+    _architecture = "ForTokenClassification"
+
+
+class MaskedLM(_PerToken[C]):
+    _architecture = "ForMaskedLM"
+
+
+class SpanScorer(WithHead[C]):
+    _architecture = "ForQuestionAnswering"
+
+    def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
+        if self.config.num_labels != 2:  # transformers sizes this head by the labels.
+            self._change_settings(config=override(self.config, {"num_labels": 2}))
+        super()._build(remat, rngs)
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> SpanOutput:
+        """Returns `.start_logits` and `.end_logits`, `[B, S]`, for the encoder's arguments."""
+        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        logits = self._score(encoded.last_hidden_state, _dropout_mode(options))
+        return SpanOutput(logits[..., 0], logits[..., 1], **requested(encoded))
+
+
+class Predictions(nnx.Module):
+    """Scores every word, with the table of word embeddings as the decoder."""
+
+    def __init__(self, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+        self.transform = Transform(settings.config.embedding_width, settings, rngs)
+        self.bias = nnx.Param(jnp.zeros(settings.config.vocab_size, settings.param_dtype))
+
+    def __call__(self, hidden: jax.Array, words: jax.Array) -> jax.Array:
+        hidden = self.transform(hidden)
+        wide = jnp.promote_types(hidden.dtype, jnp.float32)
+        words = whole(words.astype(hidden.dtype))
+        logits = jnp.einsum("bse,ve->bsv", hidden, words, preferred_element_type=wide)
+        return (logits + whole(self.bias[...]).astype(wide)[None, None]).astype(jnp.float32)
+
+
+class Transform(Intermediate):
+    def __init__(self, width: int, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+        super().__init__(width, settings, rngs)
+        self.LayerNorm = LayerNorm(width, settings)
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return self.LayerNorm(super().__call__(hidden))
+
+
+def _dropout_mode(options: dict[str, Any]) -> DropoutMode:
+    return DropoutMode(options.get("deterministic"), options.get("rngs"))
+
+
+def logits_of(scorer: nnx.Linear, hidden: jax.Array) -> jax.Array:
+    return gathered(scorer)(hidden).astype(jnp.float32)
