@@ -1,4 +1,4 @@
-// The backward pass of one side. With P the softmax, dP = d_out v^T and dS = P (dP - baseline):
+// The backward pass of one side. With P the softmax, dP = d_out v^T and dS = P (dP - delta):
 //
 //   d_own   = dS other + (dS by distance) table
 //   d_table = (dS by distance)^T own
@@ -17,14 +17,14 @@ namespace jaxops::attention {
 template <class C>
 class Backward : Scorer<C> {
   using Base = Scorer<C>;
-  using Base::args_, Base::problem_, Base::seat_, Base::step_, Base::kPanels, Base::has,
+  using Base::args_, Base::problem_, Base::thread_, Base::step_, Base::kPanels, Base::has,
       Base::own_tile, Base::other_tile;
   using typename Base::Engine, typename Base::T, typename Base::Rows;
   static constexpr bool kOwnsKeys = C::kOwn == kKeys;
 
  public:
   __device__ Backward(const Arguments<C>& arguments, Shared<C>& shared)
-      : Base(arguments, shared), band_(shared.gradient_bands[seat_.group]) {}
+      : Base(arguments, shared), band_(shared.gradient_bands[thread_.group]) {}
 
   __device__ __forceinline__ void run() {
     this->for_each_item([&]() __attribute__((always_inline)) {
@@ -52,7 +52,7 @@ class Backward : Scorer<C> {
 
   __device__ __forceinline__ void find_operands() {
     if constexpr (C::kOwnInRegisters) {
-      own_ = {own_tile(0), seat_}, companion_ = {own_tile(1), seat_};
+      own_ = {own_tile(0), thread_}, companion_ = {own_tile(1), thread_};
     } else {
       own_ = own_tile(0), companion_ = own_tile(1);
     }
@@ -61,14 +61,14 @@ class Backward : Scorer<C> {
   __device__ __forceinline__ void locate_item() {
     const int64_t group = problem_.entries.group_of(this->entry_);
     const int copy =
-        args_.gradients.copies > 1 ? blockIdx.x / problem_.heads * C::kGroups + seat_.group : 0;
+        args_.gradients.copies > 1 ? blockIdx.x / problem_.heads * C::kGroups + thread_.group : 0;
     sums_ = wanted().sums + sums_index(problem_, args_.gradients, group, this->head_, copy);
     first_block_ = Distances(problem_, C::kOwn, group).first_block;
     far_sums_[kBefore] = far_sums_[kAfter] = {};
     if constexpr (!kOwnsKeys) {
       const TokenStatistics& statistics = this->own_statistics();
-      lse_log2_ = generate<2>([&](int row) { return statistics.lse_log2[seat_.row(row)]; });
-      baseline_ = generate<2>([&](int row) { return statistics.baseline[seat_.row(row)]; });
+      lse_log2_ = generate<2>([&](int row) { return statistics.lse_log2[thread_.row(row)]; });
+      delta_ = generate<2>([&](int row) { return statistics.delta[thread_.row(row)]; });
     }
   }
 
@@ -85,7 +85,7 @@ class Backward : Scorer<C> {
 
   __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
     // Addresses that were kept from step to step would crowd out the sums.
-    if constexpr (!C::kOwnInRegisters) seat_.forget_lane(), find_operands();
+    if constexpr (!C::kOwnInRegisters) thread_.forget_lane(), find_operands();
     Accumulator weights, d_scores;
     const Floats<2> of_rows = this->template find_scores<1>(weights, own_, [&] {
       Engine::template multiply_transposed<T, kPanels>(d_scores, companion_, other_tile(1), false);
@@ -98,9 +98,9 @@ class Backward : Scorer<C> {
                  });
     Engine::await(d_scores);
     if (has(Step::kDrops)) this->drop(d_scores);
-    with_queries(d_scores, this->other_statistics().baseline, baseline_,
-                 [&](float& d_weight, int, float baseline) {
-                   d_weight = d_weight * problem_.dropout_boost - baseline;
+    with_queries(d_scores, this->other_statistics().delta, delta_,
+                 [&](float& d_weight, int, float delta) {
+                   d_weight = d_weight * problem_.dropout_boost - delta;
                  });
     d_scores.each([&](float& element, int row, int column) { element *= weights.at(row, column); });
     if (has(Step::kMasked)) this->mask(d_scores, 0);
@@ -123,14 +123,14 @@ class Backward : Scorer<C> {
     // Tiles of zeros stand for those that a run lacks at either end.
     if (has(Step::kStartsRun)) {
       Engine::order_stores();  // an earlier run may have added to the same blocks
-      band_.push(seat_, {});
+      band_.push(thread_, {});
     }
-    band_.push(seat_, rounded);
+    band_.push(thread_, rounded);
     finish();
     use_band(d_own, kLower);
     if (has(Step::kEndsRun)) {
-      seat_.sync_group();  // all have read the band
-      band_.push(seat_, {});
+      thread_.sync_group();  // all have read the band
+      band_.push(thread_, {});
       use_band(d_own, kUpper);
     }
     this->next_step([] {});
@@ -138,8 +138,8 @@ class Backward : Scorer<C> {
 
   // For the block of the window that the band has just completed.
   __device__ __forceinline__ void use_band(Rows& d_own, Half half) {
-    seat_.sync_group();
-    const Fragments by_token = band_.by_token(seat_), by_distance = band_.by_distance(seat_);
+    thread_.sync_group();
+    const Fragments by_token = band_.by_token(thread_), by_distance = band_.by_distance(thread_);
     // Short texts leave most distances without a gradient.
     const bool adds = wanted().d_table && __any_sync(kWholeWarp, by_distance.any());
     float* block =
@@ -152,9 +152,9 @@ class Backward : Scorer<C> {
                                    this->template table_block<C::kOwn>(half).panel(panel), true);
       Engine::template await<1>(d_table);
       if (!adds) continue;
-      Engine::add_rows(block + panel * kPanelSize + accumulator_order(kWarpRows * seat_.warp, 0),
-                       d_table, seat_.lane, [&](int i) {
-                         return this->band(i ? kSpareBand : kOtherBand).part_of(seat_);
+      Engine::add_rows(block + panel * kPanelSize + accumulator_order(kWarpRows * thread_.warp, 0),
+                       d_table, thread_.lane, [&](int i) {
+                         return this->band(i ? kSpareBand : kOtherBand).part_of(thread_);
                        });
     }
     this->await(d_own);
@@ -180,12 +180,12 @@ class Backward : Scorer<C> {
       const int64_t group = problem_.entries.group_of(this->entry_);
       const T* last_row = last_row_of<T>(problem_, C::kOwn, group, this->head_, edge);
       float* d_last_row =
-          sums_ + problem_.blocks * (kPanels * kPanelSize) + (edge * 4 + seat_.warp) * kTile;
+          sums_ + problem_.blocks * (kPanels * kPanelSize) + (edge * 4 + thread_.warp) * kTile;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const Fragments own = own_tile(0).panel(panel).rows_of(seat_);
+        const Fragments own = own_tile(0).panel(panel).rows_of(thread_);
         d_own[panel].each([&](float& element, int row, int column) {
-          const int channel = panel * kTile + seat_.first_column() + column;
+          const int channel = panel * kTile + thread_.first_column() + column;
           element +=
               sums[row] * fetch_if<1>(channel < problem_.head_dim, last_row + channel).floats()[0];
         });
@@ -195,8 +195,8 @@ class Backward : Scorer<C> {
                        lower = unpack<T>(own.pair(1, column));
           const Floats<2> sum = sum_across<4>(Floats<2>{upper.x, upper.y} * sums[0] +
                                               Floats<2>{lower.x, lower.y} * sums[1]);
-          if (wanted().d_table && seat_.lane < 4) {
-            atomic_add(d_last_row + panel * kPanelSize + seat_.first_column() + column, sum);
+          if (wanted().d_table && thread_.lane < 4) {
+            atomic_add(d_last_row + panel * kPanelSize + thread_.first_column() + column, sum);
           }
         }
       }
@@ -207,8 +207,8 @@ class Backward : Scorer<C> {
   GradientBand band_;
   float* sums_;
   int first_block_;
-  Floats<2> far_sums_[2];          // by Edge, the thread's share of each of its rows
-  Floats<2> lse_log2_, baseline_;  // of the own queries
+  Floats<2> far_sums_[2];       // by Edge, the thread's share of each of its rows
+  Floats<2> lse_log2_, delta_;  // of the own queries
 };
 
 template <class Engine>

@@ -15,7 +15,7 @@ class Consumer {
 
   __device__ Consumer(const Arguments<C>& arguments, Shared<C>& shared)
       : args_(arguments), problem_(arguments.problem), shared_(shared) {
-    if (C::kGroups == 1) seat_.group = 0;
+    if (C::kGroups == 1) thread_.group = 0;
   }
 
   // Calls `body()` at each item's first step. It must call `leave_item` at the last.
@@ -31,11 +31,11 @@ class Consumer {
   __device__ bool has_tile() const { return step_.tile >= 0; }
   __device__ bool has(uint32_t flags) const { return step_.flags & flags; }
 
-  // `finish()` waits for the last products that read this step's tiles.
+  // `finish()` waits for the last matmuls that read this step's tiles.
   template <class Finish>
   __device__ __forceinline__ void next_step(Finish finish) {
     const bool looks_ahead = C::kLooksAhead && !has(Step::kEndsWindow);
-    Barrier& done = announcement().done;
+    Barrier& done = stage().done;
     ++step_number_;
     if (looks_ahead) wait_for_step();
     finish();
@@ -44,22 +44,22 @@ class Consumer {
   }
 
   __device__ __forceinline__ void leave_item() {
-    announcement().done.arrive();
+    stage().done.arrive();
     ++step_number_;
   }
 
-  __device__ Announcement& announcement() const { return shared_.announcement(step_number_); }
+  __device__ StageMetadata& stage() const { return shared_.stage(step_number_); }
 
   __device__ SharedTile pooled(int slot, int index) const {
     return {shared_address(shared_.pool[slot][index])};
   }
 
-  __device__ Band& band(BandIndex index) const { return shared_.bands[index][seat_.group]; }
+  __device__ Band& band(BandIndex index) const { return shared_.bands[index][thread_.group]; }
 
   // Array 0 is q or k, and array 1 its companion.
   __device__ SharedTile other_tile(int array) const { return pooled(step_.slots[0], array); }
   __device__ SharedTile own_tile(int array) const {
-    const int index = array * C::kGroups + seat_.group;
+    const int index = array * C::kGroups + thread_.group;
     return pooled(step_.own_slots[index / 2], index % 2);
   }
 
@@ -68,7 +68,7 @@ class Consumer {
                           min(tile_, args_.own_side().tiles - 1));
   }
 
-  __device__ const TokenStatistics& other_statistics() const { return announcement().statistics; }
+  __device__ const TokenStatistics& other_statistics() const { return stage().statistics; }
 
   // rows += left x the tile `right`
   template <class Right>
@@ -92,14 +92,14 @@ class Consumer {
 
   // Rounds the rows and writes them to the own tokens' place in an output, by way of the band.
   __device__ __forceinline__ void write(int output, Rows& rows) {
-    auto* staged = static_cast<uint16_t*>(band(kOwnBand).part_of(seat_));
+    auto* staged = static_cast<uint16_t*>(band(kOwnBand).part_of(thread_));
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const Fragments rounded = round_tile<T>(rows[panel]);
       Engine::await_stores();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) store_fragment(staged, i, rounded.parts[i], seat_.lane);
-      Engine::store_rows(staged, args_.outputs[output], entry_, tile_ * kTile + 16 * seat_.warp,
+      for (int i = 0; i < 4; ++i) store_fragment(staged, i, rounded.parts[i], thread_.lane);
+      Engine::store_rows(staged, args_.outputs[output], entry_, tile_ * kTile + 16 * thread_.warp,
                          head_, panel * kTile);
     }
   }
@@ -107,22 +107,22 @@ class Consumer {
   const Arguments<C>& args_;
   const Problem& problem_;
   Shared<C>& shared_;
-  Seat seat_;
+  ThreadPosition thread_;
   Step step_;  // with this warpgroup's flags
   int entry_, head_, tile_;
 
  private:
   __device__ __forceinline__ void begin_item() {
-    seat_.forget_lane();
-    const Item item = announcement().item;
-    const Place place = args_.place(item, item.first_tile + seat_.group);
+    thread_.forget_lane();
+    const Item item = stage().item;
+    const Place place = args_.place(item, item.first_tile + thread_.group);
     entry_ = place.entry, head_ = item.head, tile_ = place.tile;
   }
 
   __device__ __forceinline__ void wait_for_step() {
-    announcement().ready.wait(shared_.lap_parity(step_number_));
-    step_ = announcement().step;
-    step_.flags = step_.flags_of(seat_.group);
+    stage().ready.wait(shared_.lap_parity(step_number_));
+    step_ = stage().step;
+    step_.flags = step_.flags_of(thread_.group);
   }
 
   uint32_t step_number_ = 0;

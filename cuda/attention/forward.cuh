@@ -12,17 +12,17 @@ namespace jaxops::attention {
 template <class C>
 class Forward : Scorer<C> {
   using Base = Scorer<C>;
-  using Base::problem_, Base::seat_;
+  using Base::problem_, Base::thread_;
   using typename Base::Engine, typename Base::T, typename Base::Rows;
 
  public:
   __device__ Forward(const Arguments<C>& arguments, Shared<C>& shared) : Base(arguments, shared) {}
 
   __device__ __forceinline__ void run() {
-    if constexpr (C::kIsTiny) gather_tables(this->args_, this->shared_, seat_);
+    if constexpr (C::kIsTiny) gather_tables(this->args_, this->shared_, thread_);
     this->for_each_item([&]() __attribute__((always_inline)) {
       Rows out = {};
-      origin_ = {kNoScore, kNoScore}, sum_ = {};
+      row_max_ = {kNoScore, kNoScore}, sum_ = {};
       if (this->has_tile()) attend_to_keys(out);
       this->leave_item();
       finish_item(out);
@@ -33,10 +33,10 @@ class Forward : Scorer<C> {
   static constexpr float kNoScore = -1e30f;  // finite, so that a masked score less it is not NaN
 
   __device__ __forceinline__ void attend_to_keys(Rows& out) {
-    const RegisterTile<C::kPanels> queries(this->own_tile(0), seat_);
+    const RegisterTile<C::kPanels> queries(this->own_tile(0), thread_);
     this->for_each_tile(queries, [&]() __attribute__((always_inline)) {
       // mma.sync needs the registers for its operands.
-      if constexpr (!Engine::kStagesTables) seat_.forget_lane();
+      if constexpr (!Engine::kStagesTables) thread_.forget_lane();
       Accumulator scores;
       const Floats<2> of_rows = this->template find_scores<0>(scores, queries, [] {});
       if (this->has(Step::kMasked)) this->mask(scores, -INFINITY);
@@ -47,15 +47,15 @@ class Forward : Scorer<C> {
     });
   }
 
-  __device__ __forceinline__ float weight(float score, float origin) const {
+  __device__ __forceinline__ float weight(float score, float row_max) const {
     const float scale = this->args_.scale_log2;
     // The second form is one instruction less. Its rounding is the same along a row, so it shows
     // only by pushing weights out of range: in bfloat16, not before scaled scores of 10^9.
-    return fast_exp2(std::is_same_v<T, half> ? (score - origin) * scale
-                                             : fmaf(score, scale, -origin * scale));
+    return fast_exp2(std::is_same_v<T, half> ? (score - row_max) * scale
+                                             : fmaf(score, scale, -row_max * scale));
   }
 
-  // Weights are relative to `origin_`, which need only be near the largest score. So a step looks
+  // Weights are relative to `row_max_`, which need only be near the largest score. So a step looks
   // for the maximum, and rescales what came before, only if its weights turn out large, or at the
   // start of a run, where they probably would.
   __device__ __forceinline__ Accumulator to_weights(Accumulator& scores, Floats<2> of_rows,
@@ -63,28 +63,29 @@ class Forward : Scorer<C> {
     constexpr float kLargeSum = 1024;  // well within float16
     Accumulator weights;
     Floats<2> sums;
-    for (bool moves_origin = this->has(Step::kStartsRun);; moves_origin = true) {
-      if (moves_origin) move_origin(scores, of_rows, out);
+    for (bool updates_max = this->has(Step::kStartsRun);; updates_max = true) {
+      if (updates_max) update_row_max(scores, of_rows, out);
       weights.each([&](float& element, int row, int column) {
-        element = weight(scores.at(row, column), origin_[row] - of_rows[row]);
+        element = weight(scores.at(row, column), row_max_[row] - of_rows[row]);
       });
       sums = generate<2>([&](int row) { return weights.fold(row, std::plus<float>()); });
-      if (moves_origin || !__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > kLargeSum)) break;
+      if (updates_max || !__any_sync(kWholeWarp, fmaxf(sums[0], sums[1]) > kLargeSum)) break;
     }
     sum_ = sum_ + sums;
     return weights;
   }
 
-  __device__ __forceinline__ void move_origin(Accumulator& scores, Floats<2> of_rows, Rows& out) {
-    const auto origin = generate<2>([&](int row) {
+  __device__ __forceinline__ void update_row_max(Accumulator& scores, Floats<2> of_rows,
+                                                 Rows& out) {
+    const auto row_max = generate<2>([&](int row) {
       const float largest =
           quad_max(scores.fold(row, [](float a, float b) { return fmaxf(a, b); }));
-      return fmaxf(origin_[row], largest + of_rows[row]);
+      return fmaxf(row_max_[row], largest + of_rows[row]);
     });
     const auto shrink = generate<2>([&](int row) {
-      return origin[row] == origin_[row] ? 1 : weight(origin_[row], origin[row]);
+      return row_max[row] == row_max_[row] ? 1 : weight(row_max_[row], row_max[row]);
     });
-    origin_ = origin;
+    row_max_ = row_max;
     sum_ = sum_ * shrink;
     this->scale(out, shrink);
   }
@@ -96,10 +97,10 @@ class Forward : Scorer<C> {
     for (int row = 0; row < 2; ++row) {
       const float sum = quad_sum(sum_[row]);
       factors[row] = sum == 0 ? 0 : __fdividef(problem_.dropout_boost, sum);
-      const int query = this->tile_ * kTile + seat_.row(row);
-      if (seat_.first_column() == 0 && query < length) {
+      const int query = this->tile_ * kTile + thread_.row(row);
+      if (thread_.first_column() == 0 && query < length) {
         problem_.lse[(int64_t{this->entry_} * length + query) * problem_.heads + this->head_] =
-            origin_[row] * problem_.scale + __logf(sum);
+            row_max_[row] * problem_.scale + __logf(sum);
       }
     }
     this->scale(out, factors);
@@ -110,9 +111,9 @@ class Forward : Scorer<C> {
     const int length = problem_.sides[kQueries].length;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int query = this->tile_ * kTile + seat_.row(row);
+      const int query = this->tile_ * kTile + thread_.row(row);
       if (query >= length) continue;
-      float* to = problem_.out.template as<float>() + seat_.first_column() +
+      float* to = problem_.out.template as<float>() + thread_.first_column() +
                   row_index(problem_, length, this->entry_, query, this->head_);
 #pragma unroll
       for (int channel = 0; channel < C::kPanels * kTile; channel += 8) {
@@ -124,7 +125,7 @@ class Forward : Scorer<C> {
   }
 
   // For each of the thread's rows: the score whose weight is 1, and its share of the weights' sum.
-  Floats<2> origin_, sum_;
+  Floats<2> row_max_, sum_;
 };
 
 // A step of three warpgroups takes about 5/4 of the time of a step of two.

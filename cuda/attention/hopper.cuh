@@ -28,17 +28,17 @@ struct Hopper {
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
                                     int channel, Barrier& barrier) {
-    if (is_leader()) tma::load(to, from.map, {channel, head, token, entry}, barrier);
+    if (tma::is_elected()) tma::load(to, from.map, {channel, head, token, entry}, barrier);
   }
 
   __device__ static void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
-    if (is_leader()) tma::load_bytes(to, from, bytes, barrier);
+    if (tma::is_elected()) tma::load_bytes(to, from, bytes, barrier);
   }
 
   // Follows the copies. The barrier completes when they have arrived, and one lane has run `write`.
   template <class Write>
   __device__ static void finish(Barrier& barrier, int bytes, Write write) {
-    if (!is_leader()) return;
+    if (!tma::is_elected()) return;
     write();
     barrier.arrive_expecting(bytes);
   }
@@ -46,9 +46,8 @@ struct Hopper {
   // Starts to copy out 16 rows of a panel, which this warp has written.
   __device__ static void store_rows(const uint16_t* from, const Tensor& to, int entry, int token,
                                     int head, int channel) {
-    publish();
-    __syncwarp();
-    if (is_leader()) {
+    tma::publish_warp();
+    if (tma::is_elected()) {
       tma::store(to.map, {channel, head, token, entry}, from);
       tma::commit_stores();
     }
@@ -65,9 +64,8 @@ struct Hopper {
     for (int i = 0; i < 8; ++i) {
       static_cast<Floats<4>*>(buffer(i / 4))[i % 4 * kWarpSize + lane] = rows.quartet(i);
     }
-    publish();
-    __syncwarp();
-    if (is_leader()) {
+    tma::publish_warp();
+    if (tma::is_elected()) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         tma::add_floats(to + kHalf * i, buffer(i), kHalf);
@@ -79,8 +77,7 @@ struct Hopper {
   // Waits until all but the last kPending of this warp's stores have read their buffers.
   template <int kPending = 0>
   __device__ static void await_stores() {
-    tma::await_stores<kPending>();
-    __syncwarp();
+    tma::await_warp_stores<kPending>();
   }
 
   // Puts this warp's earlier stores before its later ones.
@@ -90,7 +87,7 @@ struct Hopper {
   template <class T, int kPanels, class Left>
   __device__ __forceinline__ static void multiply_transposed(Accumulator& d, const Left& a,
                                                              SharedTile b, bool accumulate) {
-    begin(d);
+    wgmma::begin(d.values);
 #pragma unroll
     for (int k = 0; k < 4 * kPanels; ++k) {
       wgmma::multiply<T, wgmma::kColumnMajor>(d.values, part(a.panel(k / 4), k % 4),
@@ -103,7 +100,7 @@ struct Hopper {
   template <class T>
   __device__ __forceinline__ static void multiply(Accumulator& d, const Fragments& a, SharedTile b,
                                                   bool accumulate) {
-    begin(d);
+    wgmma::begin(d.values);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
       wgmma::multiply<T, wgmma::kRowMajor>(
@@ -112,25 +109,13 @@ struct Hopper {
     wgmma::commit();
   }
 
-  // Waits until all but the last kPending products are done. `d` must not be one of those.
+  // Waits until all but the last kPending matmuls are done. `d` must not be one of those.
   template <int kPending = 0>
   __device__ __forceinline__ static void await(Accumulator& d) {
-    wgmma::wait<kPending>();
-    wgmma::pin(d.values);
+    wgmma::await<kPending>(d.values);
   }
 
  private:
-  __device__ static bool is_leader() {
-    int elected;
-    asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
-    return elected;
-  }
-
-  __device__ __forceinline__ static void begin(Accumulator& d) {
-    wgmma::pin(d.values);
-    wgmma::fence();
-  }
-
   // The kth 16 columns of a panel.
   __device__ static const Fragment& part(const Fragments& panel, int k) { return panel.parts[k]; }
   __device__ static uint64_t part(SharedTile panel, int k) {

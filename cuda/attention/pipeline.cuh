@@ -2,7 +2,7 @@
 //
 // Blocks are persistent. A work item is one head's `kGroups` neighbouring own tiles, one for each
 // warpgroup. The producer picks items and the other side's tiles that they need, copies what they
-// read into a pool of slots, and announces each as a `Step`. Consumers only follow: they wait for a
+// read into a pool of slots, and commits each as a `Step`. Consumers only follow: they wait for a
 // step, and say when they are done with it.
 #pragma once
 
@@ -18,7 +18,7 @@ enum BandIndex { kOwnBand, kOtherBand, kSpareBand };
 struct Sizes {
   int groups;  // consumer warpgroups
   int slots;   // in the pool, of two tiles each
-  int steps;   // that can be announced at once; a power of two
+  int steps;   // that can be in flight at once; a power of two
   int blocks_per_multiprocessor = 1;
   bool is_tiny = false;
 };
@@ -117,7 +117,7 @@ struct alignas(16) Step {
 };
 
 // A step, with what it needs to know about the other side's tokens.
-struct Announcement {
+struct StageMetadata {
   Step step;
   Item item;
   int32_t text_ids[kTile];
@@ -176,21 +176,19 @@ struct Shared {
   // The backward pass sends its sums out of the other side's band, and a spare one.
   Band bands[C::kPass != kForward && C::Engine::kStagesTables ? 3 : 2][C::kGroups];
   std::conditional_t<C::kPass == kForward, Nothing, GradientBand::Cells> gradient_bands[C::kGroups];
-  Announcement announcements[C::kSizes.steps];
+  StageMetadata stages[C::kSizes.steps];
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
-      announcements[threadIdx.x].ready.init(C::Engine::kProducerArrivals + C::kIsTiny * kWarpSize);
-      announcements[threadIdx.x].done.init(C::kGroups * kGroupThreads);
+      stages[threadIdx.x].ready.init(C::Engine::kProducerArrivals + C::kIsTiny * kWarpSize);
+      stages[threadIdx.x].done.init(C::kGroups * kGroupThreads);
       C::Engine::publish();
     }
     __syncthreads();
   }
 
-  // Steps are numbered from 0 in each block, and take the announcements in turn.
-  __device__ Announcement& announcement(uint32_t step) {
-    return announcements[step % C::kSizes.steps];
-  }
+  // Steps are numbered from 0 in each block, and take the stages in turn.
+  __device__ StageMetadata& stage(uint32_t step) { return stages[step % C::kSizes.steps]; }
   __device__ static int lap_parity(uint32_t step) { return step / C::kSizes.steps % 2; }
 };
 

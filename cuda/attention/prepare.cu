@@ -132,9 +132,9 @@ __device__ __forceinline__ void find_far_bias(const Problem& problem, const T* t
 
 // A warp takes d_out . out along each row of a tile, eight lanes a row.
 template <class T>
-__device__ __forceinline__ void find_baselines(const Problem& problem, const Gradients& gradients,
-                                               int64_t corner, int rows, const float* lse,
-                                               TokenStatistics& to) {
+__device__ __forceinline__ void find_deltas(const Problem& problem, const Gradients& gradients,
+                                            int64_t corner, int rows, const float* lse,
+                                            TokenStatistics& to) {
   constexpr int kLanes = 8, kRowsAtOnce = kWarpSize / kLanes, kInFlight = 4;
   const int lane = threadIdx.x % kWarpSize, stride = problem.heads * problem.head_dim;
 #pragma unroll 1
@@ -165,7 +165,7 @@ __device__ __forceinline__ void find_baselines(const Problem& problem, const Gra
 #pragma unroll
     for (int n = 0; n < kInFlight; ++n) {
       const float sum = warp_sum(sums[n], kLanes);
-      if (lane % kLanes == 0) to.baseline[first + n * kRowsAtOnce] = sum;
+      if (lane % kLanes == 0) to.delta[first + n * kRowsAtOnce] = sum;
     }
   }
   __syncwarp();
@@ -204,8 +204,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
   }
   const bool has_cotangent = gradients.d_out && index == kQueries;
   if (has_cotangent)
-    find_baselines<T>(problem, gradients, corner, rows, problem.lse + corner / problem.head_dim,
-                      to);
+    find_deltas<T>(problem, gradients, corner, rows, problem.lse + corner / problem.head_dim, to);
   for (int row = lane; row < kTile; row += kWarpSize) {
     if (!finds_far_bias) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
     if (problem.seeds) {
@@ -219,7 +218,7 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
       const int64_t query =
           (entry * side.length + first_token + min(row, rows - 1)) * problem.heads + head;
       to.lse_log2[row] = problem.lse[query] * kLog2E;
-      if (gradients.d_lse) to.baseline[row] -= gradients.d_lse[query];
+      if (gradients.d_lse) to.delta[row] -= gradients.d_lse[query];
     }
   }
 }

@@ -36,7 +36,7 @@ struct alignas(16) TokenStatistics {
   float far_bias[2][kTile];  // the token times its table's last row, by Edge
   uint32_t hash[kTile];      // for dropout
   float lse_log2[kTile];     // of queries, in the backward pass
-  float baseline[kTile];     // likewise: d_out . out - d_lse
+  float delta[kTile];        // likewise: d_out . out - d_lse, as in FlashAttention
 };
 
 struct Side {

@@ -21,7 +21,7 @@ class Producer {
       feed_item();
     }
     begin_step();
-    announce({.tile = Step::kStop});
+    commit({.tile = Step::kStop});
     // A warp's cp.async operations must not outlive it.
     if (!Engine::kStagesTables) await_chunks();
   }
@@ -55,7 +55,7 @@ class Producer {
       }
     }
     begin_step();
-    announce({.tile = Step::kEndOfItem, .own_slots = own_slots_});
+    commit({.tile = Step::kEndOfItem, .own_slots = own_slots_});
   }
 
   __device__ __forceinline__ void feed_step(Step step, Tables tables) {
@@ -72,7 +72,7 @@ class Producer {
     const Place place = args_.place(item_, step.tile);
 #pragma unroll
     for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], place);
-    Announcement& to = shared_.announcement(step_number_);
+    StageMetadata& to = shared_.stage(step_number_);
     const Side& side = args_.other_side();
     if (flags & Step::kMasked) copy_text_ids(to.text_ids, place);
     const bool needs_far_bias = flags & Step::kFar && !C::kIsSmall;
@@ -94,7 +94,7 @@ class Producer {
     }
     step.tile = place.tile, step.slots = window_, step.own_slots = own_slots_;
     step.slots.push(slot);
-    announce(step);
+    commit(step);
   }
 
   // Last to first, so that tile i is in `own_slots_[i / 2]`.
@@ -115,15 +115,15 @@ class Producer {
     if (has_own_tiles_) keep<C::kKeptOwnSlots>(own_slots_);
   }
 
-  __device__ __forceinline__ void announce(const Step& step) {
-    Announcement& to = shared_.announcement(step_number_++);
+  __device__ __forceinline__ void commit(const Step& step) {
+    StageMetadata& to = shared_.stage(step_number_++);
     if constexpr (C::kIsTiny) to.ready.arrive();  // each lane may have written text ids
     Engine::finish(to.ready, bytes_, [&] { to.step = step, to.item = item_; });
   }
 
   // Returns at once for the steps before the first.
   __device__ __forceinline__ void wait_until_done(uint32_t step) {
-    shared_.announcement(step).done.wait(shared_.lap_parity(step));
+    shared_.stage(step).done.wait(shared_.lap_parity(step));
   }
 
   // The slot that has gone unused the longest, once consumers have left it.
@@ -146,7 +146,7 @@ class Producer {
 
   template <class Target>
   __device__ __forceinline__ void copy(Target& to, const void* from, int bytes = sizeof(Target)) {
-    Engine::copy_bytes(&to, from, bytes, shared_.announcement(step_number_).ready);
+    Engine::copy_bytes(&to, from, bytes, shared_.stage(step_number_).ready);
     bytes_ += bytes;
   }
 
@@ -165,7 +165,7 @@ class Producer {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
       Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head,
-                         panel * kTile, shared_.announcement(step_number_).ready);
+                         panel * kTile, shared_.stage(step_number_).ready);
     }
     bytes_ += sizeof to;
   }

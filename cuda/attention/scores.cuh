@@ -9,10 +9,10 @@ template <class C>
 class Scorer : protected Consumer<C> {
  protected:
   using Base = Consumer<C>;
-  using Base::announcement, Base::band, Base::has, Base::has_tile, Base::next_step,
-      Base::other_statistics, Base::other_tile, Base::own_statistics, Base::pooled;
-  using Base::args_, Base::entry_, Base::head_, Base::kPanels, Base::problem_, Base::seat_,
+  using Base::args_, Base::entry_, Base::head_, Base::kPanels, Base::problem_, Base::thread_,
       Base::step_, Base::tile_;
+  using Base::stage, Base::band, Base::has, Base::has_tile, Base::next_step, Base::other_statistics,
+      Base::other_tile, Base::own_statistics, Base::pooled;
   using typename Base::Engine, typename Base::T;
 
   __device__ Scorer(const Arguments<C>& arguments, Shared<C>& shared) : Base(arguments, shared) {}
@@ -49,14 +49,14 @@ class Scorer : protected Consumer<C> {
         next_step([] {});
       }
     } while (has_tile());
-    seat_.forget_lane();
+    thread_.forget_lane();
   }
 
   // Calls `body(element, row, values[its column])` for each element of the thread's share.
   template <class Value, class Body>
   __device__ __forceinline__ void with_columns(Accumulator& tile, const Value* values,
                                                Body body) const {
-    const auto* pairs = reinterpret_cast<const Vector<Value, 2>*>(values + seat_.first_column());
+    const auto* pairs = reinterpret_cast<const Vector<Value, 2>*>(values + thread_.first_column());
 #pragma unroll
     for (int column = 0; column < kTile; column += 8) {
       const Vector<Value, 2> pair = pairs[column / 2];
@@ -66,7 +66,7 @@ class Scorer : protected Consumer<C> {
   }
 
   // Computes the step's unscaled scores, but for a part that is the same along each row, which it
-  // returns. `start_more` starts kMore further products, which may still be running afterwards.
+  // returns. `start_more` starts kMore further matmuls, which may still be running afterwards.
   template <int kMore, class Own, class StartMore>
   __device__ __forceinline__ Floats<2> find_scores(Accumulator& scores, const Own& own,
                                                    StartMore start_more) {
@@ -83,7 +83,7 @@ class Scorer : protected Consumer<C> {
 
   // Replaces the elements whose two tokens are not of one text. They may hold NaN.
   __device__ __forceinline__ void mask(Accumulator& tile, float filler) const {
-    with_columns(tile, announcement().text_ids, [&](float& element, int row, int32_t id) {
+    with_columns(tile, stage().text_ids, [&](float& element, int row, int32_t id) {
       if (id != text_id_[row] || id == 0) element = filler;
     });
   }
@@ -106,7 +106,7 @@ class Scorer : protected Consumer<C> {
     if constexpr (C::kIsTiny) {
       return pooled(C::kSizes.slots + step_.tile + (kIsOwn ? half : 1 - half), !kIsOwn);
     } else if constexpr (Engine::kStagesTables) {
-      return pooled(step_.slots[1 + seat_.group + (kIsOwn ? 1 - half : half)], !kIsOwn);
+      return pooled(step_.slots[1 + thread_.group + (kIsOwn ? 1 - half : half)], !kIsOwn);
     } else {
       const int64_t group = problem_.entries.group_of(entry_);
       const int ahead = step_.tile - tile_, block = (kIsOwn ? ahead : -ahead) + half - 1;
@@ -124,7 +124,7 @@ class Scorer : protected Consumer<C> {
     const TokenStatistics& statistics = own_statistics();
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const int at = seat_.row(row);
+      const int at = thread_.row(row);
       text_id_[row] = side.text_id(entry_, tile_ * kTile + at);
       hash_[row] = problem_.seeds ? statistics.hash[at] : 0;
     }
@@ -135,7 +135,7 @@ class Scorer : protected Consumer<C> {
   }
 
   __device__ __forceinline__ Fragments skewed(const Accumulator& product, Shifter& shifter) const {
-    return Band::skew(seat_, round_tile<T>(product, band_scale<T>(problem_)), shifter);
+    return Band::skew(thread_, round_tile<T>(product, band_scale<T>(problem_)), shifter);
   }
 
   // The own tokens stay, so within a run one step's upper product is the next step's lower one.
@@ -147,7 +147,7 @@ class Scorer : protected Consumer<C> {
     Engine::await(product);
     Engine::await_stores();
     own_shifter_ = {};
-    band(kOwnBand).template store<kLower>(seat_, skewed(product, own_shifter_));
+    band(kOwnBand).template store<kLower>(thread_, skewed(product, own_shifter_));
   }
 
   // Each position term is one side's tokens times its table's window, read back along diagonals.
@@ -165,15 +165,15 @@ class Scorer : protected Consumer<C> {
     start(product, other, table_block<C::kOther>(kLower));
     start(scores, other, table_block<C::kOther>(kUpper));
     // The other band must be free: of its readers, or of the sums that it has held since.
-    C::kPass == kForward ? seat_.sync_group() : Engine::template await_stores<1>();
+    C::kPass == kForward ? thread_.sync_group() : Engine::template await_stores<1>();
     Shifter shifter;
     Engine::template await<1>(product);
-    other_band.store<kLower>(seat_, skewed(product, shifter));
+    other_band.store<kLower>(thread_, skewed(product, shifter));
     start(product, own, table_block<C::kOwn>(kUpper));
     Engine::template await<1>(scores);
-    other_band.store<kUpper>(seat_, skewed(scores, shifter));
-    seat_.sync_group();
-    const Fragments other_term = other_band.by_column(seat_);
+    other_band.store<kUpper>(thread_, skewed(scores, shifter));
+    thread_.sync_group();
+    const Fragments other_term = other_band.by_column(thread_);
     scores.each([&](float& element, int row, int column) {
       element = grow * half_of(other_term.pair(column / 8 % 2, paired_order(column)), row);
     });
@@ -181,12 +181,12 @@ class Scorer : protected Consumer<C> {
 
     Engine::template await<1>(product);
     const Fragments upper = skewed(product, own_shifter_);
-    own_band.store<kUpper>(seat_, upper);
+    own_band.store<kUpper>(thread_, upper);
     start_more();
     __syncwarp();  // a warp's rows of the own band are its alone
-    const Fragments own_term = own_band.by_row(seat_);
+    const Fragments own_term = own_band.by_row(thread_);
     __syncwarp();
-    own_band.store<kLower>(seat_, upper);
+    own_band.store<kLower>(thread_, upper);
     Engine::template await<kMore>(scores);
     scores.each([&](float& element, int row, int column) {
       element += grow * half_of(own_term.pair(row, paired_order(column)), column / 8 % 2);
@@ -205,7 +205,7 @@ class Scorer : protected Consumer<C> {
           problem_, generate<2>([&](int row) { return text_id_[row] ? dots[row] : 0; }));
     } else {
       own_far_bias_ =
-          generate<2>([&](int row) { return own_statistics().far_bias[edge_][seat_.row(row)]; });
+          generate<2>([&](int row) { return own_statistics().far_bias[edge_][thread_.row(row)]; });
     }
   }
 
@@ -218,7 +218,7 @@ class Scorer : protected Consumer<C> {
     for (int channel = 0; channel < kPanels * kTile; channel += 8) {
       Fragment& part = tile.panels[channel / kTile].parts[channel % kTile / 16];
       part[channel % 16 / 4] = part[channel % 16 / 4 + 1] =
-          fetch_if<2>(channel < channels, row + channel + seat_.first_column()).bits[0];
+          fetch_if<2>(channel < channels, row + channel + thread_.first_column()).bits[0];
     }
     return tile;
   }

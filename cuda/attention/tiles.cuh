@@ -13,12 +13,12 @@ using wgmma::kGroupThreads;
 constexpr int kPanelBytes = 2 * kPanelSize;
 
 // A consumer thread's place in its block.
-struct Seat {
+struct ThreadPosition {
   int group, warp, lane;
 
   // The shuffles show the compiler which of these are the same across a warp, and stop it from
   // reading the slow thread index again inside loops.
-  __device__ Seat()
+  __device__ ThreadPosition()
       : group(__shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0)),
         warp(__shfl_sync(kWholeWarp, threadIdx.x / kWarpSize % 4, 0)),
         lane(__shfl_sync(kWholeWarp, threadIdx.x % kWarpSize, threadIdx.x)) {}
@@ -32,9 +32,7 @@ struct Seat {
 
   __device__ int row(int which) const { return warp * 16 + lane / 4 + 8 * which; }
   __device__ int first_column() const { return 2 * (lane % 4); }
-  __device__ void sync_group() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory");
-  }
+  __device__ void sync_group() const { sync_named<kGroupThreads>(group + 1); }
 };
 
 // A thread's share of a float32 tile.
@@ -133,8 +131,8 @@ struct SharedTile {
                                                  across * 16 + (kTransposed ? pair : within)));
   }
 
-  __device__ __forceinline__ Fragments rows_of(const Seat& seat) const {
-    const auto part = [&](int across) { return fragment(seat.warp, across, seat.lane); };
+  __device__ __forceinline__ Fragments rows_of(const ThreadPosition& thread) const {
+    const auto part = [&](int across) { return fragment(thread.warp, across, thread.lane); };
     return {part(0), part(1), part(2), part(3)};
   }
 
@@ -171,9 +169,9 @@ struct RegisterTile {
   Fragments panels[kPanels];
 
   RegisterTile() = default;
-  __device__ RegisterTile(SharedTile from, const Seat& seat) {
+  __device__ RegisterTile(SharedTile from, const ThreadPosition& thread) {
 #pragma unroll
-    for (int index = 0; index < kPanels; ++index) panels[index] = from.panel(index).rows_of(seat);
+    for (int index = 0; index < kPanels; ++index) panels[index] = from.panel(index).rows_of(thread);
   }
 
   __device__ const Fragments& panel(int index) const { return panels[index]; }

@@ -52,6 +52,17 @@ struct Barrier {
   }
 };
 
+// Named barriers, on which kThreads of a block's threads meet. Number 0 is `__syncthreads`.
+template <int kThreads>
+__device__ __forceinline__ void sync_named(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void arrive_named(int number) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
 // All threads of a cluster wait here, and may then use each other's new barriers. From sm_90 on.
 __device__ __forceinline__ void share_barriers_with_cluster() {
   asm volatile(

@@ -37,6 +37,13 @@ CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int (&bo
   return map;
 }
 
+// True in one lane of a whole warp, which then starts the warp's copies.
+__device__ __forceinline__ bool is_elected() {
+  int elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 __device__ __forceinline__ void prefetch(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -51,6 +58,12 @@ __device__ __forceinline__ void prefetch(const CUtensorMap& from, int column, in
 // Lets TMA and wgmma see what this thread can see in shared memory, new barriers included.
 __device__ __forceinline__ void publish_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The same for all that a warp has written, before one of its lanes starts a copy.
+__device__ __forceinline__ void publish_warp() {
+  publish_shared();
+  __syncwarp();
 }
 
 __device__ __forceinline__ void load(void* to, const CUtensorMap& from, int column, int row,
@@ -123,6 +136,13 @@ __device__ __forceinline__ void commit_stores() {
 template <int kPending = 0>
 __device__ __forceinline__ void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a warp, which may then write to the buffers again.
+template <int kPending = 0>
+__device__ __forceinline__ void await_warp_stores() {
+  await_stores<kPending>();
+  __syncwarp();
 }
 
 // Waits until they have all been written too.

@@ -19,7 +19,7 @@ __device__ __forceinline__ uint64_t descriptor(uint32_t address, int offset,
          (address >> 4) + (offset >> 4) + (panel_bytes << 12);
 }
 
-// Comes before a run of products, and `commit` after it.
+// Comes before a run of matmuls, and `commit` after it.
 __device__ __forceinline__ void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 __device__ __forceinline__ void commit() {
@@ -37,6 +37,20 @@ template <int kCount>
 __device__ __forceinline__ void pin(float (&d)[kCount]) {
 #pragma unroll
   for (float& value : d) asm volatile("" : "+f"(value)::"memory");
+}
+
+// Opens a run of matmuls into `d`.
+template <int kCount>
+__device__ __forceinline__ void begin(float (&d)[kCount]) {
+  pin(d);
+  fence();
+}
+
+// Waits until all but the last kPending runs are done. The one into `d` must not be among those.
+template <int kPending, int kCount>
+__device__ __forceinline__ void await(float (&d)[kCount]) {
+  wait<kPending>();
+  pin(d);
 }
 
 // A warpgroup gives registers up, or waits for those that others have given up.
@@ -76,7 +90,7 @@ __device__ __forceinline__ void grow_registers() {
   if constexpr (2 * kCount == n && std::is_same_v<T, bfloat16>) JAXOPS_WGMMA("bf16", n, __VA_ARGS__)
 #define JAXOPS_INPUTS(...) "r"(int(accumulate)), "l"(b), "n"(int(kOrder)), __VA_ARGS__
 
-// How the right operand of a product lies in shared memory.
+// How the right operand of a matmul lies in shared memory.
 enum Order { kColumnMajor, kRowMajor };
 
 // Starts d (+)= a b, for row-major a [64, 16] and b [16, 2 kCount]. Each warp has 16 rows of d. A

@@ -18,30 +18,30 @@ Problem read_problem(const Call& call) {
           .x = x,
           .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
           .bias = bias,
-          .product = call.optional("product", rows.size() * width, x.dtype),
+          .preactivation = call.optional("preactivation", rows.size() * width, x.dtype),
           .out = call["out"].exactly(rows.size() * width, x.dtype)};
 }
 
-void handle_forward(const Call& call) {
+void handle_gelu(const Call& call) {
   const Problem problem = read_problem(call);
   require(JAXOPS_SM90A, "this build has no kernels for Hopper");
-  if constexpr (JAXOPS_SM90A) forward(problem, call.stream());
+  if constexpr (JAXOPS_SM90A) gelu_forward(problem, call.stream());
 }
 
-void handle_pullback(const Call& call) {
+void handle_gelu_backward(const Call& call) {
   Problem problem = read_problem(call);
-  require(bool(problem.product), "the buffer product is missing");
+  require(bool(problem.preactivation), "the buffer preactivation is missing");
   const int64_t scratch = partial_rows(problem.rows) * problem.width;
   problem.partial_sums = call["partial_sums"].array(scratch, Dtype::kFloat32).as<float>();
   const Weight sums = call.gradient("sums", call.batch(call["x"]), problem.width);
   require(bool(sums), "the buffer sums is missing");
   require(JAXOPS_SM90A, "this build has no kernels for Hopper");
-  if constexpr (JAXOPS_SM90A) pull_back(problem, sums, call.stream());
+  if constexpr (JAXOPS_SM90A) gelu_backward(problem, sums, call.stream());
 }
 
 // The copy engine takes only addresses that are multiples of 16 bytes.
-const Registered<aligned<handle_forward>> kForward("dense_gelu_forward");
-const Registered<aligned<handle_pullback>> kPullback("dense_gelu_backward_forward");
+const Registered<aligned<handle_gelu>> kGelu("dense_gelu_forward");
+const Registered<aligned<handle_gelu_backward>> kGeluBackward("dense_gelu_backward_forward");
 
 }  // namespace
 }  // namespace jaxops::gemm

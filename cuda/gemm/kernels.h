@@ -1,4 +1,4 @@
-// A product with the GELU after it, or with the GELU's derivative. On Hopper alone.
+// A GEMM with the GELU after it, or with the GELU's derivative. On Hopper alone.
 #pragma once
 
 #include "common/arrays.h"
@@ -11,17 +11,17 @@ struct Problem {
   int64_t rows, depth, width;
   Array x;  // [rows, depth]
   Array kernel;
-  Array bias;           // [width]
-  Array product, out;   // [rows, width]
-  float* partial_sums;  // scratch for `pull_back`, [partial_rows(rows), width]
+  Array bias;                // [width]
+  Array preactivation, out;  // [rows, width]
+  float* partial_sums;       // scratch for `gelu_backward`, [partial_rows(rows), width]
 };
 
 constexpr int64_t partial_rows(int64_t rows) { return 8 * ceil_div(rows, 256); }
 
-// product = x @ kernel, if it is wanted, and out = gelu(product + bias).
-void forward(const Problem& problem, cudaStream_t stream);
+// preactivation = x @ kernel, if it is wanted, and out = gelu(preactivation + bias).
+void gelu_forward(const Problem& problem, cudaStream_t stream);
 
-// out = (x @ kernel^T) * gelu'(product + bias), and `sums` adds its rows up.
-void pull_back(const Problem& problem, Weight sums, cudaStream_t stream);
+// out = (x @ kernel^T) * gelu'(preactivation + bias), and `sums` adds its rows up.
+void gelu_backward(const Problem& problem, Weight sums, cudaStream_t stream);
 
 }  // namespace jaxops::gemm

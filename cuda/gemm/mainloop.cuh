@@ -1,4 +1,4 @@
-// A matrix product whose sums go straight to an `Epilogue`.
+// A GEMM whose sums go straight to an `Epilogue`.
 //
 // A block stays on its multiprocessor and takes tile after tile of the result. One thread copies
 // their operands into a ring of stages. Two warpgroups take the tiles in turn, so that one's
@@ -160,11 +160,11 @@ class Consumer {
 
  private:
   __device__ static void await_turn(int group) {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kConsumers * kGroupThreads) : "memory");
+    sync_named<kConsumers * kGroupThreads>(1 + group);
   }
 
   __device__ static void give_turn(int group) {
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + group), "n"(kConsumers * kGroupThreads) : "memory");
+    arrive_named<kConsumers * kGroupThreads>(1 + group);
   }
 
   __device__ __forceinline__ void start_step(bool accumulate) {
@@ -229,7 +229,7 @@ __global__ __launch_bounds__(kThreads, 1)
 inline int clusters() { return multiprocessors() / kCluster; }
 
 template <class Epilogue>
-void launch_product(const Problem& problem, cudaStream_t stream) {
+void launch_gemm(const Problem& problem, cudaStream_t stream) {
   using Tiles = typename Epilogue::Tiles;
   const int64_t rows = problem.rows, depth = problem.depth, width = problem.width;
   require(is_on_hopper(), "the GPU is not a Hopper");

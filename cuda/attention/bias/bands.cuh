@@ -40,13 +40,13 @@ struct Band {
   Fragment cells[4][4][kWarpSize];  // by 16 rows, 16 columns and the lane that wrote
 
   // Only this warp writes to it, so between uses it can hold 16 rows on their way out.
-  __device__ void* part_of(const Seat& seat) { return cells[seat.warp]; }
+  __device__ void* part_of(const ThreadPosition& thread) { return cells[thread.warp]; }
 
   // Shifts each row of one block's product by the row's index within its warp.
-  __device__ __forceinline__ static Fragments skew(const Seat& seat, const Fragments& product,
-                                                   Shifter& shifter) {
+  __device__ __forceinline__ static Fragments skew(const ThreadPosition& thread,
+                                                   const Fragments& product, Shifter& shifter) {
     const auto halves = [&](int i) {
-      return i % 2 + (seat.first_column() + i / 2 + seat.lane / 4) / 8;
+      return i % 2 + (thread.first_column() + i / 2 + thread.lane / 4) / 8;
     };
     Fragments skewed;
 #pragma unroll
@@ -56,27 +56,27 @@ struct Band {
 
   // Keeps what falls within the tile. The upper block's remainder is the next tile's lower part.
   template <Half kHalf>
-  __device__ __forceinline__ void store(const Seat& seat, const Fragments& skewed) {
-    Fragment* first = &cells[seat.warp][0][place(seat.lane / 4) + seat.lane % 4] +
-                      (seat.warp - (kHalf == kLower ? 4 : 0)) * kWarpSize;
+  __device__ __forceinline__ void store(const ThreadPosition& thread, const Fragments& skewed) {
+    Fragment* first = &cells[thread.warp][0][place(thread.lane / 4) + thread.lane % 4] +
+                      (thread.warp - (kHalf == kLower ? 4 : 0)) * kWarpSize;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if ((i + seat.warp >= 4) == (kHalf == kLower)) first[i * kWarpSize] = skewed.parts[i];
+      if ((i + thread.warp >= 4) == (kHalf == kLower)) first[i * kWarpSize] = skewed.parts[i];
     }
   }
 
   // The thread's share of the tile, if the band's rows are the tile's rows. Like the product, it
   // is in `paired_order`.
-  __device__ __forceinline__ Fragments by_row(const Seat& seat) const {
+  __device__ __forceinline__ Fragments by_row(const ThreadPosition& thread) const {
     return gather([&](int part, int odd) {
-      return words(cells[seat.warp][part], seat.lane / 4, seat.first_column() + odd);
+      return words(cells[thread.warp][part], thread.lane / 4, thread.first_column() + odd);
     });
   }
 
   // The same if the band's rows are the tile's columns. Each word then holds two rows.
-  __device__ __forceinline__ Fragments by_column(const Seat& seat) const {
+  __device__ __forceinline__ Fragments by_column(const ThreadPosition& thread) const {
     return gather([&](int part, int odd) {
-      return words(cells[part][seat.warp], seat.first_column() + odd, seat.lane / 4);
+      return words(cells[part][thread.warp], thread.first_column() + odd, thread.lane / 4);
     });
   }
 
@@ -112,11 +112,11 @@ class GradientBand {
 
   __device__ explicit GradientBand(Cells& cells) : cells_(cells) {}
 
-  __device__ __forceinline__ void push(const Seat& seat, const Fragments& tile) {
+  __device__ __forceinline__ void push(const ThreadPosition& thread, const Fragments& tile) {
     lower_ ^= 1;
-    const int g = seat.lane / 4;
+    const int g = thread.lane / 4;
     // Of the thread's two columns, the one at an even distance comes first.
-    const auto column = [&](int i) { return seat.first_column() + ((i / 2 ^ g) & 1); };
+    const auto column = [&](int i) { return thread.first_column() + ((i / 2 ^ g) & 1); };
     const auto halves = [&](int i) { return 2 - i % 2 - (column(i) < g); };
 #pragma unroll
     for (int part = 0; part < 4; ++part) {
@@ -127,36 +127,36 @@ class GradientBand {
                                 column(i) % 2 ? 0x7632 : 0x5410);
       }
       const Fragment shifted = shifter_.delay(paired, halves);
-      uint32_t* to = cells_.words + 8 * ((4 * lower_ + 3 + part - seat.warp) & 7);
+      uint32_t* to = cells_.words + 8 * ((4 * lower_ + 3 + part - thread.warp) & 7);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int first = seat.row(0) * kPitch + ((column(i) - g) & 7) / 2;
+        const int first = thread.row(0) * kPitch + ((column(i) - g) & 7) / 2;
         to[first + i % 2 * 8 * kPitch + i / 2 * 4] = shifted[i];
       }
     }
   }
 
-  // The block that the last tile completed, as the left operand of a product.
-  __device__ __forceinline__ Fragments by_token(const Seat& seat) const {
+  // The block that the last tile completed, as the left operand of a matmul.
+  __device__ __forceinline__ Fragments by_token(const ThreadPosition& thread) const {
     Fragments rows;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) rows.parts[i] = load_fragment(row_address(seat, seat.warp, i));
+    for (int i = 0; i < 4; ++i) rows.parts[i] = load_fragment(row_address(thread, thread.warp, i));
     return rows;
   }
 
-  __device__ __forceinline__ Fragments by_distance(const Seat& seat) const {
+  __device__ __forceinline__ Fragments by_distance(const ThreadPosition& thread) const {
     Fragments rows;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const Fragment f = load_fragment<true>(row_address(seat, i, seat.warp));
+      const Fragment f = load_fragment<true>(row_address(thread, i, thread.warp));
       rows.parts[i] = {f[0], f[2], f[1], f[3]};
     }
     return rows;
   }
 
  private:
-  __device__ uint32_t row_address(const Seat& seat, int down, int across) const {
-    const int of_lane = seat.lane % 16 * kPitch + seat.lane / 16 * 4;
+  __device__ uint32_t row_address(const ThreadPosition& thread, int down, int across) const {
+    const int of_lane = thread.lane % 16 * kPitch + thread.lane / 16 * 4;
     return shared_address(cells_.words + 16 * down * kPitch + 32 * lower_ + 8 * across) +
            4 * of_lane;
   }

@@ -1,7 +1,7 @@
 // What the epilogues share: the bias, and a warp's strip on its way to and from memory.
 //
 // Each warp moves its own rows, and so waits for no other. Its arithmetic still slows the other
-// warpgroup's products, by about a cycle an instruction.
+// warpgroup's matmuls, by about a cycle an instruction.
 #pragma once
 
 #include "common/gelu.cuh"
@@ -16,7 +16,7 @@ class Epilogue {
   using Tiles = Tiles_;
 
   struct Arguments {
-    CUtensorMap out, product;
+    CUtensorMap out, preactivation;
     const BiasType* bias;
     float* partial_sums;
     int width;
@@ -29,14 +29,14 @@ class Epilogue {
         return tma::tensor_map(array.data, {problem.width, problem.rows}, {kPanel, kWarpRows});
       };
       out = strips_of(problem.out);
-      if (problem.product) product = strips_of(problem.product);
+      if (problem.preactivation) preactivation = strips_of(problem.preactivation);
     }
   };
 
   __device__ Epilogue(const Arguments& args, typename Tiles::Shared& shared, int warp, int lane)
       : args_(args), shared_(shared), warp_(warp), lane_(lane) {}
 
-  // Comes before a tile's products, and `finish(sums)` after them.
+  // Comes before a tile's matmuls, and `finish(sums)` after them.
   __device__ __forceinline__ void begin(int2 corner) {
     corner_ = corner;
     const BiasType* pairs = opaque(args_.bias + lane_ % 4 * 2);
@@ -72,12 +72,10 @@ class Epilogue {
   // Starts to store those rows, whose squares are `square(0)`, `square(1)`...
   template <class Square>
   __device__ __forceinline__ void send(const CUtensorMap& to, int down, Square square) {
-    tma::await_stores();
-    __syncwarp();
+    tma::await_warp_stores();
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) store_fragment(panel(i / 4), i % 4, square(i).bits, lane_);
-    tma::publish_shared();
-    __syncwarp();
+    tma::publish_warp();
     if (lane_ > 0) return;
     for_each_panel(down,
                    [&](void* from, int column, int row) { tma::store(to, column, row, from); });
@@ -93,12 +91,12 @@ class Epilogue {
   Raw<BiasType, 2> bias_[2 * kSquares];
 };
 
-// Launches the product with `Kind<T, BiasType, Tiles>` as its epilogue.
+// Launches the GEMM with `Kind<T, BiasType, Tiles>` as its epilogue.
 template <template <class, class, class> class Kind, class Tiles>
 void run(const Problem& problem, cudaStream_t stream) {
   with_half_type(problem.x.dtype, [&]<class T>() {
-    problem.bias.dtype == Dtype::kFloat32 ? launch_product<Kind<T, float, Tiles>>(problem, stream)
-                                          : launch_product<Kind<T, T, Tiles>>(problem, stream);
+    problem.bias.dtype == Dtype::kFloat32 ? launch_gemm<Kind<T, float, Tiles>>(problem, stream)
+                                          : launch_gemm<Kind<T, T, Tiles>>(problem, stream);
   });
 }
 

@@ -4,10 +4,10 @@
 namespace jaxops::gemm {
 namespace {
 
-// The forward pass's product comes in through the same strip as the gradient goes out, since a
-// second would cost the ring a stage. Each half of the tile arrives while other work goes on.
+// The forward pass's preactivation comes in through the same strip as the gradient goes out, since
+// a second would cost the ring a stage. Each half of the tile arrives while other work goes on.
 template <class T, class BiasType, class Tiles>
-class Pullback : public Epilogue<T, BiasType, Tiles> {
+class GeluBackward : public Epilogue<T, BiasType, Tiles> {
   using Base = Epilogue<T, BiasType, Tiles>;
   using Base::args_, Base::corner_, Base::kSquares, Base::lane_, Base::warp_;
   using Strip = Vector<Raw<T, 8>, kSquares>;
@@ -24,7 +24,7 @@ class Pullback : public Epilogue<T, BiasType, Tiles> {
     request(0);
     if (lane_ == 0) {
       this->for_each_panel(
-          1, [&](void*, int column, int row) { tma::prefetch(args_.product, column, row); });
+          1, [&](void*, int column, int row) { tma::prefetch(args_.preactivation, column, row); });
     }
     __syncwarp();
   }
@@ -45,12 +45,11 @@ class Pullback : public Epilogue<T, BiasType, Tiles> {
   __device__ Barrier& filled() const { return this->shared_.strips_filled[warp_]; }
 
   __device__ __forceinline__ void request(int half) {
-    tma::publish_shared();
-    __syncwarp();
+    tma::publish_warp();
     if (lane_ > 0) return;
     filled().arrive_expecting(sizeof this->shared_.strips[0]);
     this->for_each_panel(half, [&](void* to, int column, int row) {
-      tma::load(to, args_.product, column, row, filled());
+      tma::load(to, args_.preactivation, column, row, filled());
     });
   }
 
@@ -65,7 +64,7 @@ class Pullback : public Epilogue<T, BiasType, Tiles> {
     return strip;
   }
 
-  // Replaces the product by its gradient.
+  // Replaces the preactivation by its gradient.
   __device__ __forceinline__ void multiply_by_slope(Strip& strip, const float* sums,
                                                     ColumnSums& of_columns) const {
 #pragma unroll
@@ -104,8 +103,8 @@ static_assert(partial_rows(1) == kCluster * 4 &&
 
 }  // namespace
 
-void pull_back(const Problem& problem, Weight sums, cudaStream_t stream) {
-  run<Pullback, Tiles>(problem, stream);
+void gelu_backward(const Problem& problem, Weight sums, cudaStream_t stream) {
+  run<GeluBackward, Tiles>(problem, stream);
   add_partial_sums(problem.partial_sums, 1, partial_rows(problem.rows), problem.width, {{sums}, 1},
                    stream);
 }

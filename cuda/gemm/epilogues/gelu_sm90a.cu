@@ -3,8 +3,8 @@
 namespace jaxops::gemm {
 namespace {
 
-template <bool kKeepsProduct, class T, class BiasType, class Tiles>
-struct Activation : Epilogue<T, BiasType, Tiles> {
+template <bool kKeepsPreactivation, class T, class BiasType, class Tiles>
+struct Gelu : Epilogue<T, BiasType, Tiles> {
   using Base = Epilogue<T, BiasType, Tiles>;
   using Base::Base;
   static constexpr wgmma::Order kKernelOrder = wgmma::kRowMajor;
@@ -12,8 +12,8 @@ struct Activation : Epilogue<T, BiasType, Tiles> {
   __device__ __forceinline__ void finish(const typename Tiles::Sums& sums) {
 #pragma unroll
     for (int down = 0; down < Tiles::kDown; ++down) {
-      if constexpr (kKeepsProduct) {
-        this->send(this->args_.product, down, [&](int square) {
+      if constexpr (kKeepsPreactivation) {
+        this->send(this->args_.preactivation, down, [&](int square) {
           return round_all<8, T>(Base::square_of(sums[down], square));
         });
       }
@@ -26,21 +26,21 @@ struct Activation : Epilogue<T, BiasType, Tiles> {
 };
 
 template <class T, class BiasType, class Tiles>
-using ForInference = Activation<false, T, BiasType, Tiles>;
+using ForInference = Gelu<false, T, BiasType, Tiles>;
 template <class T, class BiasType, class Tiles>
-using ForTraining = Activation<true, T, BiasType, Tiles>;
+using ForTraining = Gelu<true, T, BiasType, Tiles>;
 
 template <class... Tilings>
 void run_cheapest(const Problem& problem, cudaStream_t stream) {
   const int64_t costs[] = {Tilings::cost(problem, clusters())...};
-  constexpr decltype(&forward) runs[] = {run<ForInference, Tilings>...};
+  constexpr decltype(&gelu_forward) runs[] = {run<ForInference, Tilings>...};
   runs[std::ranges::min_element(costs) - costs](problem, stream);
 }
 
 }  // namespace
 
-void forward(const Problem& problem, cudaStream_t stream) {
-  if (problem.product) return run<ForTraining, Tiling<2, 2>>(problem, stream);
+void gelu_forward(const Problem& problem, cudaStream_t stream) {
+  if (problem.preactivation) return run<ForTraining, Tiling<2, 2>>(problem, stream);
   run_cheapest<Tiling<2, 2>, Tiling<1, 3>, Tiling<1, 2>, Tiling<1, 1>>(problem, stream);
 }
 
