@@ -63,7 +63,7 @@ def random_bert() -> list[dict[str, Any]]:
 def bert(
     layers: list[dict[str, Any]], hidden: jax.Array, relative: jax.Array | None = None
 ) -> jax.Array:
-    """The yardstick: cuDNN's attention and no embeddings. With `relative`, a plain DeBERTa."""
+    """The baseline: cuDNN's attention and no embeddings. With `relative`, a plain DeBERTa."""
 
     def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
         return x @ kernel + bias

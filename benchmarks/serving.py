@@ -40,7 +40,7 @@ def _packed_and_padded(model: Any) -> tuple[float, float]:
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
-    yield ["Wall time", "Shape", "jaxops", "Yardstick", "Ours/yardstick"]
+    yield ["Wall time", "Shape", "jaxops", "Baseline", "Ours/baseline"]
     model = random_deberta()
     for name, shape, measure in [
         ("one text against BERT", "1x128", _one_text_and_bert),

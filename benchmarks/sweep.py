@@ -29,7 +29,7 @@ POINTS = [
         (256, 63, 384, jnp.bfloat16),
     ]
 ]
-# Tuning the products of plain attention would take minutes, so they are cuBLAS's first choice.
+# Tuning the GEMMs of plain attention would take minutes, so they are cuBLAS's first choice.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 

@@ -34,9 +34,9 @@ def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
     return 1e3 * statistics.median(measure(*arguments)[1])
 
 
-def compared(name: str, shape: str, time: float, yardstick: float) -> list[str]:
+def compared(name: str, shape: str, time: float, baseline: float) -> list[str]:
     """A row of a table."""
-    return [name, shape, f"{time:.0f}", f"{yardstick:.0f}", f"{time / yardstick:.3g}"]
+    return [name, shape, f"{time:.0f}", f"{baseline:.0f}", f"{time / baseline:.3g}"]
 
 
 def copy_rate() -> float:

@@ -5,10 +5,11 @@ import jax
 from jaxops._version import __version__
 from jaxops.core import backend
 from jaxops.core.op import OPS
+from jaxops.ops._gemm import fusion
 
 
 def describe() -> None:
-    """Prints the version, the kernels' architectures, the device and the path of each op."""
+    """Prints the version, the kernels' targets, the device, each op's path and the fusions."""
     device = jax.devices()[0]
     architectures = backend.extension.architectures if backend.extension else "none"
     print(f"jaxops {__version__} on jax {jax.__version__}")
@@ -21,5 +22,17 @@ def describe() -> None:
     else:
         path = "cuda"
     for name, op in OPS.items():
+        if any(op is fused.op for fused in fusion.FUSIONS):
+            continue
         limits = " and ".join(str(limit.that) for limit in op.spec.kernel_limits)
         print(f"{name}: {path}" + (f" if {limits}, else xla" if path == "cuda" and limits else ""))
+    for fused in fusion.FUSIONS:
+        print(f"{fused.op.spec.name}, for {fused.purpose}: {_fusion_path(fused)}")
+
+
+def _fusion_path(fused: fusion.Fusion) -> str:
+    if not fusion.is_on_hopper():
+        return "separate steps, because the fused kernel needs an H100 or H200 and a build for it"
+    conditions = [f"a device has at least {fused.fewest_rows} tokens in 16 bits"]
+    conditions += [str(limit.that) for limit in fused.op.spec.kernel_limits]
+    return f"fused if {' and '.join(conditions)}, else separate steps"

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the public ops' specs and docstrings.
+"""Writes docs/reference.md from the ops' specs and docstrings.
 
 Run `python -m scripts.op_reference` in the root, which reads the checkout and not a wheel.
 """
@@ -12,6 +12,7 @@ from typing import Any
 
 import jaxops
 from jaxops.core.expression import Expression
+from jaxops.core.op import OPS
 from jaxops.core.spec import Attribute, Constraint, Spec, Tensor
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -26,6 +27,10 @@ name is one size throughout a call. In conditions, an input's name is true when 
 input in italics is not an argument itself: the function makes it from one. float64 runs on the
 portable path alone."""
 
+_INTERNAL = """\
+The models run these too, so their names show in profiles. They may change in any release.
+`jaxops.describe()` says where each will run."""
+
 
 def render() -> str:
     exported = (getattr(jaxops, name) for name in jaxops.__all__)
@@ -35,7 +40,16 @@ def render() -> str:
         ([f"[`{op.spec.name}`](#{op.spec.name})", op.spec.summary, _origin(op.spec)] for op in ops),
     )
     blocks = [_INTRODUCTION, overview, *(block for op in ops for block in _section(op))]
+    blocks += ["## Internal ops", _INTERNAL, _internal_ops()]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _internal_ops() -> str:
+    specs = sorted((op.spec for op in OPS.values() if op.is_internal), key=lambda spec: spec.name)
+    return _table(
+        ["Op", "Computes", "The kernel needs"],
+        ([f"`{s.name}`", s.summary, _code(c.that for c in s.kernel_limits)] for s in specs),
+    )
 
 
 def _section(op: Any) -> Iterator[str]:

@@ -7,7 +7,7 @@ set -euo pipefail
 cd "$(dirname "$0")/../tests"
 # Inside XLA's pool, a stray access would land in memory that is allocated and written.
 export XLA_PYTHON_CLIENT_ALLOCATOR=platform
-# The oracles' products need no tuning, which the tools would make very slow.
+# The oracles' matmuls need no tuning, which the tools would make very slow.
 export XLA_FLAGS="--xla_gpu_autotune_level=0 ${XLA_FLAGS:-}"
 read -ra tools <<<"${TOOLS:-memcheck racecheck initcheck}"
 cores=$(nproc)

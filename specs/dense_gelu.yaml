@@ -1,5 +1,5 @@
 name: dense_gelu
-summary: A projection, its bias and the exact GELU, in one kernel. Private, and for Hopper alone.
+summary: A projection, its bias and the exact GELU, in one kernel.
 
 batch: [...]
 types:
@@ -10,9 +10,9 @@ inputs:
   bias: {shape: [N], dtype: [float32, T], doc: Its bias.}
 outputs:
   out: {shape: [..., N], dtype: T, doc: gelu(x @ kernel + bias).}
-  product: {shape: [..., N], dtype: T, when: return_product, doc: x @ kernel.}
+  preactivation: {shape: [..., N], dtype: T, when: return_preactivation, doc: x @ kernel.}
 attributes:
-  return_product: {type: flag, default: false, doc: Whether to keep what derivatives need.}
+  return_preactivation: {type: flag, default: false, doc: Whether to keep what derivatives need.}
 
 kernel_limits:
   - that: K % 8 == 0 and N % 8 == 0

@@ -1,5 +1,5 @@
 name: dense_gelu_backward
-summary: A cotangent taken back through a projection and the GELU before it. Private, for Hopper.
+summary: A cotangent taken back through a projection and the GELU before it.
 
 batch: [...]
 types:
@@ -7,10 +7,10 @@ types:
 inputs:
   x: {shape: [..., K], dtype: T, doc: The cotangent of the projection's result.}
   kernel: {shape: [N, K], dtype: T, doc: The projection's weights.}
-  product: {shape: [..., N], dtype: T, doc: The GELU's input without its bias.}
+  preactivation: {shape: [..., N], dtype: T, doc: The GELU's input without its bias.}
   bias: {shape: [N], dtype: [float32, T], doc: That bias.}
 outputs:
-  out: {shape: [..., N], dtype: T, doc: The gradient of the product.}
+  out: {shape: [..., N], dtype: T, doc: The gradient of the preactivation.}
   sums: {shape: [N], dtype: float32, doc: The gradient of the bias.}
 
 kernel_limits:

@@ -174,14 +174,18 @@ def gelu_slope(z):
     return normal_distribution(z) + z * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
 
 
-def dense_gelu(x, kernel, bias, return_product=False):
-    product = as_float64(x) @ as_float64(kernel)
-    out = bias_gelu(product, bias)
-    return (out, product) if return_product else out
+def dense_gelu(x, kernel, bias, return_preactivation=False):
+    preactivation = as_float64(x) @ as_float64(kernel)
+    out = bias_gelu(preactivation, bias)
+    return (out, preactivation) if return_preactivation else out
 
 
-def dense_gelu_backward(x, kernel, product, bias):
-    out = as_float64(x) @ as_float64(kernel).T * gelu_slope(as_float64(product) + as_float64(bias))
+def dense_gelu_backward(x, kernel, preactivation, bias):
+    out = (
+        as_float64(x)
+        @ as_float64(kernel).T
+        * gelu_slope(as_float64(preactivation) + as_float64(bias))
+    )
     return out, out.sum(tuple(range(out.ndim - 1)))
 
 

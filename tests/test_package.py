@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import jax
 import pytest
@@ -12,6 +13,7 @@ from jax.extend.core import Primitive
 
 import jaxops
 from jaxops.core import backend
+from jaxops.ops._gemm import fusion
 
 pytestmark = pytest.mark.smoke
 
@@ -100,6 +102,23 @@ def test_describe_gives_the_version_kernels_device_and_paths(capsys):
 
 
 @pytest.mark.parametrize(
+    ("is_on_hopper", "path"), [(True, "fused if .* 128 tokens"), (False, "separate steps, because")]
+)
+def test_describe_says_which_fusions_will_run(monkeypatch, capsys, is_on_hopper, path):
+    monkeypatch.setattr(fusion, "is_on_hopper", lambda: is_on_hopper)
+    jaxops.describe()
+    assert re.search(f"^dense_gelu, for inference: {path}", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_importing_jaxops_registers_and_describes_the_op_of_every_spec():
+    program = [sys.executable, "-P", "-c", "import jaxops; jaxops.describe()"]
+    described = subprocess.run(program, capture_output=True, text=True, check=True).stdout
+    specs = {file.stem for file in Path(jaxops.__file__).with_name("specs").iterdir()}
+    assert "dense_gelu_backward" in specs
+    assert specs <= set(re.findall(r"^\w+", described, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
     ("cubins", "ptx", "capability", "path"),
     [
         ((80, 90), (90,), "8.9", "cuda"),
@@ -120,6 +139,7 @@ def test_a_card_that_the_build_left_out_takes_the_portable_path(
     monkeypatch, capsys, cubins, ptx, capability, path
 ):
     build = types.SimpleNamespace(architectures="those", cubins=cubins, ptx=ptx)
+    monkeypatch.setattr(fusion, "is_on_hopper", lambda: False)
     build.runtime_version, build.driver_version = 13000, lambda: 13000
     card = types.SimpleNamespace(compute_capability=capability, device_kind="card")
     monkeypatch.setattr(backend, "extension", build)

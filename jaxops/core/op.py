@@ -45,6 +45,8 @@ class Op:
     ):
         self.spec = Spec.load(name)
         self.targets: list[str] = []
+        # Only the models call an internal op, and a release promises nothing about it.
+        self.is_internal = True
         self._constants = constants
         portable = Portable(definition, gradients)
 
@@ -103,6 +105,7 @@ class Op:
 
     def public(self, function: Callable[_Parameters, _Result]) -> PublicOp[_Parameters, _Result]:
         """Decorates the function that users call."""
+        self.is_internal = False
         vars(function).update(spec=self.spec, primitive=self.primitive)
         return cast(PublicOp[_Parameters, _Result], function)
 

@@ -19,7 +19,7 @@ from jaxops.ring import ring_disentangled_attention
 # The position queries and keys, `[2*span, H, D]`, each None if no term reads it.
 Positions = tuple[jax.Array | None, jax.Array | None]
 
-# With this few tokens and channels a launch costs more than a copy, so one product for q, k and v
+# With this few tokens and channels a launch costs more than a copy, so one matmul for q, k and v
 # beats three, even though it must be split afterwards.
 _FEW_TOKENS, _FEW_CHANNELS = 512, 1024
 

@@ -51,8 +51,8 @@ class WindowProjection(nnx.Module):
         taps, width, _ = self.kernel.shape
         kernel = self.kernel[...].astype(windows.dtype).reshape(taps, width, self.groups, width)
         windows = windows.reshape(*windows.shape[:-1], self.groups, width)
-        product = jax.lax.collapse(jnp.einsum("bstgi,tigo->bsgo", windows, kernel), 2)
-        return product + self.bias[...].astype(windows.dtype)[None, None]
+        projected = jax.lax.collapse(jnp.einsum("bstgi,tigo->bsgo", windows, kernel), 2)
+        return projected + self.bias[...].astype(windows.dtype)[None, None]
 
 
 def _windows(x: jax.Array, size: int) -> jax.Array:

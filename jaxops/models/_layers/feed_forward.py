@@ -29,9 +29,9 @@ class Intermediate(nnx.Module):
             return activate(settings.config.hidden_act, project(self.dense, hidden))
         if weights := self.gelu_weights(hidden.dtype):
             return dense_gelu(hidden, *weights, implementation=settings.implementation)
-        product, bias = project_before_bias(self.dense, hidden)
+        projected, bias = project_before_bias(self.dense, hidden)
         bias = None if bias is None else settings.readable(bias)
-        return bias_gelu(product, bias, implementation=settings.implementation)
+        return bias_gelu(projected, bias, implementation=settings.implementation)
 
     def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
         """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
@@ -52,12 +52,12 @@ class Output(nnx.Module):
         return self.finish(*project_before_bias(self.dense, x), skip, mode)
 
     def finish(
-        self, product: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
+        self, projected: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
     ) -> jax.Array:
         # The norm can add the bias only if nothing comes between the two.
         if mode.drops(self.dropout) and bias is not None:
-            product, bias = product + whole(bias).astype(product.dtype)[None, None], None
-        return self.LayerNorm.of_sum(mode.apply(self.dropout, product), skip, bias)
+            projected, bias = projected + whole(bias).astype(projected.dtype)[None, None], None
+        return self.LayerNorm.of_sum(mode.apply(self.dropout, projected), skip, bias)
 
 
 def through_both(
@@ -69,6 +69,6 @@ def through_both(
         and (up := first.gelu_weights(hidden.dtype))
         and (down := bare_weights(second.dense, hidden.dtype))
     ):
-        product = feed_forward(hidden, *up, down[0], implementation=first.settings.implementation)
-        return second.finish(product, down[1], hidden, mode)
+        projected = feed_forward(hidden, *up, down[0], implementation=first.settings.implementation)
+        return second.finish(projected, down[1], hidden, mode)
     return second(first(hidden), hidden, mode)

@@ -10,12 +10,12 @@ T = TypeVar("T")
 
 
 def is_plain(projection: Any) -> bool:
-    """Whether it is a product and a bias. A subclass such as `nnx.LoRALinear` computes more."""
+    """Whether it is a matmul and a bias. A subclass such as `nnx.LoRALinear` computes more."""
     return type(projection) is nnx.Linear
 
 
 def is_bare(projection: Any) -> bool:
-    """Whether it is plain and computes its product in the usual way, so another may stand in."""
+    """Whether it is plain and computes its matmul in the usual way, so another may stand in."""
     return (
         is_plain(projection)
         and projection.precision is None
@@ -30,29 +30,29 @@ def project(projection: Any, x: jax.Array) -> jax.Array:
 
 
 def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
-    """`project(projection, x)` for each pair, as separate products.
+    """`project(projection, x)` for each pair, as separate matmuls.
 
-    XLA merges independent products that share an operand, and pays for it by copying each result
+    XLA merges independent matmuls that share an operand, and pays for it by copying each result
     out of the merged one. So each is made to depend on the one before, which moves no data.
     """
     results: list[jax.Array] = []
     for projection, x in calls:
         if results:
             results[-1], x = jax.lax.optimization_barrier((results[-1], x))
-        product, bias = project_before_bias(projection, x)
+        projected, bias = project_before_bias(projection, x)
         if bias is not None:
             bias = whole(bias)
-            # XLA adds a bias in the product's own kernel only if it need not cast it there. Before
+            # XLA adds a bias in the matmul's own kernel only if it need not cast it there. Before
             # jax 0.12 a barrier stops that too, so a bias that needs no cast gets none.
             if bias.dtype != x.dtype:
                 bias = jax.lax.optimization_barrier(bias.astype(x.dtype))
-            product += jax.lax.expand_dims(bias, range(x.ndim - 1))
-        results.append(product)
+            projected += jax.lax.expand_dims(bias, range(x.ndim - 1))
+        results.append(projected)
     return results
 
 
 def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
-    """The kernel and bias of one product that stands for all of these, if they are bare."""
+    """The kernel and bias of one matmul that stands for all of these, if they are bare."""
     if not all(map(is_bare, projections)):
         return None
     kernels = [whole(projection.kernel[...]) for projection in projections]
@@ -64,16 +64,16 @@ def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
 
 
 def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """The product, and a bias that the next kernel must add, if the two can be had apart."""
+    """The matmul, and a bias that the next kernel must add, if the two can be had apart."""
     if not is_plain(projection) or projection.bias is None:
         return project(projection, x), None
     operands = (x, whole(projection.kernel[...]))
-    product = projection.dot_general(
+    projected = projection.dot_general(
         *projection.promote_dtype(operands, dtype=projection.dtype),
         (((x.ndim - 1,), (0,)), ((), ())),
         precision=projection.precision,
     )
-    return product.astype(x.dtype), projection.bias[...]
+    return projected.astype(x.dtype), projection.bias[...]
 
 
 def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:

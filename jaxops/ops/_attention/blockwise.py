@@ -29,10 +29,10 @@ def forward(**arguments: Any) -> _Named:
     def attend(block: _Block) -> _Named:
         scores = attention.scores(block)
         # Only an empty row meets either bound. Unlike selects, they let XLA fuse the softmax.
-        top = jax.lax.stop_gradient(scores).max(
+        row_max = jax.lax.stop_gradient(scores).max(
             -1, keepdims=True, initial=jnp.finfo(scores.dtype).min
         )
-        powers = jnp.exp(scores - top)
+        powers = jnp.exp(scores - row_max)
         total = powers.sum(-1, keepdims=True)
         divisor, dropout = jnp.maximum(total, 0.5), attention.dropout(block)
         # Dividing first saves a pass. Dividing last keeps exact means exact, which decides the ties
@@ -41,7 +41,10 @@ def forward(**arguments: Any) -> _Named:
             out = dropout(powers / divisor) @ attention.v
         else:
             out = dropout(powers) @ attention.v / divisor
-        return {"out": out, "lse": jnp.where(total == 0, -jnp.inf, top + jnp.log(divisor))[..., 0]}
+        return {
+            "out": out,
+            "lse": jnp.where(total == 0, -jnp.inf, row_max + jnp.log(divisor))[..., 0],
+        }
 
     return jax.tree.map(attention.from_blocks, jax.lax.map(attend, attention.blocks))
 
@@ -63,13 +66,13 @@ def gradients(
     is_empty = jnp.isinf(lse)
     d_out = jnp.where(is_empty[..., None], 0, widen(d_out))
     # What the softmax takes from the cotangent of every weight in a row.
-    baseline = (d_out * widen(out)).sum(-1) - (0 if d_lse is None else d_lse)
-    by_query = d_out, *(jnp.where(is_empty, 0, x)[..., None] for x in (lse, baseline))
+    delta = (d_out * widen(out)).sum(-1) - (0 if d_lse is None else d_lse)
+    by_query = d_out, *(jnp.where(is_empty, 0, x)[..., None] for x in (lse, delta))
 
     def add_block(sums: _Named, given: tuple[Any, ...]) -> tuple[_Named, jax.Array]:
-        block, d_out, lse, baseline = given
+        block, d_out, lse, delta = given
         weights, dropout = jnp.exp(attention.scores(block) - lse), attention.dropout(block)
-        d_scores = attention.scale * weights * (dropout(d_out @ v.mT) - baseline)
+        d_scores = attention.scale * weights * (dropout(d_out @ v.mT) - delta)
         found = {"q": d_scores @ k, "k": d_scores.mT @ block.q, "v": dropout(weights).mT @ d_out}
         terms = {"pos_k": ("q", block.q, d_scores), "pos_q": ("k", k, d_scores.mT)}
         for name, table in tables.items():

@@ -30,7 +30,7 @@ def pick(products: jax.Array, slots: jax.Array) -> jax.Array:
 def gradients(
     d_term: jax.Array, tokens: jax.Array, table: jax.Array, slots: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The gradients of the tokens and of the table, as matrix products.
+    """The gradients of the tokens and of the table, as matmuls.
 
     JAX would transpose `pick` into a scatter, in which all far pairs queue up for one address.
     """
@@ -46,7 +46,7 @@ def gradients(
 
     by_distance = join(_overlap(split(d_rows, 2, reach, size)), 1, slots.shape[0])
     in_slot = jax.nn.one_hot(slots, table.shape[1], dtype=table.dtype)
-    # This product only adds, so it should not round its terms.
+    # This matmul only adds, so it should not round its terms.
     d_table = jnp.einsum("hrd,rs->hsd", by_distance, in_slot, precision="highest")
     return join(d_tokens, 2, count), d_table
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.core.call import Implementation
-from jaxops.ops._gemm.fusion import fusion, may_fuse, private_op
+from jaxops.core.op import Op
+from jaxops.ops._gemm.fusion import Fusion, fuse, may_fuse
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
@@ -19,23 +20,23 @@ FEWEST_TRAINING_ROWS = 2048
 def dense_gelu(
     x: jax.Array, kernel: jax.Array, bias: jax.Array, *, implementation: Implementation = None
 ) -> jax.Array:
-    """`bias_gelu(x @ kernel, bias)`. The one kernel does not round the product."""
+    """`bias_gelu(x @ kernel, bias)`. The one kernel does not round the preactivation."""
     form = _out_p.bind if may_fuse(x, kernel, implementation) else _apart
-    return form(x, kernel, bias, return_product=False, implementation=implementation)[0]
+    return form(x, kernel, bias, return_preactivation=False, implementation=implementation)[0]
 
 
-def dense_gelu_and_product(
+def dense_gelu_and_preactivation(
     x: jax.Array, kernel: jax.Array, bias: jax.Array, *, implementation: Implementation
 ) -> list[jax.Array]:
     """For arguments that `may_fuse` accepts."""
-    return _both_p.bind(x, kernel, bias, return_product=True, implementation=implementation)
+    return _both_p.bind(x, kernel, bias, return_preactivation=True, implementation=implementation)
 
 
 def _apart(
-    x: jax.Array, kernel: jax.Array, bias: jax.Array, *, return_product: bool, **options: Any
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, *, return_preactivation: bool, **options: Any
 ) -> list[jax.Array]:
-    product = jnp.dot(x, kernel)
-    return [bias_gelu(product, bias, **options), *[product] * return_product]
+    preactivation = jnp.dot(x, kernel)
+    return [bias_gelu(preactivation, bias, **options), *[preactivation] * return_preactivation]
 
 
 def _fused(x: jax.Array, kernel: jax.Array, bias: jax.Array, **options: Any) -> list[jax.Array]:
@@ -44,12 +45,15 @@ def _fused(x: jax.Array, kernel: jax.Array, bias: jax.Array, **options: Any) -> 
 
 
 def _definition(
-    *, x: jax.Array, kernel: jax.Array, bias: jax.Array, return_product: bool
+    *, x: jax.Array, kernel: jax.Array, bias: jax.Array, return_preactivation: bool
 ) -> dict[str, jax.Array]:
-    product = widen(x) @ widen(kernel)
-    return {"out": bias_gelu(product, widen(bias), implementation="xla"), "product": product}
+    preactivation = widen(x) @ widen(kernel)
+    return {
+        "out": bias_gelu(preactivation, widen(bias), implementation="xla"),
+        "preactivation": preactivation,
+    }
 
 
-_op = private_op("dense_gelu", _definition)
-_out_p = fusion("dense_gelu", _apart, _fused, fewest_rows=_FEWEST_ROWS)
-_both_p = fusion("dense_gelu_and_product", _apart, _fused, fewest_rows=FEWEST_TRAINING_ROWS)
+_op = Op("dense_gelu", _definition)
+_out_p = fuse(Fusion(_op, "inference", _FEWEST_ROWS), _apart, _fused)
+_both_p = fuse(Fusion(_op, "training", FEWEST_TRAINING_ROWS), _apart, _fused)

@@ -8,7 +8,7 @@ turns it into the steps, and it becomes the kernel only if it is compiled as it 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,21 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxops.core import backend
 from jaxops.core.call import Implementation
 from jaxops.core.kernel import automatic_devices
-from jaxops.core.op import OPS, Op
-from jaxops.core.portable import Definition
+from jaxops.core.op import Op
 
 # Takes the operands and then options by name, and gives a list of results.
 Steps = Callable[..., Sequence[jax.Array]]
 
 
-def private_op(name: str, definition: Definition) -> Op:
-    """An op that is no part of what `describe` lists, or of any export."""
-    Op(name, definition)
-    return OPS.pop(name)
+class Fusion(NamedTuple):
+    """`op` stands in for several steps, if each device has `fewest_rows` rows of operand 0."""
+
+    op: Op
+    purpose: str
+    fewest_rows: int
+
+
+FUSIONS: list[Fusion] = []
 
 
 def stand_in(name: str, steps: Steps) -> Primitive:
@@ -54,15 +58,15 @@ def stand_in(name: str, steps: Steps) -> Primitive:
     return primitive
 
 
-def fusion(name: str, steps: Steps, kernel: Steps, *, fewest_rows: int) -> Primitive:
-    """A `stand_in` that compiles to `kernel` if each device has that many rows of operand 0."""
+def fuse(fusion: Fusion, steps: Steps, kernel: Steps) -> Primitive:
+    """A `stand_in` for `steps`, which compiles to `kernel` wherever the fusion applies."""
 
     def lower(ctx: mlir.LoweringRuleContext, *values: Any, **options: Any) -> Any:
-        return mlir.lower_fun(kernel if _can_fuse(ctx, fewest_rows) else steps)(
-            ctx, *values, **options
-        )
+        form = kernel if _can_fuse(ctx, fusion.fewest_rows) else steps
+        return mlir.lower_fun(form)(ctx, *values, **options)
 
-    primitive = stand_in(f"{name}_or_apart", steps)
+    FUSIONS.append(fusion)
+    primitive = stand_in(f"{fusion.op.spec.name}_for_{fusion.purpose}_or_apart", steps)
     # With a rule for each platform, jax before 0.12 would give one's steps to the others too.
     mlir.register_lowering(primitive, lower)
     return primitive
@@ -81,7 +85,7 @@ def sparse_jvp(
 
 
 def may_fuse(x: jax.Array, kernel: jax.Array, implementation: Implementation) -> bool:
-    """Whether this machine has kernels for a product of these."""
+    """Whether this machine has kernels for a GEMM of these."""
     is_half = x.dtype == kernel.dtype and x.dtype in (jnp.float16, jnp.bfloat16)
     is_aligned = not any(size % 8 for size in kernel.shape)
     return implementation != "xla" and is_half and is_aligned and is_on_hopper()

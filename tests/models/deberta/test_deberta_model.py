@@ -126,13 +126,13 @@ def test_for_inference_gives_the_same_without_the_relative_table(fields):
 
 
 @pytest.mark.parametrize(("length", "is_joined"), [(256, True), (257, False)])
-def test_for_inference_projects_few_tokens_in_one_product(length, is_joined):
+def test_for_inference_projects_few_tokens_in_one_matmul(length, is_joined):
     program = jax.make_jaxpr(ours().for_inference().__call__)(np.ones((2, length), np.int32))
     assert (f"f32[2,{length},96]" in str(program)) == is_joined
 
 
 @pytest.mark.parametrize("replaced", ["before", "after"])
-def test_for_inference_calls_a_replaced_product(replaced):
+def test_for_inference_calls_a_replaced_matmul(replaced):
     def negate_values(model):
         projection = model.encoder.layer[0].attention.self.value_proj
         projection.dot_general = lambda *args, **options: -jax.lax.dot_general(*args, **options)

@@ -19,7 +19,7 @@ POSITIONS = {"position_buckets": 256, "max_position_embeddings": 512}
 
 @needs_kernels
 @pytest.mark.parametrize("param_dtype", [jnp.bfloat16, jnp.float32])
-def test_only_products_and_kernels_write_activations(param_dtype):
+def test_only_gemms_and_kernels_write_activations(param_dtype):
     config = DebertaConfig(**V3 | BASE | POSITIONS)
     model = nnx.eval_shape(
         lambda: DebertaModel(config, dtype=jnp.bfloat16, param_dtype=param_dtype, rngs=nnx.Rngs(0))

@@ -1,4 +1,4 @@
-"""When the feed-forward's product and GELU are one kernel, on a machine that claims a Hopper."""
+"""When the feed-forward's matmul and GELU are one kernel, on a machine that claims a Hopper."""
 
 import re
 
@@ -17,6 +17,7 @@ from tiny_deberta import ours
 
 import jaxops
 from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.feed_forward import through_both
 from jaxops.ops._gemm import fusion
 from jaxops.ops._gemm.feed_forward import feed_forward
 
@@ -81,7 +82,7 @@ def test_another_card(monkeypatch):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
-def test_training_computes_no_product_twice(wrap):
+def test_training_computes_no_matmul_twice(wrap):
     step = jax.value_and_grad(lambda module, x: wrap(call)(module, x).sum())
     assert kernels_of(step, intermediate(), hidden()) == APART_BOTH_WAYS
 
@@ -94,7 +95,9 @@ def training_step(wrap=jax.jit):
     """Of a layer's feed-forward network."""
 
     def loss(module, x):
-        return module._feed_forward(x, DropoutMode(deterministic=True, rngs=None)).sum()
+        return through_both(
+            module.intermediate, module.output, x, DropoutMode(deterministic=True, rngs=None)
+        ).sum()
 
     def step(module, x):
         graph, parameters, rest = nnx.split(module, nnx.Param, ...)
@@ -163,7 +166,7 @@ def test_a_replaced_projection_is_called():
     assert kernels_of(call, module, hidden()) == APART
 
 
-def test_a_replaced_product_is_called():
+def test_a_replaced_matmul_is_called():
     module = intermediate()
     module.dense.dot_general = lambda *args, **options: -jax.lax.dot_general(*args, **options)
     assert kernels_of(call, module, hidden()) == APART
