@@ -3,12 +3,14 @@
 import dataclasses
 import difflib
 import json
-from typing import Any, ClassVar, TypeVar
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from jaxops.models._checkpoint.fields import read
-from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, with_labels
+from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, LABEL_FIELDS, merged, spelt_out
 
 C = TypeVar("C", bound="Config")
 
@@ -22,8 +24,12 @@ _MAX_PARAMETERS = 2**34
 # These describe a file and not the model in it. Saving writes them anew.
 _FILE_FIELDS = ("architectures", "dtype", "torch_dtype", "transformers_version")
 
-# What a caller may set besides the checked fields.
-_LABEL_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
+# Fields of transformers that are kept, though no model here reads them.
+_KEPT_FIELDS = (
+    *("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id", "mask_token_id"),
+    *("_num_labels", "problem_type", "finetuning_task", "pooler_hidden_size"),
+    *("_name_or_path", "gradient_checkpointing", "return_dict", "use_cache"),
+)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -52,11 +58,23 @@ class Config:
     _other_fields: str = dataclasses.field(default="{}", repr=False, kw_only=True)
 
     def __init__(self, /, *, _other_fields: str = "{}", **given: Any) -> None:
+        self._warn_of_misspellings(given)
         try:
             self._read(self._completed(given), json.loads(_other_fields))
             self._check()
         except ValueError as error:
             raise ValueError(f"{type(self).__name__}: {error}") from None
+
+    @classmethod
+    def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """A file's config, judged only once the caller's keywords have changed it."""
+        known = cls._known_names() | stored.keys()
+        for name in overrides.keys() - known:
+            raise TypeError(
+                f"{name!r} is neither an argument of from_pretrained nor a field of the config."
+                + _suggestion(name, known)
+            )
+        return cls(**merged(stored, overrides))
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json, which transformers reads too."""
@@ -100,6 +118,23 @@ class Config:
         """How many tokens the table of absolute positions serves, if there is one."""
         return None
 
+    @classmethod
+    def _known_names(cls) -> set[str]:
+        checked = (field.name for field in _checked_fields(cls))
+        return {*checked, *cls._unsupported, *LABEL_FIELDS, *_KEPT_FIELDS, "dtype"}
+
+    def _warn_of_misspellings(self, given: Mapping[str, Any]) -> None:
+        known = self._known_names()
+        for name in given.keys() - known - {*_FILE_FIELDS}:
+            suggestion = _suggestion(name, known, cutoff=0.88)
+            # A config.json always has a model_type, and may hold anything besides.
+            if suggestion or "model_type" not in given:
+                warnings.warn(
+                    f"{type(self).__name__} has no field {name!r}, so it has no effect."
+                    + (suggestion or _suggestion(name, known)),
+                    stacklevel=3,
+                )
+
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
         """The fields under this class's names, with any defaults that depend on other fields."""
         return given
@@ -111,7 +146,7 @@ class Config:
         for name in self._unsupported:
             if stated.get(name):
                 raise ValueError(f"{name} is not supported, but got {stated[name]!r}.")
-        others = with_labels(inherited, stated)
+        others = spelt_out(merged(inherited, stated))
         object.__setattr__(self, "_other_fields", json.dumps(others, sort_keys=True))
 
     def _check(self) -> None:
@@ -147,20 +182,12 @@ class Config:
         }
 
 
-def override(config: C, overrides: dict[str, Any]) -> C:
-    """`dataclasses.replace`, which would keep a misspelt name as one more field."""
-    known = {*config.to_dict(), *_LABEL_FIELDS, *(field.name for field in _checked_fields(config))}
-    for name in overrides:
-        if name not in known and name not in config._unsupported:
-            close = difflib.get_close_matches(name, [*known, "dtype"], n=1)
-            raise TypeError(
-                f"{name!r} is neither an argument of from_pretrained nor a field of the config."
-                + (f" Did you mean {close[0]!r}?" if close else "")
-            )
-    return dataclasses.replace(config, **overrides)
+def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(name, sorted(known), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def _checked_fields(config: Config) -> list[dataclasses.Field[Any]]:
+def _checked_fields(config: Config | type[Config]) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(config) if field.metadata]
 
 

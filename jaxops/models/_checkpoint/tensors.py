@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic
 
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jaxops.models._checkpoint.config import C
 ParameterPath = tuple[Any, ...]
 
 _LEAF_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
+_OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+_BUFFERS = re.compile(r"embeddings\.(position|token_type)_ids$")
 
 
 def torch_name(path: ParameterPath) -> str:
@@ -25,43 +28,116 @@ class Checkpoint(Generic[C]):
     """The tensors under `prefix`, by parameter path. Each family has a subclass with its names."""
 
     config_class: type[C]
-    # How the names begin of the encoder's tensors, if it was saved with a head, and of the heads'.
-    encoder_scope: ClassVar[str]
-    head_scopes: ClassVar[tuple[str, ...]]
+    # The table of words within the encoder, and a masked LM's decoder and its bias.
+    words: ClassVar[ParameterPath] = ("embeddings", "word_embeddings", "embedding")
+    decoder: ClassVar[ParameterPath] = ("cls", "predictions", "decoder")
+    decoder_bias: ClassVar[ParameterPath] = ("cls", "predictions", "bias")
+
+    # How names begin: transformers' for the family's classes, the encoder's if it was saved with a
+    # head, those of fine-tuned heads, and those of the heads that pretraining leaves behind.
+    architecture: str
+    encoder_scope: str
+    task_scopes: tuple[str, ...]
+    pretraining_scopes: tuple[str, ...]
 
     def __init__(self, config: C, tensors: Mapping[str, Any], prefix: str = "") -> None:
         self.config, self.tensors, self.prefix = config, tensors, prefix
-
-    @property
-    def architecture(self) -> str:
-        """How transformers' names for the family's classes begin."""
-        raise NotImplementedError
+        self._read: set[str] = set()
+        self._accounted_for: set[str] = set()
 
     def name_of(self, path: ParameterPath) -> str:
         """The name under which a parameter is saved."""
         raise NotImplementedError
 
-    def __contains__(self, path: ParameterPath) -> bool:
-        return self._stored_name(path) in self.tensors
+    def is_harmless(self, name: str) -> bool:
+        """Whether transformers too would leave this tensor unread."""
+        return bool(_BUFFERS.search(name))
 
-    def has_scope(self, scope: str) -> bool:
-        return any(name.startswith(self.prefix + scope) for name in self.tensors)
+    def __contains__(self, path: ParameterPath) -> bool:
+        return self._find(path) is not None
+
+    def has_scope(self, *scopes: str) -> bool:
+        starts = tuple(self.prefix + scope for scope in scopes)
+        return any(name.startswith(starts) for name in self.tensors)
 
     def read(self, path: ParameterPath, shape: tuple[int, ...]) -> np.ndarray:
+        if (name := self._find(path)) is None:
+            raise ValueError(
+                f"The checkpoint has no tensor {self._stored(self.name_of(path))!r}. Check the "
+                "prefix and the config: its first tensors are "
+                f"{list(itertools.islice(self.tensors, 3))}."
+            )
+        self._read.add(name)
+        self.skip([path])
         if path[-1] == "kernel":  # PyTorch orders a kernel's axes the other way round.
-            return self._look_up(self._stored_name(path), shape[::-1]).T
-        return self._look_up(self._stored_name(path), shape)
+            return self._checked(name, shape[::-1]).T
+        return self._checked(name, shape)
 
     def to_tensors(self, parameters: Mapping[ParameterPath, np.ndarray]) -> dict[str, np.ndarray]:
         """The state dict that transformers expects: the inverse of `read`."""
-        return {
+        tensors = {
             self.name_of(path): np.ascontiguousarray(x.T if path[-1] == "kernel" else x)
             for path, x in parameters.items()
         }
+        # An untied decoder has the bias under its own name too.
+        if (*self.decoder, "kernel") in parameters and self.decoder_bias in parameters:
+            tensors[self.name_of((*self.decoder, "bias"))] = parameters[self.decoder_bias]
+        return tensors
 
-    def _stored_name(self, path: ParameterPath) -> str:
-        name = self.name_of(path)
-        if name.startswith(self.head_scopes):
+    def skip(self, paths: Iterable[ParameterPath]) -> None:
+        """Notes that nothing more is wanted of these parameters' tensors."""
+        self._accounted_for.update(name for path in paths for name in self._spellings(path))
+
+    def unused(self, *, wants_head: bool) -> list[str]:
+        """The tensors that have not been read, and might have mattered."""
+        heads = self.pretraining_scopes + (() if wants_head else self.task_scopes)
+        scopes = (self.prefix + scope for scope in heads)
+        others = tuple(s for s in scopes if not any(name.startswith(s) for name in self._read))
+        return [
+            name
+            for name in self.tensors
+            if name.startswith(self.prefix) and not name.startswith(others)
+            if name not in self._accounted_for and not self.is_harmless(name)
+        ]
+
+    @property
+    def label_count(self) -> int | None:
+        """The outputs of the stored classifier, if there is one."""
+        name = self._find(("classifier", "kernel"))
+        shape: tuple[int, ...] = np.shape(self.tensors[name]) if name else ()
+        return shape[0] if len(shape) == 2 else None
+
+    @property
+    def has_own_decoder(self) -> bool:
+        """Whether a masked LM's decoder is stored, and differs from the table of words."""
+        decoder, words = self._find((*self.decoder, "kernel")), self._find(self.words)
+        if decoder is None or words is None:
+            return False
+        return not np.array_equal(_as_numpy(self.tensors[decoder]), _as_numpy(self.tensors[words]))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the table of words, if a model can compute in it, and otherwise float32."""
+        name = self._find(self.words)
+        kind = str(self.tensors[name].dtype).removeprefix("torch.") if name else ""
+        return jnp.dtype(kind if kind in ("float16", "bfloat16") else "float32")
+
+    def _find(self, path: ParameterPath) -> str | None:
+        return next((name for name in self._spellings(path) if name in self.tensors), None)
+
+    def _spellings(self, path: ParameterPath) -> Iterator[str]:
+        # Of two tied tensors a file may hold either. Where it has both, the decoder's bias counts.
+        paths = [path]
+        if path == self.decoder_bias:
+            paths.insert(0, (*self.decoder, "bias"))
+        elif path[-len(self.words) :] == self.words and self.config.tie_word_embeddings:
+            paths.append((*self.decoder, "kernel"))
+        for name in map(self._stored, map(self.name_of, paths)):
+            yield name
+            yield from (name.replace(a, b) for a, b in _OLD_SPELLINGS.items() if name.endswith(a))
+
+    def _stored(self, name: str) -> str:
+        if name.startswith(self.task_scopes + self.pretraining_scopes):
             return self.prefix + name
         return self._encoder_prefix + name.removeprefix(self.encoder_scope)
 
@@ -69,12 +145,7 @@ class Checkpoint(Generic[C]):
     def _encoder_prefix(self) -> str:
         return self.prefix + self.encoder_scope * self.has_scope(self.encoder_scope)
 
-    def _look_up(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in self.tensors:
-            raise ValueError(
-                f"The checkpoint has no tensor {name!r}. Check the prefix and the config: "
-                f"its first tensors are {list(itertools.islice(self.tensors, 3))}."
-            )
+    def _checked(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         tensor = _as_numpy(self.tensors[name])
         if tensor.shape != shape:
             raise ValueError(

@@ -1,6 +1,7 @@
 """The architecture of a DeBERTa checkpoint, as its config.json states it."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 from jaxops.models._checkpoint.config import (
@@ -53,7 +54,7 @@ class DebertaConfig(Config):
     layer_norm_eps: float = fraction(1e-7)
 
     relative_attention: bool = flag(False)
-    pos_att_type: tuple[str, ...] = some_of(("c2p", "p2c"))
+    pos_att_type: tuple[str, ...] = some_of(("c2p", "p2c", "p2p"))
     max_relative_positions: int = integer(-1, -1, MAX_POSITION)
     position_buckets: int = integer(-1, -1, MAX_POSITION)
     share_att_key: bool = flag(False)
@@ -102,7 +103,8 @@ class DebertaConfig(Config):
     @property
     def position_terms(self) -> tuple[str, ...]:
         """Which of "c2p" and "p2c" are added to the attention scores."""
-        return self.pos_att_type if self.relative_attention else ()
+        terms = self.pos_att_type if self.relative_attention else ()
+        return tuple(term for term in terms if term != "p2p")
 
     @property
     def max_position(self) -> int:
@@ -127,6 +129,10 @@ class DebertaConfig(Config):
         self._check_buckets()
         self._check_convolution()
         super()._check()
+        if "p2p" in self.pos_att_type:
+            warnings.warn(
+                "pos_att_type has p2p, which is ignored, as in transformers.", stacklevel=3
+            )
 
     def _check_heads(self) -> None:
         heads = self.num_attention_heads

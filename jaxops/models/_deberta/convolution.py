@@ -10,7 +10,7 @@ from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._layers.activations import activate
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.norm import LayerNorm
-from jaxops.models._layers.projections import project
+from jaxops.models._layers.projections import add_bias, project
 from jaxops.models._layers.sequence import across_slices
 from jaxops.models._layers.settings import Settings
 
@@ -52,7 +52,7 @@ class WindowProjection(nnx.Module):
         kernel = self.kernel[...].astype(windows.dtype).reshape(taps, width, self.groups, width)
         windows = windows.reshape(*windows.shape[:-1], self.groups, width)
         projected = jax.lax.collapse(jnp.einsum("bstgi,tigo->bsgo", windows, kernel), 2)
-        return projected + self.bias[...].astype(windows.dtype)[None, None]
+        return add_bias(projected, self.bias[...])
 
 
 def _windows(x: jax.Array, size: int) -> jax.Array:

@@ -10,7 +10,7 @@ from jaxops.models._deberta.convolution import Convolution
 from jaxops.models._deberta.layer import DebertaLayer
 from jaxops.models._layers import norm
 from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.encoder import Inputs, run_layer
+from jaxops.models._layers.encoder import Inputs, make_layers, run_layer
 from jaxops.models._layers.outputs import EncoderOutput
 from jaxops.models._layers.projections import whole
 from jaxops.models._layers.settings import Settings
@@ -24,9 +24,10 @@ class Encoder(nnx.Module):
         config = settings.config
         self.settings = settings
         self.remat = remat
-        self.layer = nnx.List(
-            DebertaLayer(config, **settings.options, rngs=rngs)
-            for _ in range(config.num_hidden_layers)
+        self.layer = make_layers(
+            lambda _, rngs: DebertaLayer(config, **settings.options, rngs=rngs),
+            [None] * config.num_hidden_layers,
+            rngs,
         )
         if config.relative_attention:
             self.rel_embeddings = settings.embed(2 * config.span, config.hidden_size, rngs)

@@ -62,14 +62,13 @@ class DebertaForQuestionAnswering(_OnDeberta, heads.SpanScorer[DebertaConfig]):
 
 
 class DebertaForMaskedLM(_OnDeberta, heads.MaskedLM[DebertaConfig]):
-    """Scores every word at each token, with the table of word embeddings as the decoder."""
+    """Scores every word at each token."""
 
     _heads = ("cls",)
 
     def _build_head(self, rngs: nnx.Rngs) -> None:
-        if not self.config.tie_word_embeddings and self.config.legacy:
-            raise ValueError("DebertaForMaskedLM: tie_word_embeddings=False is not supported.")
-        self.cls = nnx.Dict(predictions=heads.Predictions(self.settings, rngs))
+        is_tied = self.config.tie_word_embeddings or not self.config.legacy
+        self.cls = nnx.Dict(predictions=heads.Predictions(self.settings, rngs, is_tied=is_tied))
 
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         words = self.deberta.embeddings.word_embeddings.embedding[...]

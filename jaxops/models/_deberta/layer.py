@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.call import Implementation
-from jaxops.models._checkpoint.restore import restore
+from jaxops.models._checkpoint.restore import read_rngs, restore
 from jaxops.models._deberta.attention import SelfAttention
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.names import DebertaCheckpoint
@@ -54,7 +54,7 @@ class DebertaLayer(nnx.Module):
     ) -> None:
         settings = Settings.read(DebertaConfig, config, dtype, param_dtype, implementation)
         self.settings = settings
-        self.attention = Attention(settings, rngs)
+        self.attention = Attention(settings, read_rngs(rngs))
         self.intermediate = Intermediate(config.intermediate_size, settings, rngs)
         self.output = Output(config.intermediate_size, settings, rngs)
 
@@ -85,7 +85,7 @@ class DebertaLayer(nnx.Module):
         build = partial(
             cls, config, dtype=dtype, param_dtype=param_dtype, implementation=implementation
         )
-        return restore(build, DebertaCheckpoint(config, tensors, prefix), rngs=rngs)
+        return restore(build, DebertaCheckpoint(config, tensors, prefix), rngs=rngs)[0]
 
     def __call__(
         self,

@@ -1,7 +1,8 @@
 """Where, and in what layout, a checkpoint of DeBERTa keeps each parameter."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -24,11 +25,16 @@ _LEGACY_LM_HEAD, _LM_HEAD = "cls.predictions.", "lm_predictions.lm_head."
 class DebertaCheckpoint(Checkpoint[DebertaConfig]):
     config_class = DebertaConfig
     encoder_scope = "deberta."
-    head_scopes = ("pooler.", "classifier.", "qa_outputs.", _LEGACY_LM_HEAD, _LM_HEAD)
+    task_scopes = ("pooler.", "classifier.", "qa_outputs.")
+    pretraining_scopes = (_LEGACY_LM_HEAD, _LM_HEAD, "mask_predictions.")
 
-    @property
-    def architecture(self) -> str:
-        return "Deberta" if self.config.is_v1 else "DebertaV2"
+    def __init__(self, config: DebertaConfig, tensors: Mapping[str, Any], prefix: str = "") -> None:
+        super().__init__(config, tensors, prefix)
+        self.architecture = "Deberta" if config.is_v1 else "DebertaV2"
+
+    def is_harmless(self, name: str) -> bool:
+        # Pretraining adds absolute positions in its decoder, whatever the config says.
+        return name.endswith("embeddings.position_embeddings.weight") or super().is_harmless(name)
 
     def name_of(self, path: ParameterPath) -> str:
         name = torch_name(path)
@@ -36,7 +42,11 @@ class DebertaCheckpoint(Checkpoint[DebertaConfig]):
             *parents, owner, leaf = name.split(".")
             own = "in_proj.weight" if self._is_in_proj(path) else f"{owner}.{leaf}"
             name = ".".join([*parents, _V1_NAMES.get(own, own)])
-        if name.startswith(_LEGACY_LM_HEAD) and not self._has_legacy_lm_head:
+        if (
+            name.startswith(_LEGACY_LM_HEAD)
+            and "decoder" not in path
+            and not self._has_legacy_lm_head
+        ):
             return _LM_HEAD + name.removeprefix(_LEGACY_LM_HEAD).removeprefix("transform.")
         return name
 
@@ -57,6 +67,11 @@ class DebertaCheckpoint(Checkpoint[DebertaConfig]):
         return super().to_tensors(
             {path: fused(path) if self._is_in_proj(path) else x for path, x in parameters.items()}
         )
+
+    def _spellings(self, path: ParameterPath) -> Iterator[str]:
+        # The newer head always takes the table of words for its decoder.
+        has_decoder = self._has_legacy_lm_head
+        return (n for n in super()._spellings(path) if has_decoder or ".decoder." not in n)
 
     @functools.cached_property
     def _has_legacy_lm_head(self) -> bool:

@@ -31,7 +31,8 @@ def attention_weights(
 
 def score_scale(config: DebertaConfig) -> float:
     # Checkpoints count the terms of pos_att_type even when relative attention is off.
-    return (config.head_dim * (1 + len(config.pos_att_type))) ** -0.5
+    terms = [term for term in config.pos_att_type if config.is_v1 or term != "p2p"]
+    return (config.head_dim * (1 + len(terms))) ** -0.5
 
 
 def _scores(

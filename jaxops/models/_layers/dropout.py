@@ -5,6 +5,8 @@ import dataclasses
 import jax
 from flax import nnx
 
+from jaxops.models._checkpoint.restore import read_rngs
+
 
 @dataclasses.dataclass(frozen=True)
 class DropoutMode:
@@ -14,11 +16,8 @@ class DropoutMode:
     rngs: nnx.Rngs | None
 
     def __post_init__(self) -> None:
-        if isinstance(self.rngs, jax.Array):
-            raise TypeError(
-                "rngs must be an nnx.Rngs, but got a key, which every dropout would share. "
-                "Pass nnx.Rngs(dropout=key)."
-            )
+        if self.rngs is not None:
+            read_rngs(self.rngs)
 
     def drops(self, dropout: nnx.Dropout) -> bool:
         off = dropout.deterministic if self.deterministic is None else self.deterministic

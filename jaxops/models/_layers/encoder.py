@@ -1,7 +1,7 @@
 """A model without a head: the arguments that all families take, and the way through layers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops.core.arguments import read_array
 from jaxops.models._checkpoint.config import C
+from jaxops.models._checkpoint.text_files import TextFiles
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.outputs import EncoderOutput
 from jaxops.models._layers.pretrained import Pretrained
@@ -43,6 +44,7 @@ class Inputs:
 
 class EncoderModel(Pretrained[C]):
     _architecture = "Model"
+    _text_files = TextFiles()
 
     def __call__(
         self,
@@ -115,6 +117,29 @@ def _read_ids(name: str, ids: ArrayLike, *shapes: tuple[int, ...]) -> jax.Array:
             f"{name} must have shape {' or '.join(map(str, shapes))}, but got {array.shape}."
         )
     return array.astype(jnp.int32)
+
+
+def make_layers(
+    build: Callable[[Any, nnx.Rngs], nnx.Module], kinds: Iterable[Hashable], rngs: nnx.Rngs
+) -> nnx.List:
+    """`build(kind, rngs)` for each kind.
+
+    Under a trace each kind is traced once, by itself. Before jax 0.12, each key that Flax draws
+    takes time in proportion to all that has been traced so far.
+    """
+    if not isinstance(jnp.zeros(()), jax.core.Tracer):
+        return nnx.List(build(kind, rngs) for kind in kinds)
+
+    @jax.jit(static_argnums=0)
+    def build_apart(kind: Hashable, rngs: nnx.Rngs) -> tuple[nnx.Module, nnx.State]:
+        return build(kind, rngs), nnx.state(rngs, nnx.RngCount)
+
+    layers = []
+    for kind in kinds:
+        layer, counts = build_apart(kind, rngs)
+        nnx.update(rngs, counts)
+        layers.append(layer)
+    return nnx.List(layers)
 
 
 def run_layer(

@@ -9,7 +9,13 @@ from flax import nnx
 from jaxops.models._layers.activations import ERF_GELUS, activate
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.norm import LayerNorm
-from jaxops.models._layers.projections import bare_weights, project, project_before_bias, whole
+from jaxops.models._layers.projections import (
+    add_bias,
+    bare_weights,
+    project,
+    project_before_bias,
+    whole,
+)
 from jaxops.models._layers.settings import Settings
 from jaxops.ops._gemm.dense_gelu import dense_gelu
 from jaxops.ops._gemm.feed_forward import feed_forward
@@ -56,7 +62,7 @@ class Output(nnx.Module):
     ) -> jax.Array:
         # The norm can add the bias only if nothing comes between the two.
         if mode.drops(self.dropout) and bias is not None:
-            projected, bias = projected + whole(bias).astype(projected.dtype)[None, None], None
+            projected, bias = add_bias(projected, whole(bias)), None
         return self.LayerNorm.of_sum(mode.apply(self.dropout, projected), skip, bias)
 
 

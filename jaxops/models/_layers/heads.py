@@ -1,5 +1,6 @@
 """The four jobs of a head. A family supplies the encoder, and the modules after it."""
 
+import dataclasses
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,7 +10,8 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops.core.arguments import is_count
-from jaxops.models._checkpoint.config import C, override
+from jaxops.models._checkpoint.config import C
+from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.encoder import EncoderModel
 from jaxops.models._layers.feed_forward import Intermediate
@@ -19,7 +21,7 @@ from jaxops.models._layers.pretrained import Pretrained
 from jaxops.models._layers.projections import gathered, whole
 from jaxops.models._layers.sequence import across_slices, whole_rows
 from jaxops.models._layers.settings import Settings
-from jaxops.models._layers.texts import first_tokens
+from jaxops.models._layers.texts import check_text_count, first_tokens, has_more_texts
 
 
 class WithHead(Pretrained[C]):
@@ -69,20 +71,26 @@ class SequenceClassifier(WithHead[C]):
         """Returns `.logits`, `[B, labels]`, for each row's first text.
 
         With `max_texts=N` they are `[B, N, labels]`, for the texts that the mask numbers 1 to N,
-        and 0 for those that a row lacks. The other arguments are the encoder's.
+        and 0 for those that a row lacks. A row with more is an error, or NaN if the mask is traced.
+        The other arguments are the encoder's.
         """
         if max_texts is not None and not is_count(max_texts):
             raise ValueError(
                 f"max_texts must be a static integer of at least 1, but got {max_texts!r}."
             )
         encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        check_text_count(attention_mask, max_texts)
         hidden = encoded.last_hidden_state
         mask = jnp.ones((1, 1), bool) if attention_mask is None else jnp.asarray(attention_mask)
         axis, pick = self.settings.sequence_axis, partial(jnp.take_along_axis, axis=1)
-        first, present = first_tokens(whole_rows(axis, mask), max_texts)
+        mask = whole_rows(axis, mask)
+        first, present = first_tokens(mask, max_texts)
         picked = across_slices(axis, pick, hidden, first[..., None], stays_split=False)
         logits = self._score(picked, _dropout_mode(options))
-        logits = logits[:, 0] if max_texts is None else jnp.where(present[..., None], logits, 0)
+        if max_texts is None:
+            return LogitsOutput(logits[:, 0], **requested(encoded))
+        logits = jnp.where(present[..., None], logits, 0)
+        logits = jnp.where(has_more_texts(mask, max_texts)[:, None, None], jnp.nan, logits)
         return LogitsOutput(logits, **requested(encoded))
 
 
@@ -107,13 +115,21 @@ class TokenClassifier(_PerToken[C]):
 class MaskedLM(_PerToken[C]):
     _architecture = "ForMaskedLM"
 
+    @classmethod
+    def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:
+        if checkpoint.has_own_decoder:
+            return dataclasses.replace(checkpoint.config, tie_word_embeddings=False)
+        return checkpoint.config
+
 
 class SpanScorer(WithHead[C]):
     _architecture = "ForQuestionAnswering"
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         if self.config.num_labels != 2:  # transformers sizes this head by the labels.
-            self._change_settings(config=override(self.config, {"num_labels": 2}))
+            self._change_settings(
+                config=self.config._overridden(self.config.to_dict(), {"num_labels": 2})
+            )
         super()._build(remat, rngs)
 
     def __call__(
@@ -130,17 +146,28 @@ class SpanScorer(WithHead[C]):
 
 
 class Predictions(nnx.Module):
-    """Scores every word, with the table of word embeddings as the decoder."""
+    """Scores every word, with the table of word embeddings as the decoder if it `is_tied`."""
 
-    def __init__(self, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+    decoder: nnx.Linear | None = None
+
+    def __init__(self, settings: Settings[Any], rngs: nnx.Rngs, *, is_tied: bool) -> None:
         self.transform = Transform(settings.config.embedding_width, settings, rngs)
         self.bias = nnx.Param(jnp.zeros(settings.config.vocab_size, settings.param_dtype))
+        if not is_tied:
+            sizes = settings.config.embedding_width, settings.config.vocab_size
+            wide = jnp.promote_types(settings.dtype, jnp.float32)
+            self.decoder = settings.linear(
+                *sizes, rngs, use_bias=False, preferred_element_type=wide
+            )
 
     def __call__(self, hidden: jax.Array, words: jax.Array) -> jax.Array:
         hidden = self.transform(hidden)
         wide = jnp.promote_types(hidden.dtype, jnp.float32)
-        words = whole(words.astype(hidden.dtype))
-        logits = jnp.einsum("bse,ve->bsv", hidden, words, preferred_element_type=wide)
+        if self.decoder is None:
+            words = whole(words.astype(hidden.dtype))
+            logits = jnp.einsum("bse,ve->bsv", hidden, words, preferred_element_type=wide)
+        else:
+            logits = gathered(self.decoder)(hidden)
         return (logits + whole(self.bias[...]).astype(wide)[None, None]).astype(jnp.float32)
 
 

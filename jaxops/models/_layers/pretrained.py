@@ -15,11 +15,15 @@ from jax.typing import DTypeLike
 
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
-from jaxops.models._checkpoint import files
-from jaxops.models._checkpoint.config import C, override
+from jaxops.models._checkpoint import saving
+from jaxops.models._checkpoint.config import C
+from jaxops.models._checkpoint.loading import open_checkpoint
 from jaxops.models._checkpoint.plain_parameters import plain_parameters
-from jaxops.models._checkpoint.restore import ShardingRule, parameters_of, restore
+from jaxops.models._checkpoint.restore import ShardingRule, read_rngs, restore
+from jaxops.models._checkpoint.source import CONFIG, Source
 from jaxops.models._checkpoint.tensors import Checkpoint
+from jaxops.models._checkpoint.text_files import TextFiles
+from jaxops.models._checkpoint.weights import SAFETENSORS
 from jaxops.models._layers.settings import Settings
 
 
@@ -52,7 +56,7 @@ class Pretrained(nnx.Module, Generic[C]):
         """
         config_class = self._checkpoint_class.config_class
         self.settings = Settings[C].read(config_class, config, dtype, param_dtype, implementation)
-        self._build(remat, rngs)
+        self._build(remat, read_rngs(rngs))
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         raise NotImplementedError
@@ -60,6 +64,10 @@ class Pretrained(nnx.Module, Generic[C]):
     @property
     def config(self) -> C:
         return self.settings.config
+
+    @property
+    def _encoder(self) -> Any:
+        return self
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -78,6 +86,9 @@ class Pretrained(nnx.Module, Generic[C]):
         revision: str | None = None,
         subfolder: str | None = None,
         rngs: nnx.Rngs | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
         **config_overrides: Any,
     ) -> Self:
         """A model in eval mode, from a transformers checkpoint.
@@ -87,26 +98,35 @@ class Pretrained(nnx.Module, Generic[C]):
 
         Args:
             name_or_folder: a repository on the Hugging Face Hub, or a folder.
+            dtype: as in the constructor, or "auto" for the checkpoint's. So too `param_dtype`.
             sharding: gives each parameter's `Sharding`, from its path, which is a tuple such as
                 `("encoder", "layer", 0, "output", "dense", "kernel")`, and its shape.
-            revision: a branch, tag or commit of the repository.
+            revision: a branch, tag or commit of the repository. All files come from one commit.
             subfolder: where in the repository or folder the checkpoint lies.
             rngs: for new heads and for dropout, by default `nnx.Rngs(0)`.
+            token: for a private repository. This and the next two are `huggingface_hub`'s.
+            cache_dir: where downloads are kept.
+            local_files_only: whether to read from that cache alone.
             **config_overrides: fields of the config to change, such as `num_labels`.
         """
-        source = files.Source(name_or_folder, revision, subfolder)
-        stored = cls._checkpoint_class.config_class(**source.read_config())
-        config = override(stored, config_overrides)
-        return cls._restore(
-            cls._checkpoint_class(config, source.read_tensors()),
+        hub_options = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
+        source = Source(name_or_folder, revision, subfolder, **hub_options)
+        checkpoint, has_new_labels = open_checkpoint(
+            cls._checkpoint_class, source, config_overrides, classifies="classifier" in cls._heads
+        )
+        model, new_heads = cls._restore(
+            checkpoint,
             sharding,
             rngs,
-            discarded=() if config.num_labels == stored.num_labels else ("classifier",),
+            discarded=("classifier",) if has_new_labels else (),
             dtype=dtype,
             param_dtype=param_dtype,
             remat=remat,
             implementation=implementation,
         )
+        # The rest of a sentence-transformers pipeline does not fit a model with a new head.
+        model._encoder._text_files = TextFiles.read(source, tokenizer_only=bool(new_heads))
+        return model
 
     @classmethod
     def from_state_dict(
@@ -134,7 +154,7 @@ class Pretrained(nnx.Module, Generic[C]):
             param_dtype=param_dtype,
             remat=remat,
             implementation=implementation,
-        )
+        )[0]
 
     @classmethod
     def _restore(
@@ -144,8 +164,11 @@ class Pretrained(nnx.Module, Generic[C]):
         rngs: nnx.Rngs | None,
         discarded: Collection[str] = (),
         **options: Any,
-    ) -> Self:
-        config = checkpoint.config
+    ) -> tuple[Self, list[str]]:
+        checkpoint.config = config = cls._fitted_config(checkpoint)
+        for name in ("dtype", "param_dtype"):
+            if isinstance(options[name], str) and options[name] == "auto":
+                options[name] = checkpoint.dtype
         # Layers take long to build, so a config with too many must fail first.
         last_layer = ("encoder", "layer", config.num_hidden_layers - 1)
         checkpoint.read((*last_layer, "output", "LayerNorm", "scale"), (config.hidden_size,))
@@ -154,9 +177,15 @@ class Pretrained(nnx.Module, Generic[C]):
             build, checkpoint, rngs=rngs, sharding=sharding, heads=cls._heads, discarded=discarded
         )
 
+    @classmethod
+    def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:
+        """The config, changed where the tensors show that the model must be another."""
+        return checkpoint.config
+
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a config.json and a model.safetensors that transformers loads.
 
+        Beside them go the tokenizer and sentence-transformers files that the model was loaded with.
         An `nnx.LoRALinear` is saved as the one kernel that it amounts to. If saving fails, the
         folder's old files stay as they were.
         """
@@ -168,13 +197,16 @@ class Pretrained(nnx.Module, Generic[C]):
             "architectures": [checkpoint.architecture + self._architecture],
             "dtype": self.settings.param_dtype.name,
         }
-        files.write(Path(folder).expanduser(), config.to_dict() | file_fields, tensors)
+        folder = Path(folder).expanduser()
+        files = {CONFIG: saving.as_json(config.to_dict() | file_fields)}
+        files |= saving.to_write_beside(folder, self._encoder._text_files)
+        saving.write(folder, files, SAFETENSORS, tensors)
 
     def resize_token_embeddings(self, n: int, *, rngs: nnx.Rngs) -> None:
         """Gives the vocabulary `n` tokens, in place. New ones start as in a new model."""
         if not is_count(n):
             raise ValueError(f"resize_token_embeddings: n must be at least 1, but got {n!r}.")
-        config = dataclasses.replace(self.config, vocab_size=n)
+        config, rngs = dataclasses.replace(self.config, vocab_size=n), read_rngs(rngs)
         added = max(n - self.config.vocab_size, 0)
         for path, node in nnx.iter_graph(self):
             if path[-1:] == ("word_embeddings",):
@@ -183,6 +215,12 @@ class Pretrained(nnx.Module, Generic[C]):
                 node.num_embeddings = config.vocab_size
             elif path[-2:] == ("predictions", "bias"):
                 _resize(node, jnp.zeros(added), n)
+            elif path[-1:] == ("decoder",):
+                rows = self.settings.initializer(
+                    rngs.params(), (added, node.in_features), jnp.float32
+                )
+                _resize(node.kernel, rows.T, n, axis=1)
+                node.out_features = config.vocab_size
         self._change_settings(config=config)
 
     def for_inference(self) -> Self:
@@ -191,10 +229,11 @@ class Pretrained(nnx.Module, Generic[C]):
         The copy has no dropout keys, and what it has derived from its parameters does not follow
         later changes to them. Train the original.
         """
-        frozen = nnx.clone(self)
+        # Buffers are copied even where nothing is cast, since a training step may donate these.
+        graph, parameters, *rest = nnx.split(self, nnx.Param, ...)
+        cast = jax.tree.map(partial(jnp.array, dtype=self.dtype, copy=True), parameters)
+        frozen = nnx.merge(graph, cast, *jax.tree.map(jnp.copy, rest))
         frozen.eval()
-        for parameter in parameters_of(frozen).values():
-            parameter.set_value(parameter[...].astype(self.dtype))
         frozen._change_settings(param_dtype=self.dtype)
         for _, node in nnx.iter_graph(frozen):
             if isinstance(node, nnx.Dropout):
@@ -224,8 +263,10 @@ class Pretrained(nnx.Module, Generic[C]):
                 node.settings = dataclasses.replace(node.settings, **changes)
 
 
-def _resize(parameter: nnx.Param, new_rows: jax.Array, length: int) -> None:
+def _resize(parameter: nnx.Param, new: jax.Array, length: int, axis: int = 0) -> None:
     """Joined on the host, which works however the parameter is sharded."""
     old = parameter[...]
-    resized = np.concatenate([np.asarray(old)[:length], np.asarray(new_rows, old.dtype)])
+    resized = np.concatenate([np.asarray(old), np.asarray(new, old.dtype)], axis).take(
+        range(length), axis
+    )
     parameter.set_value(jax.device_put(resized, old.sharding if old.committed else None))

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.ops._numerics import widen
+
 T = TypeVar("T")
 
 
@@ -26,7 +28,25 @@ def is_bare(projection: Any) -> bool:
 
 def project(projection: Any, x: jax.Array) -> jax.Array:
     """`projection(x)`, in the dtype of `x` whatever a replaced projection returns."""
-    return gathered(projection)(x).astype(x.dtype)
+    projected, bias = project_before_bias(projection, x)
+    return projected if bias is None else add_bias(projected, whole(bias))
+
+
+@jax.custom_jvp
+def add_bias(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """`x + bias` in the dtype of `x`, but the bias's gradient adds the tokens up in float32."""
+    # XLA adds a bias in the GEMM's own kernel only if it need not cast it there. Before jax 0.12
+    # a barrier stops that too, so a bias that needs no cast gets none.
+    if bias.dtype != x.dtype:
+        bias = jax.lax.optimization_barrier(bias.astype(x.dtype))
+    return x + jax.lax.expand_dims(bias, range(x.ndim - 1))
+
+
+@add_bias.defjvp
+def _add_bias_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    d_x, d_bias = tangents
+    d_sum = widen(d_x) + jax.lax.expand_dims(widen(d_bias), range(d_x.ndim - 1))
+    return add_bias(*primals), d_sum.astype(d_x.dtype)
 
 
 def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
@@ -39,15 +59,7 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
     for projection, x in calls:
         if results:
             results[-1], x = jax.lax.optimization_barrier((results[-1], x))
-        projected, bias = project_before_bias(projection, x)
-        if bias is not None:
-            bias = whole(bias)
-            # XLA adds a bias in the matmul's own kernel only if it need not cast it there. Before
-            # jax 0.12 a barrier stops that too, so a bias that needs no cast gets none.
-            if bias.dtype != x.dtype:
-                bias = jax.lax.optimization_barrier(bias.astype(x.dtype))
-            projected += jax.lax.expand_dims(bias, range(x.ndim - 1))
-        results.append(projected)
+        results.append(project(projection, x))
     return results
 
 
@@ -66,7 +78,7 @@ def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
 def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """The matmul, and a bias that the next kernel must add, if the two can be had apart."""
     if not is_plain(projection) or projection.bias is None:
-        return project(projection, x), None
+        return gathered(projection)(x).astype(x.dtype), None
     operands = (x, whole(projection.kernel[...]))
     projected = projection.dot_general(
         *projection.promote_dtype(operands, dtype=projection.dtype),

@@ -1,5 +1,6 @@
 """What every part of a model is built with."""
 
+import contextlib
 import dataclasses
 from typing import Any, Generic, Self
 
@@ -38,13 +39,9 @@ class Settings(Generic[C]):
                 f"config must be a jaxops.models.{name}, but got {type(config)}. "
                 f"Make one with {name}(**fields_of_config_json)."
             )
-        return cls(config, jnp.dtype(dtype), jnp.dtype(param_dtype), implementation)
-
-    def __post_init__(self) -> None:
-        for name, dtype in (("dtype", self.dtype), ("param_dtype", self.param_dtype)):
-            if dtype.name not in FLOAT_DTYPES:
-                raise TypeError(f"{name} must be float32, bfloat16 or float16, but got {dtype}.")
-        check_implementation("implementation", self.implementation)
+        check_implementation("implementation", implementation)
+        dtypes = _read_dtype("dtype", dtype), _read_dtype("param_dtype", param_dtype)
+        return cls(config, *dtypes, implementation)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -80,3 +77,12 @@ class Settings(Generic[C]):
     def readable(self, vector: jax.Array) -> jax.Array:
         """A scale or bias in a dtype that the ops take, which it nearly always has already."""
         return vector if vector.dtype == self.dtype else vector.astype(jnp.float32)
+
+
+def _read_dtype(name: str, given: DTypeLike | None) -> jnp.dtype:
+    with contextlib.suppress(TypeError):
+        # To NumPy, None and `float` mean float64, which JAX narrows unless it is told otherwise.
+        dtype = jax.dtypes.canonicalize_dtype(jnp.float32 if given is None else given)
+        if dtype.name in FLOAT_DTYPES:
+            return dtype
+    raise TypeError(f"{name} must be float32, bfloat16 or float16, but got {given!r}.")

@@ -43,3 +43,20 @@ def first_tokens(mask: jax.Array, count: int | None) -> tuple[jax.Array, jax.Arr
     numbers = mask.astype(jnp.int32)[:, None, :]
     belongs = numbers != 0 if count is None else numbers == jnp.arange(1, count + 1)[None, :, None]
     return belongs.argmax(2), belongs.any(2)
+
+
+def has_more_texts(mask: jax.Array, count: int) -> jax.Array:
+    """Whether each row holds a text whose number is not from 1 to `count`."""
+    numbers = mask.astype(jnp.int32)
+    return ((numbers < 0) | (numbers > count)).any(1)
+
+
+def check_text_count(mask: ArrayLike | None, count: int | None) -> None:
+    if mask is None or count is None or isinstance(mask, jax.core.Tracer):
+        return
+    with jax.ensure_compile_time_eval():
+        if has_more_texts(jnp.asarray(mask), count).any():
+            raise ValueError(
+                f"max_texts is {count}, but attention_mask numbers texts up to {jnp.max(mask)}. "
+                "Number them from 1, and pass the highest number as max_texts."
+            )

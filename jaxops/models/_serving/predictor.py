@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from jaxops.models._checkpoint.config import Config
 from jaxops.models._layers.encoder import EncoderModel
 from jaxops.models._layers.heads import MaskedLM, SequenceClassifier, SpanScorer
 from jaxops.models._layers.pretrained import Pretrained
+from jaxops.models._serving.arguments import read_texts
 from jaxops.models._serving.bound import jit_bound
 from jaxops.models._serving.packing import Layout
 from jaxops.models._serving.token_lists import IdLists, TokenLists
@@ -29,6 +31,8 @@ _LARGE_SHAPES = ((8, 512), (32, 512))
 _BATCHES_AHEAD = 2
 # Up to here, the host takes as long to launch a batch as a GPU to run it.
 _FEW_TOKENS = 512
+# A longer row costs more for each token, so it takes only the texts that need it.
+_ORDINARY_ROW = 512
 
 
 class Shape(NamedTuple):
@@ -67,8 +71,9 @@ class Predictor:
         model: a `DebertaModel` or one of the four heads. The predictor keeps its `for_inference()`
             copy, so later changes to the model do not reach it.
         shapes: the `(rows, length)` that a batch may have. A text goes to the shape with the most
-            tokens whose rows can hold it, and a last, partly filled batch to the smallest that
-            will do. By default (1, 128) and (2, 512), and on an accelerator (8, 512) and (32, 512)
+            tokens whose rows can hold it, but to rows of more than 512 only if it needs them. A
+            last, partly filled batch goes to the smallest shape that will do.
+            By default (1, 128) and (2, 512), and on an accelerator (8, 512) and (32, 512)
             as well, except for a masked LM, whose logits would fill its memory. Rows are
             shortened to the model's table of absolute positions, if it has one.
         too_long: for a text that is longer than every shape: "error", or "truncate" to keep its
@@ -110,7 +115,13 @@ class Predictor:
             batch = Batch(shape, np.arange(1), shape.lay_out(ids.lengths))
             self._launch(batch, ids, types).block_until_ready()
 
-    def __call__(self, texts: IdLists, token_type_ids: IdLists | None = None) -> list[np.ndarray]:
+    def __call__(
+        self,
+        texts: IdLists,
+        token_type_ids: IdLists | None = None,
+        *,
+        attention_mask: IdLists | None = None,
+    ) -> list[np.ndarray]:
         """Returns one NumPy array for each text, in input order. For a text of T tokens:
 
             DebertaForSequenceClassification    [labels]            logits
@@ -125,24 +136,48 @@ class Predictor:
             texts: a list of ids for each text, with its special tokens and without padding.
             token_type_ids: lists of the same lengths, by default of zeros. As in the model, they
                 have no effect if `type_vocab_size` is 0.
+            attention_mask: for texts that are padded, lists of the same lengths with 0 on the
+                padding, which is then taken out. Results have no rows for it.
         """
-        ids = TokenLists.read("Predictor: texts", texts, self._config.vocab_size)
-        types = self._read_types(token_type_ids, ids)
+        ids, types = read_texts(self._config, texts, token_type_ids, attention_mask)
         if (ids.lengths > self._max_length).any():
             if not self._truncates:
                 raise self._too_long_error(ids.lengths)
             ids = ids.truncated(self._max_length)
             types = types and types.truncated(self._max_length)
 
-        launched = (
-            (batch, self._launch(batch, ids, types)) for batch in _plan(ids.lengths, self._shapes)
-        )
         results = np.empty(ids.lengths.size, object)
         with tqdm(total=results.size, unit="text", disable=not self._progress) as bar:
-            for batch, output in _running_ahead(launched, _BATCHES_AHEAD):
-                results[batch.texts] = np.fromiter(self._unpack(batch, output), object)
-                bar.update(batch.texts.size)
+            spoilt = self._fill(results, _plan(ids.lengths, self._shapes), ids, types, bar.update)
+        # A text that overflows spoils its neighbours too, so each gets a batch to itself.
+        alone = (_alone(text, ids.lengths[text], self._shapes) for text in spoilt)
+        if spoilt := self._fill(results, alone, ids, types, lambda _: None):
+            warnings.warn(
+                f"Predictor: the results of texts {sorted(spoilt)} are not finite. If the model "
+                "computes in float16 it has probably overflowed: use bfloat16.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return results.tolist()
+
+    def _fill(
+        self,
+        results: np.ndarray,
+        batches: Iterable[Batch],
+        ids: TokenLists,
+        types: TokenLists | None,
+        count: Callable[[int], Any],
+    ) -> list[int]:
+        """Runs the batches, and returns the texts whose results are not finite."""
+        launched = ((batch, self._launch(batch, ids, types)) for batch in batches)
+        spoilt = []
+        for batch, output in _running_ahead(launched, _BATCHES_AHEAD):
+            results[batch.texts] = np.fromiter(self._unpack(batch, output), object)
+            # Past a norm, a vector with any such element is NaN throughout.
+            if not np.isfinite(np.asarray(output)[..., 0]).all():
+                spoilt += [int(i) for i in batch.texts if not np.isfinite(results[i]).all()]
+            count(batch.texts.size)
+        return spoilt
 
     def _too_long_error(self, lengths: np.ndarray) -> ValueError:
         limit = self._max_length
@@ -150,29 +185,13 @@ class Predictor:
         if limit == self._config.longest_text:
             cause, fix = f"the model has {limit} absolute positions", "Split the text"
         else:
-            cause, fix = f"the longest shape holds {limit}", "Add a longer one to shapes"
+            longer = 1, min(-(-int(lengths.max()) // 64) * 64, self._config.longest_text or 2**31)
+            shapes = [*map(tuple, self._shapes), longer]
+            cause, fix = f"the longest shape holds {limit}", f"Pass shapes={shapes}"
         return ValueError(
             f"Predictor: texts[{index}] has {lengths[index]} tokens, but {cause}. "
             f'{fix}, or pass too_long="truncate".'
         )
-
-    def _read_types(self, lists: IdLists | None, ids: TokenLists) -> TokenLists | None:
-        if lists is None or not self._config.token_types:
-            return None
-        name = "Predictor: token_type_ids"
-        types = TokenLists.read(name, lists, self._config.token_types)
-        if types.lengths.size != ids.lengths.size:
-            raise ValueError(
-                f"{name} must have a list for each of the {ids.lengths.size} texts, "
-                f"but has {types.lengths.size}."
-            )
-        if (differs := types.lengths != ids.lengths).any():
-            index = differs.argmax()
-            raise ValueError(
-                f"{name}[{index}] must be as long as its text, {ids.lengths[index]} tokens, "
-                f"but has {types.lengths[index]}."
-            )
-        return types
 
     def _launch(self, batch: Batch, ids: TokenLists, types: TokenLists | None) -> jax.Array:
         """Queues the batch and the copy of its output to the host, and waits for neither."""
@@ -215,16 +234,22 @@ def _plan(lengths: np.ndarray, shapes: list[Shape]) -> Iterator[Batch]:
     waiting = np.arange(lengths.size)
     if lengths.size == 1:
         # Packing one text would take as long as running it.
-        shape, zero = next(s for s in shapes if lengths[0] <= s.length), np.zeros_like(lengths)
-        yield Batch(shape, waiting, Layout(rows=zero, starts=zero, lengths=lengths, ranks=zero))
+        yield _alone(0, lengths[0], shapes)
         return
-    for shape in sorted(shapes, key=lambda shape: (-shape.tokens, shape.length)):
+    for shape in sorted(shapes, key=lambda s: (max(s.length, _ORDINARY_ROW), -s.tokens, s.length)):
         fits = lengths[waiting] <= shape.length
         texts, waiting = waiting[fits], waiting[~fits]
         if not texts.size:
             continue
         for members, layout in shape.lay_out(lengths[texts]).split(shape.rows):
             yield _shrink(Batch(shape, texts[members], layout), shapes)
+
+
+def _alone(text: int, length: int, shapes: list[Shape]) -> Batch:
+    shape, zero = next(s for s in shapes if length <= s.length), np.zeros(1, int)
+    return Batch(
+        shape, zero + text, Layout(rows=zero, starts=zero, lengths=zero + length, ranks=zero)
+    )
 
 
 def _shrink(batch: Batch, shapes: list[Shape]) -> Batch:

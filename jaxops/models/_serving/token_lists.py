@@ -56,6 +56,12 @@ class TokenLists:
     def __getitem__(self, texts: np.ndarray) -> Self:
         return dataclasses.replace(self, starts=self.starts[texts], lengths=self.lengths[texts])
 
+    def where(self, is_kept: np.ndarray) -> Self:
+        """Keeps some tokens of lists that are still as `read` laid them out."""
+        before = np.concatenate([[0], is_kept.cumsum()])
+        starts, stops = before[self.starts], before[self.starts + self.lengths]
+        return type(self)(self.tokens[is_kept], starts, stops - starts)
+
     def truncated(self, limit: int) -> Self:
         """Cuts longer texts to `limit` tokens, of which the last stays the last: the separator."""
         long = self[self.lengths > limit]

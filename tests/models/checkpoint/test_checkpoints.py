@@ -1,6 +1,5 @@
 """Every form of checkpoint that loads, every fault that is refused, and saving."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -9,7 +8,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
-from huggingface_hub.errors import EntryNotFoundError
+from folders import (
+    LABELS,
+    assert_same_parameters,
+    contents,
+    put_shards,
+    put_tensors,
+    save_pickle,
+    take_tensors,
+)
 from tiny_deberta import IDS, assert_trees_close, filled, ours, run
 
 from jaxops.models import (
@@ -18,54 +25,12 @@ from jaxops.models import (
     DebertaForSequenceClassification,
     DebertaModel,
 )
-from jaxops.models._checkpoint import files, restore
+from jaxops.models._checkpoint import restore
 
-LABELS = {0: "no", 1: "maybe", 2: "oui, sûr"}
 DENSE = "deberta.encoder.layer.0.output.dense.weight"
 load = DebertaForSequenceClassification.from_pretrained
 
-pytestmark = pytest.mark.filterwarnings("error:The checkpoint has no")
-
-
-@pytest.fixture(scope="module")
-def model():
-    return ours("ForSequenceClassification", {"id2label": LABELS})
-
-
-@pytest.fixture
-def folder(model, tmp_path):
-    model.save_pretrained(tmp_path)
-    return tmp_path
-
-
-def take_tensors(folder):
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    (folder / "model.safetensors").unlink()
-    return tensors
-
-
-def put_tensors(folder, tensors):
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-
-
-def put_shards(folder, tensors, name="model.safetensors", save=safetensors.numpy.save_file):
-    shards = {key: f"{index % 2}-{name}" for index, key in enumerate(tensors)}
-    for shard in set(shards.values()):
-        save({key: tensors[key] for key in tensors if shards[key] == shard}, folder / shard)
-    (folder / f"{name}.index.json").write_text(json.dumps({"weight_map": shards}))
-
-
-def save_pickle(tensors, file):
-    torch = pytest.importorskip("torch")
-    torch.save({name: torch.as_tensor(tensor) for name, tensor in tensors.items()}, file)
-
-
-def assert_same_parameters(one, other, atol=0.0):
-    assert_trees_close(nnx.state(one, nnx.Param), nnx.state(other, nnx.Param), atol)
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
+pytestmark = pytest.mark.filterwarnings("error:The checkpoint")
 
 
 FORMS = {
@@ -75,6 +40,16 @@ FORMS = {
     "sharded pickle": lambda *given: put_shards(*given, "pytorch_model.bin", save_pickle),
     "no prefix": lambda folder, tensors: put_tensors(
         folder, {name.removeprefix("deberta."): tensor for name, tensor in tensors.items()}
+    ),
+    "gamma and beta": lambda folder, tensors: put_tensors(
+        folder,
+        {
+            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+            for name, tensor in tensors.items()
+        },
+    ),
+    "pretraining head": lambda folder, tensors: put_tensors(
+        folder, tensors | {"mask_predictions.dense.bias": np.ones(3)}
     ),
     "stray buffer": lambda folder, tensors: put_tensors(
         folder, tensors | {"deberta.embeddings.position_ids": np.arange(24)[None]}
@@ -114,19 +89,6 @@ def test_a_config_with_a_bom_and_crlf_in_a_subfolder(model, folder):
     file = folder / "config.json"
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
     assert load(str(folder.parent), subfolder=folder.name).config == model.config
-
-
-def test_the_hub_is_asked_for_the_revision_and_subfolder(model, folder, monkeypatch):
-    def download(repository, name, *, revision, subfolder):
-        if (repository, revision, subfolder) != ("a/b", "v2", "c") or not (folder / name).exists():
-            raise EntryNotFoundError(name)
-        return str(folder / name)
-
-    monkeypatch.setattr(files, "hf_hub_download", download)
-    put_shards(folder, take_tensors(folder))
-    assert_same_parameters(load("a/b", revision="v2", subfolder="c"), model)
-    with pytest.raises(FileNotFoundError, match=r"'a/b' is not a folder.*config\.json"):
-        load("a/b")
 
 
 def test_an_encoder_comes_out_of_a_larger_checkpoint(model, folder):
@@ -170,7 +132,7 @@ def test_a_config_that_outgrows_its_checkpoint_allocates_nothing(
 
 
 def test_a_missing_head_is_initialised(model, folder):
-    with pytest.warns(UserWarning, match="has no qa_outputs"):
+    with pytest.warns(match="has no qa_outputs"), pytest.warns(match="not use.*pooler.dense.bias"):
         loaded = DebertaForQuestionAnswering.from_pretrained(folder)
     assert_same_parameters(loaded.deberta, model.deberta)
     assert loaded.config.num_labels == 2

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import jaxops.models
 from jaxops.models import DebertaConfig
 
+pytestmark = pytest.mark.filterwarnings("ignore:DebertaConfig has no field")
+
 
 def test_equal_spellings_give_equal_configs():
     one = DebertaConfig(pos_att_type="P2C | c2p", id2label={0: "b", 1: "a"}, share_att_key=1)
@@ -66,7 +68,7 @@ def test_defaults_are_those_of_transformers(model_type):
         ({"model_type": "bert"}, "model_type must be one of deberta, deberta-v2, but got 'bert'"),
         ({"talking_head": True}, "talking_head is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
-        ({"pos_att_type": "c2p|p2p"}, "pos_att_type must be any of c2p, p2c.*p2p"),
+        ({"pos_att_type": "c2p|c2c"}, "pos_att_type must be any of c2p, p2c.*c2c"),
         ({"pos_att_type": ["c2p", "c2p"]}, "pos_att_type .* at most once"),
         ({"pos_att_type": 3}, "pos_att_type must be"),
         ({"hidden_act": "prelu"}, "hidden_act must be one of gelu, .* but got 'prelu'"),
@@ -99,6 +101,7 @@ def test_defaults_are_those_of_transformers(model_type):
         ({"relative_attention": "false"}, "relative_attention must be true or false"),
         ({"id2label": ["no", "yes"]}, "id2label must map indices to names"),
         ({"id2label": {1: "yes"}}, "id2label must map indices to names, from 0 on"),
+        ({"label2id": {"a": 0, "b": 0}}, "label2id must map names to indices"),
         ({"num_labels": 0}, "num_labels must be an integer from 1"),
         ({"num_labels": 3, "id2label": {0: "a"}}, "num_labels is 3, but id2label names 1"),
         ({"conv_kernel_size": 4}, "conv_kernel_size must be odd"),

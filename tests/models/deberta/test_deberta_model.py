@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend.core import jaxprs_in_params
 from tiny_deberta import EXTRAS, IDS, MASK, V3, assert_trees_close, ours, parameters, quick_jit, run
 
-from jaxops.models import DebertaConfig, DebertaForMaskedLM, DebertaModel
+from jaxops.models import DebertaConfig, DebertaForMaskedLM, DebertaModel, Predictor
 
 CLASSIFIER = "ForSequenceClassification"
 
@@ -219,6 +220,65 @@ def test_bad_options_are_refused(options, error, message):
         DebertaModel(**{"config": DebertaConfig(**V3)} | options, rngs=nnx.Rngs(0))
 
 
-def test_an_untied_decoder_is_refused():
-    with pytest.raises(ValueError, match="tie_word_embeddings"):
-        ours("ForMaskedLM", {"tie_word_embeddings": False})
+def test_more_texts_than_max_texts_are_an_error_or_nan():
+    model, mask = ours(CLASSIFIER), np.array([[1] * 7 + [2] * 7 + [3] * 7, [1] * 10 + [2] * 11])
+    with pytest.raises(
+        ValueError, match="max_texts is 2, but attention_mask numbers texts up to 3"
+    ):
+        jax.jit(lambda ids: model(ids, mask, max_texts=2))(IDS)
+    logits = run(model, IDS, mask, max_texts=2).logits
+    assert np.isnan(logits[0]).all()
+    assert np.isfinite(logits[1]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_copy_outlives_its_original(dtype):
+    model = ours(CLASSIFIER, dtype=dtype, param_dtype=dtype)
+    frozen, predictor = model.for_inference(), Predictor(model, [(1, 21)])
+    expected = run(model, IDS).logits
+    for leaf in jax.tree.leaves(model):
+        leaf.delete()  # As a step does that is given them as donations.
+    assert_trees_close(run(frozen, IDS).logits, expected, 3e-2)
+    assert_trees_close(np.stack(predictor(IDS)), expected, 3e-2)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize("head", [CLASSIFIER, "ForMaskedLM", "ForQuestionAnswering"])
+@pytest.mark.parametrize("param_dtype", ["float32", "bfloat16"])
+def test_no_gradient_is_summed_in_16_bits(head, param_dtype):
+    model = ours(head, EXTRAS, dtype="bfloat16", param_dtype=param_dtype)
+    model.train()
+    gradient = nnx.grad(lambda model: jax.tree.leaves(model(IDS, MASK))[0].sum())
+    program = jax.make_jaxpr(gradient)(model).jaxpr
+    sums = [e for e in equations(program) if e.primitive.name in ("reduce_sum", "scatter-add")]
+    narrow = [e for e in sums if e.outvars[0].aval.dtype == jnp.bfloat16]
+    assert sums
+    # Each pooled token is scattered to a place of its own, which adds nothing up.
+    assert [e for e in narrow if e.outvars[0].aval.size != e.invars[0].aval.size] == []
+
+
+def test_a_bias_gradient_over_many_tokens():
+    ids = np.random.default_rng(0).integers(20, size=(512, 24))
+    gradient = quick_jit(nnx.grad(lambda model: model(ids).last_hidden_state[..., 0].sum()))
+    narrow, exact = (
+        gradient(ours(dtype=dtype))["encoder"]["layer"][0]["attention"]["self"]["value_proj"]
+        for dtype in ("bfloat16", "float32")
+    )
+    error = np.linalg.norm(narrow["bias"][...] - exact["bias"][...])
+    assert error < 0.02 * np.linalg.norm(exact["bias"][...])
+
+
+def test_a_traced_model_traces_one_layer_and_draws_the_same_parameters():
+    def build(layers):
+        config = DebertaConfig(**V3 | {"num_hidden_layers": layers})
+        return lambda: nnx.state(DebertaModel(config, rngs=nnx.Rngs(0)), nnx.Param)
+
+    short, long = (len(jax.make_jaxpr(build(layers))().eqns) for layers in (1, 9))
+    assert long - short <= 8
+    assert_trees_close(quick_jit(build(2))(), build(2)(), 1e-7)

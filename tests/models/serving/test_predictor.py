@@ -1,5 +1,6 @@
 """`Predictor` gives each text what transformers gives it alone, in input order."""
 
+import ast
 import functools
 import logging
 import re
@@ -196,3 +197,42 @@ def test_bad_options_are_refused():
         Predictor(small_classifier(), too_long="cut")
     with pytest.raises(TypeError, match=r"model must be a DebertaModel .* but got str"):
         Predictor("cross-encoder/nli-deberta-v3-xsmall")
+
+
+PADDED = np.array([[1, 7, 8, 2], [1, 9, 2, 0], [0, 0, 1, 2]])
+
+
+@pytest.mark.parametrize("types", [0, 2])
+def test_a_mask_is_not_taken_for_token_types(load, types):
+    model, alone = load(CLASSIFIER, **ABSOLUTE if types else {})
+    predictor, mask = Predictor(model, [(2, 8)]), (PADDED != 0).astype(int)
+    for rows in slice(3), slice(2, 3), *[slice(1)] * bool(types):
+        with pytest.raises(ValueError, match=r"looks like an attention mask.*attention_mask="):
+            predictor(PADDED[rows], mask[rows])
+    with pytest.warns(UserWarning, match="the texts look padded"):
+        predictor(PADDED)
+    results = predictor(PADDED, PADDED == 2, attention_mask=mask)
+    texts = [[i for i in row if i] for row in PADDED.tolist()]
+    assert_all_close(results, [alone(text, [int(i == 2) for i in text]) for text in texts])
+
+
+def test_the_advice_for_a_long_text_leaves_short_ones_their_shapes(compilations):
+    model, texts = small_classifier(), random_lists([20] * 60 + [1100])
+    with pytest.raises(ValueError, match=r"Pass shapes=\[\(1, 128\), .*\(1, 1152\)\]") as error:
+        Predictor(model)(texts)
+    shapes = ast.literal_eval(re.search(r"shapes=(.*\])", str(error.value))[1])
+    Predictor(model, shapes)(texts[:-1])
+    assert {length for _, length in compilations()} <= {128, 512}
+
+
+def test_a_text_that_overflows_is_named_and_spoils_no_other(load, implementation):
+    model, alone = load(CLASSIFIER)
+    dtype, tolerance = ("float16", 3e-2) if implementation == "cuda" else ("float32", 1e-4)
+    broken = type(model)(model.config, dtype=dtype, implementation=implementation, rngs=nnx.Rngs(0))
+    nnx.update(broken, nnx.state(model, nnx.Param))
+    table = broken.deberta.embeddings.word_embeddings.embedding
+    table.set_value(table[...].at[49].set(np.inf))
+    texts = [[1, 5, 2], [1, 49, 2], [1, 6, 7, 2]]
+    with pytest.warns(RuntimeWarning, match=r"texts \[1\] are not finite"):
+        first, _, last = Predictor(broken, [(1, 16)])(texts)
+    np.testing.assert_allclose([first, last], [alone(texts[0]), alone(texts[2])], atol=tolerance)

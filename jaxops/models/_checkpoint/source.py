@@ -1,0 +1,96 @@
+"""Finds a checkpoint's files, in a folder or in one commit of a repository on the Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
+
+CONFIG = "config.json"
+
+
+class Source:
+    """`hub_options` are `hf_hub_download`'s: `token`, `cache_dir` and `local_files_only`."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        subfolder: str | None = None,
+        **hub_options: Any,
+    ) -> None:
+        self.name, self.hub_options = name, hub_options
+        self._revision, self._subfolder = revision, subfolder or ""
+        self._folder = Path(name).expanduser()
+        self._is_local = self._folder.is_dir()
+        self._last_error: Exception | None = None
+        if not self._is_local and (not isinstance(name, str) or name.startswith(("/", ".", "~"))):
+            raise FileNotFoundError(f"{name} is not a folder. Name the one with {CONFIG} in it.")
+
+    def find(self, *names: str) -> Path:
+        """The first of these files that there is."""
+        if file := next(filter(None, map(self.get, names)), None):
+            return file
+        if self._is_local:
+            raise FileNotFoundError(
+                f"{self._folder / self._subfolder} has no {' or '.join(names)}."
+            )
+        raise FileNotFoundError(
+            f"{self.name!r} is not a folder, and neither the Hugging Face Hub nor its cache gave "
+            f"{' or '.join(names)} for it. {self._last_error}"
+        ) from self._last_error
+
+    def get(self, name: str) -> Path | None:
+        """A file that need not be there."""
+        if not self._is_local:
+            return self._download(name)
+        file = self._folder / self._subfolder / name
+        if file.is_symlink() and not file.exists():
+            raise FileNotFoundError(f"{file} links to {file.readlink()}, which does not exist.")
+        return file if file.exists() else None
+
+    def _download(self, name: str) -> Path | None:
+        path = Path(self._subfolder, name)
+        try:
+            file = Path(
+                hf_hub_download(
+                    str(self.name), path.as_posix(), revision=self._revision, **self.hub_options
+                )
+            )
+        except EntryNotFoundError as error:
+            self._last_error = error
+            if isinstance(error, LocalEntryNotFoundError):  # Do not wait for the Hub at each file.
+                self.hub_options = self.hub_options | {"local_files_only": True}
+            return None
+        except HFValidationError as error:
+            raise FileNotFoundError(
+                f"{self.name!r} is not a folder, nor a name that a repository could have."
+            ) from error
+        except HfHubHTTPError as error:
+            # The Hub's own class stays, since callers catch it.
+            error.args = (f"{self.name!r} is not a folder, and the Hub refused it. {error}",)
+            raise
+        # The cache names a folder after the commit. A branch could move between two files.
+        self._revision = file.parents[len(path.parts) - 1].name
+        return file
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    return parse_json(str(file), file.read_bytes(), dict)
+
+
+def parse_json(name: str, contents: bytes, kind: type) -> Any:
+    try:
+        value = json.loads(contents)
+    except ValueError as error:
+        raise ValueError(f"{name} is not valid JSON, so it may be truncated: {error}") from error
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must hold a {kind.__name__}, but holds a {type(value).__name__}.")
+    return value

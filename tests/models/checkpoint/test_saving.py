@@ -1,0 +1,90 @@
+"""What is saved beside the weights, and what a failed or killed save leaves."""
+
+import json
+import resource
+import shutil
+
+import filelock
+import jax
+import pytest
+from flax import nnx
+from folders import contents
+
+from jaxops.models import DebertaForSequenceClassification
+
+load = DebertaForSequenceClassification.from_pretrained
+NLI = "cross-encoder/nli-deberta-v3-xsmall"
+TOKENIZER = {"vocab.txt": b"a\nb", "tokenizer_config.json": b"{}"}
+PIPELINE = {"modules.json": b'[{"path": ""}, {"path": "1_P"}]', "1_P/config.json": b"{}"}
+
+
+@pytest.fixture
+def loaded(folder):
+    (folder / "1_P").mkdir()
+    for name, data in (TOKENIZER | PIPELINE).items():
+        (folder / name).write_bytes(data)
+    return load(folder)
+
+
+@pytest.fixture
+def target(tmp_path_factory):
+    return tmp_path_factory.mktemp("target")
+
+
+def test_text_files_outlive_their_folder_and_a_training_step(loaded, folder, target):
+    shutil.rmtree(folder)
+    jax.jit(lambda model: model)(nnx.merge(*nnx.split(loaded))).save_pretrained(target)
+    assert contents(target).items() >= (TOKENIZER | PIPELINE).items()
+
+
+def test_text_files_do_not_part_a_model_from_its_like(folder, request):
+    without = jax.tree.structure(load(folder))
+    assert jax.tree.structure(request.getfixturevalue("loaded")) == without
+
+
+def test_a_new_head_keeps_only_the_tokenizer(loaded, folder, target):
+    with pytest.warns(UserWarning, match="has no classifier"):
+        load(folder, num_labels=2).save_pretrained(target)
+    assert contents(target).keys() == {*TOKENIZER, "config.json", "model.safetensors"}
+
+
+def test_a_tokenizer_that_the_user_saved_stays(loaded, target):
+    (target / "tokenizer.json").write_text("mine")
+    with pytest.warns(UserWarning, match="keeps its own tokenizer"):
+        loaded.save_pretrained(target)
+    assert (target / "tokenizer.json").read_text() == "mine"
+    assert not TOKENIZER.keys() & contents(target).keys()
+
+
+@pytest.mark.hub(NLI)
+def test_transformers_reads_the_same_tokenizer_back(target):
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained
+    with pytest.warns(UserWarning, match="layer.N.output"):
+        load(NLI, num_hidden_layers=1).save_pretrained(target)
+    assert tokenizer(target)("It rained.").input_ids == [1, 325, 29408, 260, 2]
+
+
+def test_a_module_outside_the_folder_is_refused(folder):
+    (folder / "modules.json").write_text(json.dumps([{"path": "../other"}]))
+    with pytest.raises(ValueError, match="paths inside its folder"):
+        load(folder)
+
+
+def test_a_full_disk_is_an_os_error_that_changes_nothing(loaded, folder):
+    before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match=f"Could not save to {folder}, which is unchanged"):
+            loaded.save_pretrained(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(folder) == before
+
+
+def test_a_save_clears_away_what_a_killed_one_left_but_not_a_running_one(model, folder):
+    for name in (".saving-killed", ".saving-running"):
+        (folder / name).mkdir()
+        (folder / name / "model.safetensors").write_text("half")
+    with filelock.FileLock(folder / ".saving-running" / ".lock"):
+        model.save_pretrained(folder)
+    assert [path.name for path in folder.glob(".saving-*")] == [".saving-running"]
