@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from text_pairs import MODEL, Pair, encode, read_pairs
 
-from jaxops.models import DebertaForSequenceClassification, Predictor
+from jaxops.models import DebertaConfig, DebertaForSequenceClassification, Predictor
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,6 +32,15 @@ def parse_arguments() -> argparse.Namespace:
     if texts != (0 if arguments.file else 2):
         parser.error("give either a premise and a hypothesis, or --file FILE")
     return arguments
+
+
+def scores(logits: np.ndarray, config: DebertaConfig) -> jax.Array | np.ndarray:
+    """As transformers' pipeline reads a head."""
+    problem = config.to_dict().get("problem_type")
+    if problem == "regression":
+        return logits
+    are_independent = logits.shape[1] == 1 or problem == "multi_label_classification"
+    return jax.nn.sigmoid(logits) if are_independent else jax.nn.softmax(logits)
 
 
 def main() -> None:
@@ -53,7 +62,7 @@ def main() -> None:
     labels = [model.config.id2label.get(i, f"LABEL_{i}") for i in range(logits.shape[1])]
 
     lines = []
-    for pair, row in zip(pairs, np.asarray(jax.nn.softmax(logits), float), strict=True):
+    for pair, row in zip(pairs, np.asarray(scores(logits, model.config), float), strict=True):
         answer = {
             "prediction": labels[row.argmax()],
             "probabilities": dict(zip(labels, row.round(4), strict=True)),

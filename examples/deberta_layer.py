@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from text_pairs import read_tokenizer
 
 import jaxops
 from jaxops.models import DebertaConfig, DebertaLayer
@@ -159,12 +159,12 @@ def read_weights(file: Path) -> Weights:
 
 
 def tokenize(file: Path) -> tuple[jax.Array, jax.Array]:
-    tokenizer = Tokenizer.from_file(str(file))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled tokenizer encodes.
-        tokenizer = tokenizer.compile()
+    try:
+        encodings = read_tokenizer(file)(list(SENTENCES))
+    except ValueError as error:
+        raise SystemExit(str(error)) from error
     ids, mask = np.zeros((2, len(SENTENCES), LENGTH), np.int32)
-    for row, sentence in enumerate(SENTENCES):
-        encoding = tokenizer.encode(sentence)
+    for row, encoding in enumerate(encodings):
         ids[row, : len(encoding.ids)] = encoding.ids
         mask[row, : len(encoding.ids)] = encoding.attention_mask
     return jnp.asarray(ids), jnp.asarray(mask)

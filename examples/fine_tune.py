@@ -9,7 +9,6 @@ The sentences and labels of pairs.jsonl are model-written, and enough only to tr
 """
 
 import argparse
-import shutil
 import tempfile
 import unicodedata
 from pathlib import Path
@@ -21,7 +20,7 @@ import optax
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from text_pairs import MODEL, Pair, encode, find_tokenizer, pad, read_pairs
+from text_pairs import MODEL, Pair, encode, pad, read_pairs
 
 from jaxops.models import DebertaForSequenceClassification as Classifier
 
@@ -160,7 +159,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.output.parent) as scratch:
         folder = Path(scratch, "model")
         model.save_pretrained(folder)
-        shutil.copyfile(find_tokenizer(arguments.model), folder / "tokenizer.json")
         folder.rename(arguments.output)
     print(f"saved to {arguments.output}")
 

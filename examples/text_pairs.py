@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import reprlib
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,17 +86,23 @@ def find_tokenizer(model: str) -> Path:
     return file
 
 
+def read_tokenizer(file: Path) -> Callable[[list[Any]], list[Any]]:
+    """A function from texts to encodings, without the file's own padding or truncation."""
+    try:
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises nothing more exact.
+        raise ValueError(f"{file} is truncated or damaged: {error}") from error
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled tokenizer encodes.
+        return partial(tokenizer.compile().encode_batch, padding=None, truncation=None)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer.encode_batch
+
+
 def encode(model: str, pairs: list[Pair]) -> tuple[list[list[int]], list[list[int]]]:
     """The ids and the token types of each pair, unpadded."""
-    tokenizer = Tokenizer.from_file(str(find_tokenizer(model)))
     texts = [tuple(map(pair.text, TEXTS)) for pair in pairs]
-    # A tokenizer.json may ask for padding or truncation, which must not happen here.
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled tokenizer encodes.
-        encodings = tokenizer.compile().encode_batch(texts, padding=None, truncation=None)
-    else:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        encodings = tokenizer.encode_batch(texts)
+    encodings = read_tokenizer(find_tokenizer(model))(texts)
     ids = [encoding.ids for encoding in encodings]
     for pair, tokens in zip(pairs, ids, strict=True):
         if len(tokens) > MAX_TOKENS:

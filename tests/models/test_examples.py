@@ -4,6 +4,7 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -97,6 +98,31 @@ def test_the_pretrained_model_classifies_a_pair_from_the_command_line(run):
     logits = transformers.AutoModelForSequenceClassification.from_pretrained(NLI)(**inputs).logits
     expected = logits.softmax(-1)[0].tolist()
     np.testing.assert_allclose(list(record["probabilities"].values()), expected, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem"), [(1, None), (1, "regression"), (3, "multi_label_classification")]
+)
+@pytest.mark.filterwarnings("ignore:The checkpoint has no")
+def test_scores_are_those_of_transformers_pipeline(run, checkpoint, tmp_path, labels, problem):
+    model = DebertaForSequenceClassification.from_pretrained(
+        checkpoint, num_labels=labels, problem_type=problem
+    )
+    model.save_pretrained(tmp_path)
+    (record,) = records(run("classify_pairs.py", "--model", tmp_path, "red cat", "blue"))
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    ids, types = torch.tensor([[[1, 4, 6, 2, 5, 2]], [[0, 0, 0, 0, 1, 1]]])
+    logits = theirs(ids, token_type_ids=types).logits.detach()[0]
+    expected = logits if problem == "regression" else logits.sigmoid()
+    np.testing.assert_allclose(list(record["probabilities"].values()), expected, atol=TOLERANCE)
+
+
+def test_a_truncated_tokenizer_is_named(run, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "copy")
+    (folder / "tokenizer.json").write_text('{"version": "1.0", "mod')
+    with pytest.raises(SystemExit, match=r"tokenizer\.json is truncated"):
+        run("classify_pairs.py", "--model", folder, "red", "blue")
 
 
 def test_an_untidy_file_gives_what_a_clean_one_does(run, checkpoint, tmp_path):
