@@ -1,14 +1,29 @@
 cmake_minimum_required(VERSION 3.26)
 project(jaxops LANGUAGES CXX)
 
-# sm_80 code also runs on sm_86 and sm_89. Newer cards compile the PTX of compute_90.
-set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
-if(NOT "$ENV{JAXOPS_ARCH}" STREQUAL "")
-  if(NOT "$ENV{JAXOPS_ARCH}" MATCHES "^[0-9]+$" OR "$ENV{JAXOPS_ARCH}" LESS 80)
-    message(FATAL_ERROR "JAXOPS_ARCH must be one compute capability from 80 on, without its dot, "
-      "such as 86 for 8.6, but got '$ENV{JAXOPS_ARCH}'.")
-  endif()
-  set(CMAKE_CUDA_ARCHITECTURES "$ENV{JAXOPS_ARCH}-real")
+# sm_80 code also runs on sm_86 and sm_89. A later card without code of its own compiles the PTX.
+set(targets 80-real 90)
+if("$ENV{JAXOPS_ARCH}" STREQUAL "all")
+  list(APPEND targets 100-real 120-real)
+elseif("$ENV{JAXOPS_ARCH}" MATCHES "^([89][0-9]|[1-9][0-9][0-9])(-virtual)?$")
+  string(REGEX REPLACE "^[0-9]+$" "\\0-real" targets "$ENV{JAXOPS_ARCH}")
+elseif(NOT "$ENV{JAXOPS_ARCH}" STREQUAL "")
+  message(FATAL_ERROR "JAXOPS_ARCH must be 'all', or one compute capability from 80 on without its "
+    "dot, such as 86 for 8.6, but got '$ENV{JAXOPS_ARCH}'.")
+else()
+  # This machine's Blackwell cards get the code of their generation.
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE cards ERROR_QUIET)
+  foreach(generation 10 11 12)
+    if(cards MATCHES "(^|\n)${generation}[.]")
+      list(APPEND targets ${generation}0-real)
+    endif()
+  endforeach()
+endif()
+# A value from the command line wins, but not the one that an earlier run left in the cache.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES OR JAXOPS_CHOSE_TARGETS)
+  set(CMAKE_CUDA_ARCHITECTURES ${targets})
+  set(JAXOPS_CHOSE_TARGETS ON CACHE INTERNAL "")
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
@@ -29,6 +44,7 @@ if(EXISTS "${toolkit_folder}/bin/nvcc" AND NOT DEFINED ENV{CUDACXX})
   set(CMAKE_CUDA_COMPILER "${toolkit_folder}/bin/nvcc")
   string(APPEND CMAKE_CUDA_FLAGS " -L${toolkit_folder}/lib")
 endif()
+string(APPEND CMAKE_CUDA_FLAGS " -isystem \"${PROJECT_SOURCE_DIR}/cuda/common/glibc\"")
 enable_language(CUDA)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -42,7 +58,7 @@ list(FILTER hopper_sources INCLUDE REGEX "_sm90a[.]cu$")
 list(FILTER sources EXCLUDE REGEX "_sm90a[.]cu$")
 
 include_directories(cuda)
-add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
 
 nanobind_add_module(_cuda BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_cuda SYSTEM PRIVATE

@@ -1,6 +1,7 @@
 // Hands the handlers to Python.
 #include <nanobind/nanobind.h>
 
+#include "common/modules.h"
 #include "ffi/registry.h"
 
 namespace nb = nanobind;
@@ -15,6 +16,11 @@ NB_MODULE(_cuda, module) {
     int version = 0;
     jaxops::check(cudaDriverGetVersion(&version));
     return version;
+  });
+  module.attr("load_kernels") = nb::capsule(reinterpret_cast<void*>(jaxops::initialize));
+  module.def("count_kernels", [] {
+    const auto [all, loaded] = jaxops::count_kernels();
+    return nb::make_tuple(all, loaded);
   });
   module.def("handlers", [] {
     nb::dict capsules;

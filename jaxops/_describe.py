@@ -15,7 +15,7 @@ def describe() -> None:
     print(f"jaxops {__version__} on jax {jax.__version__}")
     print(f"kernels: {architectures}")
     print(f"device: {device.device_kind} ({device.platform}, {jax.device_count()} in all)")
-    if not backend.nvidia_gpu():
+    if not backend.nvidia_gpus():
         path = "xla, because the device is not an NVIDIA GPU"
     elif error := backend.machine_obstacle():
         path = f"xla, because {error}"

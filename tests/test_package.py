@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import jax
 import pytest
@@ -13,6 +12,7 @@ from jax.extend.core import Primitive
 
 import jaxops
 from jaxops.core import backend
+from jaxops.core.spec import SPEC_FOLDER
 from jaxops.ops._gemm import fusion
 
 pytestmark = pytest.mark.smoke
@@ -113,7 +113,7 @@ def test_describe_says_which_fusions_will_run(monkeypatch, capsys, is_on_hopper,
 def test_importing_jaxops_registers_and_describes_the_op_of_every_spec():
     program = [sys.executable, "-P", "-c", "import jaxops; jaxops.describe()"]
     described = subprocess.run(program, capture_output=True, text=True, check=True).stdout
-    specs = {file.stem for file in Path(jaxops.__file__).with_name("specs").iterdir()}
+    specs = {file.stem for file in SPEC_FOLDER.iterdir()}
     assert "dense_gelu_backward" in specs
     assert specs <= set(re.findall(r"^\w+", described, re.MULTILINE))
 
@@ -143,6 +143,35 @@ def test_a_card_that_the_build_left_out_takes_the_portable_path(
     build.runtime_version, build.driver_version = 13000, lambda: 13000
     card = types.SimpleNamespace(compute_capability=capability, device_kind="card")
     monkeypatch.setattr(backend, "extension", build)
-    monkeypatch.setattr(backend, "nvidia_gpu", lambda: card)
+    monkeypatch.setattr(backend, "nvidia_gpus", lambda: [card])
     jaxops.describe()
     assert re.search(f"^skip_layer_norm: {path}", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("cubins", "path"), [((90, 120), "cuda"), ((90,), r"xla, because .* CUDA 13\.2, .* CUDA 13\.0")]
+)
+def test_only_ptx_needs_a_driver_as_new_as_the_compiler(monkeypatch, capsys, cubins, path):
+    build = types.SimpleNamespace(architectures="those", cubins=cubins, ptx=(90,))
+    build.runtime_version, build.driver_version = 13020, lambda: 13000
+    card = types.SimpleNamespace(compute_capability="12.0", device_kind="card")
+    monkeypatch.setattr(backend, "extension", build)
+    monkeypatch.setattr(backend, "nvidia_gpus", lambda: [card])
+    jaxops.describe()
+    assert re.search(f"^skip_layer_norm: {path}", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_a_program_loads_every_cuda_kernel_before_it_starts():
+    program = """
+import jax, jaxops
+from jaxops._cuda import count_kernels
+x = jax.numpy.ones((4, 8)).block_until_ready()
+print(*count_kernels())
+jaxops.bias_gelu(x).block_until_ready()
+print(*count_kernels())
+"""
+    run = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    total, before, _, after = map(int, run.stdout.split())
+    assert before < after == total

@@ -9,6 +9,7 @@
 
 #include "common/arrays.h"
 #include "common/device.h"
+#include "common/modules.h"
 
 namespace jaxops {
 
@@ -16,6 +17,10 @@ using bfloat16 = __nv_bfloat16;
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kWholeWarp = ~0u;
+
+// Each file that launches kernels gets its own copy of these two.
+static __global__ void module_anchor() {}
+[[maybe_unused]] static const bool kHasModule = add_module(module_anchor);
 
 // Grids have one dimension, since the other two stop at 65,535.
 struct Grid {

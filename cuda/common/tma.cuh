@@ -4,22 +4,15 @@
 // p lies at p ^ (r % 8). Loads read zeros outside the array, and stores write nothing there.
 #pragma once
 
-#include <cuda.h>
-
 #include "common/barrier.cuh"
-#include "common/error.h"
+#include "common/driver.h"
 
 namespace jaxops::tma {
 
 // Describes a dense array and the box that a copy moves. Both list the innermost axis first.
 template <int kRank>
 CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int (&box)[kRank]) {
-  static const auto encode = [] {
-    void* function;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault));
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = JAXOPS_DRIVER(cuTensorMapEncodeTiled);
   cuuint64_t sizes[kRank], strides[kRank], bytes = 2;
   cuuint32_t box_sizes[kRank], steps[kRank];
   for (int axis = 0; axis < kRank; ++axis) {

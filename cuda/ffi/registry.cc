@@ -1,5 +1,7 @@
 #include "ffi/registry.h"
 
+#include "common/modules.h"
+
 namespace jaxops {
 
 namespace ffi = xla::ffi;
@@ -28,6 +30,25 @@ std::unique_ptr<ffi::Ffi> bind(const char* name, Handler handler) {
       .RemainingRets()
       .Attrs()
       .To(guarded, {ffi::Traits::kCmdBufferCompatible});
+}
+
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
+  const auto guarded = [](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+    try {
+      load_kernels();
+      return ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(std::string("jaxops could not load its kernels: ") +
+                                  error.what());
+    }
+  };
+  static const ffi::Ffi* bound = ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+                                     .RemainingArgs()
+                                     .RemainingRets()
+                                     .Attrs()
+                                     .To(guarded, {ffi::Traits::kCmdBufferCompatible})
+                                     .release();
+  return bound->Call(frame);
 }
 
 }  // namespace jaxops

@@ -15,6 +15,10 @@ std::map<std::string, XLA_FFI_Handler*>& handlers();
 // Runs `handler` on one call from XLA, and returns whatever it throws as an ffi::Error.
 std::unique_ptr<xla::ffi::Ffi> bind(const char* name, Handler handler);
 
+// The initialize stage of every handler. XLA runs it on all of a program's GPUs before it starts
+// that program's collectives on any.
+XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame);
+
 // Define one `Registered<handler>` at namespace scope for each of `OP_forward` and `OP_backward`.
 template <Handler kHandler>
 struct Registered {

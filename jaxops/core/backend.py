@@ -24,15 +24,16 @@ def register(handler: str) -> str:
     """
     target = f"jaxops_{handler}_v{__version__.replace('.', '_')}"
     if extension:
-        jax.ffi.register_ffi_target(target, extension.handlers()[handler], platform="CUDA")
+        stages = {"initialize": extension.load_kernels, "execute": extension.handlers()[handler]}
+        jax.ffi.register_ffi_target(target, stages, platform="CUDA")
         jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return target
 
 
-def nvidia_gpu() -> Any:
-    """This process's first device, if that is an NVIDIA GPU."""
-    device = jax.local_devices()[0]
-    return device if "cuda" in device.client.platform_version.lower() else None
+def nvidia_gpus() -> list[Any]:
+    """This process's devices, if those are NVIDIA GPUs."""
+    devices = jax.local_devices()
+    return devices if "cuda" in devices[0].client.platform_version.lower() else []
 
 
 def machine_obstacle() -> Exception | None:
@@ -42,32 +43,36 @@ def machine_obstacle() -> Exception | None:
             f"the jaxops in {Path(__file__).parents[1]} has no compiled kernels. Install a wheel "
             "built with CUDA; if that folder is a checkout that shadows one, run from elsewhere."
         )
-    if not (gpu := nvidia_gpu()):
-        return None
-    if float(gpu.compute_capability) < 8:
+    # A program is lowered before it is known which of them will run it.
+    return next(filter(None, map(_card_obstacle, nvidia_gpus())), None)
+
+
+def _card_obstacle(gpu: Any) -> Exception | None:
+    card = int(gpu.compute_capability.replace(".", ""))
+    if card < 80:
         return RuntimeError(
             f"the kernels need compute capability 8.0 (Ampere) or later, and the {gpu.device_kind} "
             f"has {gpu.compute_capability}."
         )
-    needed, found = extension.runtime_version // 1000, extension.driver_version() // 1000
-    if found < needed:
-        return RuntimeError(
-            f"the kernels need a driver for CUDA {needed}, and this one is for CUDA {found}. "
-            "Update the NVIDIA driver."
-        )
-    card = int(gpu.compute_capability.replace(".", ""))
-    if not _is_built_for(card):
+    # Machine code also runs on the later cards of its generation, and PTX on all later cards.
+    has_code = any(card // 10 * 10 <= built <= card for built in extension.cubins)
+    if not has_code and not any(built <= card for built in extension.ptx):
         return RuntimeError(
             f"the kernels were built for {extension.architectures}, and the {gpu.device_kind} is "
             f"sm_{card}. Install jaxops again without JAXOPS_ARCH, or with JAXOPS_ARCH={card}."
         )
+    # Any driver of the compiler's major version runs its machine code, but not its PTX.
+    needed = extension.runtime_version // 1000 * 1000 if has_code else extension.runtime_version
+    if (found := extension.driver_version()) < needed:
+        return RuntimeError(
+            f"the kernels need a driver for CUDA {_dotted(needed)}, and this one is for CUDA "
+            f"{_dotted(found)}. Update the NVIDIA driver."
+        )
     return None
 
 
-def _is_built_for(card: int) -> bool:
-    """Machine code also runs on the later cards of its generation, and PTX on all later cards."""
-    same_generation = [built for built in extension.cubins if built // 10 == card // 10]
-    return any(built <= card for built in (*same_generation, *extension.ptx))
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 def obstacle(frame: Frame, devices: int = 1) -> Exception | None:

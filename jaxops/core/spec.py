@@ -14,7 +14,9 @@ ANY_DIMS = "..."
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 _ALWAYS = Expression("True")
-_SPEC_FOLDER = Path(__file__).parents[1] / "specs"
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the specs inside the package, and a checkout beside it.
+SPEC_FOLDER = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ class Spec:
 
     @classmethod
     def load(cls, name: str) -> Self:
-        return cls.parse(yaml.safe_load((_SPEC_FOLDER / f"{name}.yaml").read_bytes()))
+        return cls.parse(yaml.safe_load((SPEC_FOLDER / f"{name}.yaml").read_bytes()))
 
     def is_weight(self, tensor: Tensor) -> bool:
         return Expression(self.batch[0]) not in tensor.shape

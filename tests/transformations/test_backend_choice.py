@@ -130,8 +130,9 @@ def test_a_kernel_limit_is_an_obstacle(case, monkeypatch):
     [("7.5", 13000, "the Tesla T4 has 7.5"), ("8.6", 12080, "this one is for CUDA 12")],
 )
 def test_an_old_card_or_driver_is_an_obstacle(case, monkeypatch, capability, driver, reason):
+    good = types.SimpleNamespace(compute_capability="9.0", device_kind="H100")
     gpu = types.SimpleNamespace(compute_capability=capability, device_kind="Tesla T4")
-    monkeypatch.setattr(backend, "nvidia_gpu", lambda: gpu)
+    monkeypatch.setattr(backend, "nvidia_gpus", lambda: [good, gpu])
     monkeypatch.setattr(backend.extension, "driver_version", lambda: driver)
     assert_obstacle(case, case.inputs(), RuntimeError, reason)
 

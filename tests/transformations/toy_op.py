@@ -107,7 +107,11 @@ def _make():
 
     with (
         mock.patch.object(Spec, "load", return_value=SPEC),
-        mock.patch.object(backend, "extension", types.SimpleNamespace(handlers=lambda: handlers)),
+        mock.patch.object(
+            backend,
+            "extension",
+            types.SimpleNamespace(handlers=lambda: handlers, load_kernels=handlers["toy_forward"]),
+        ),
         mock.patch.object(mlir, "register_lowering", register_for_cpu_too),
         mock.patch.dict(OPS),
     ):

@@ -92,7 +92,11 @@ def may_fuse(x: jax.Array, kernel: jax.Array, implementation: Implementation) ->
 
 
 def is_on_hopper() -> bool:
-    if not backend.nvidia_gpu() or backend.machine_obstacle() or 90 not in backend.extension.cubins:
+    if (
+        not backend.nvidia_gpus()
+        or backend.machine_obstacle()
+        or 90 not in backend.extension.cubins
+    ):
         return False
     return all(device.compute_capability == "9.0" for device in jax.local_devices())
 
