@@ -10,7 +10,7 @@ from timing import compared, microseconds, random
 
 import jaxops
 from jaxops import ring
-from jaxops.ops._attention.flash_op import op
+from jaxops.ops.flash_disentangled_attention import op
 
 HEAD, SPAN = (12, 64), 256
 LENGTH, BLOCKS = 32_768, 8

@@ -12,6 +12,7 @@ SUITES = (
     "model_peers",
     "memory_bound",
     "attention",
+    "plain_attention",
     "long_sequences",
     "model",
     "sweep",

@@ -34,6 +34,14 @@ def microseconds(function: Callable[..., Any], *arguments: Any) -> float:
     return 1e3 * statistics.median(measure(*arguments)[1])
 
 
+def check_agreement(ours: Any, theirs: Any, tolerance: float = 0.03) -> None:
+    """A baseline counts only if it computes what we do, up to rounding."""
+    ours, theirs = np.asarray(ours, np.float32), np.asarray(theirs, np.float32)
+    error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+    if not error <= tolerance:
+        raise AssertionError(f"The baseline's output is {error:.1%} from ours.")
+
+
 def compared(name: str, shape: str, time: float, baseline: float) -> list[str]:
     """A row of a table."""
     return [name, shape, f"{time:.0f}", f"{baseline:.0f}", f"{time / baseline:.3g}"]

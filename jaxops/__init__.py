@@ -5,11 +5,13 @@ from jax.export import DisabledSafetyCheck as _DisabledSafetyCheck
 from jaxops._describe import describe
 from jaxops._version import __version__
 from jaxops.core.op import OPS as _OPS
+from jaxops.ops._attention import joined as _joined  # noqa: F401
 from jaxops.ops.attention_update import attention_update
 from jaxops.ops.bert_emb_layer_norm import bert_emb_layer_norm
 from jaxops.ops.bias_gelu import bias_gelu
 from jaxops.ops.disentangled_attention import disentangled_attention
 from jaxops.ops.embed_layer_norm import embed_layer_norm
+from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
 from jaxops.ops.skip_layer_norm import skip_layer_norm
 from jaxops.ops.skip_layer_norm_interleaved import (
@@ -34,6 +36,7 @@ __all__ = [
     "describe",
     "disentangled_attention",
     "embed_layer_norm",
+    "flash_attention",
     "flash_disentangled_attention",
     "interleave",
     "ring_disentangled_attention",

@@ -17,9 +17,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.arguments import read_flag
 from jaxops.core.call import Implementation, Options
-from jaxops.ops._attention.flash_op import Mask, draw_seeds, mask_pair, op
+from jaxops.ops._attention.arguments import Mask, draw_seeds, mask_pair
 from jaxops.ops._numerics import widen
 from jaxops.ops.attention_update import attention_update
+from jaxops.ops.flash_disentangled_attention import op
 
 _NAME = "ring_disentangled_attention"
 _BLOCK = ("k", "v", "key_mask", "k_offset")
@@ -83,7 +84,7 @@ def ring_disentangled_attention(
     axis = _read_axis("axis_name", axis_name)
     batch_axis = None if batch_axis_name is None else _read_axis("batch_axis_name", batch_axis_name)
     with _errors_in_own_name():
-        query_mask, key_mask = mask_pair(mask)
+        query_mask, key_mask = mask_pair(op.spec.name, mask)
         options, inputs = op.read(
             q=q,
             k=k,
@@ -132,7 +133,7 @@ def _errors_in_own_name() -> Iterator[None]:
 def _own_seeds(
     q: ArrayLike, rate: float, key: ArrayLike | None, batch_axis: _Axis | None
 ) -> jax.Array | None:
-    seeds = draw_seeds(q, rate, key, batch_axis.size if batch_axis else 1)
+    seeds = draw_seeds(op.spec.name, q, rate, key, batch_axis.size if batch_axis else 1)
     if seeds is None or batch_axis is None:
         return seeds
     batch = len(seeds) // batch_axis.size

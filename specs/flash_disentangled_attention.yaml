@@ -109,7 +109,6 @@ forward:
     slot_table: {shape: [distances], dtype: int32}
   scratch: &scratch
     expanded_tables: {shape: [H, 2, blocks, 64, tile_width], dtype: T}
-    text_ids: {shape: [B, tiles, 64], dtype: int32}
     tile_summaries: {shape: [B, tiles, 4], dtype: int32}
     token_statistics: {shape: [B, H, tiles, 5, 64], dtype: float32}
     work_counters: {shape: [2], dtype: int32}

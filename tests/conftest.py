@@ -95,3 +95,21 @@ def flash(request):
         implementation=implementation,
         use_wgmma=instruction != "mma",
     )
+
+
+@pytest.fixture
+def plain(flash):
+    """`flash_attention` likewise."""
+    return functools.partial(jaxops.flash_attention, **flash.keywords)
+
+
+@pytest.fixture(params=["plain", "disentangled"])
+def either(request, flash, plain):
+    """Both ops with one signature, in which the plain one ignores the tables."""
+    if request.param == "disentangled":
+        return flash
+
+    def without_tables(q, k, v, pos_q, pos_k, **options):
+        return plain(q, k, v, **options)
+
+    return without_tables

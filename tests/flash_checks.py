@@ -1,4 +1,4 @@
-"""Runs `flash_disentangled_attention`, and holds it to the accuracy of plain JAX in its dtype."""
+"""Runs an attention op, and holds it to the accuracy of plain JAX in its dtype."""
 
 import functools
 
@@ -7,11 +7,34 @@ import jax.numpy as jnp
 import numpy as np
 import op_arguments
 from checks import FLOAT32_ERROR, assert_close, exact_values
-from flash_oracle import Attention, allowed_pairs
+from flash_oracle import Attention
 from oracles import as_float64
 
+import jaxops
+from jaxops.core.op import OPS
+from jaxops.ops._attention.dropout import draw_seeds
+
 ARRAYS = ("q", "k", "v", "pos_q", "pos_k")
+GRADIENTS = (*ARRAYS, "distance_bias")
 KEY = np.array([0, 7], np.uint32)
+
+
+def _joined(qkv, *, mask=(None, None), dropout_key=None, return_lse, **options):
+    op = OPS["joined_flash_attention"]
+    seeds = None if dropout_key is None else draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3])
+    defaults = {"distance_bias": None} | {n: a.default for n, a in op.spec.attributes.items()}
+    results = op(qkv=qkv, query_mask=mask[0], key_mask=mask[1], seeds=seeds, **defaults | options)
+    return results["out"], results["lse"]
+
+
+# Each takes `mask`, `dropout_key` and `return_lse`, where its spec has other names.
+ATTENTION_OPS = {
+    "flash_attention": jaxops.flash_attention,
+    "flash_disentangled_attention": functools.partial(
+        jaxops.flash_disentangled_attention, pos_q=None, pos_k=None
+    ),
+    "joined_flash_attention": _joined,
+}
 
 
 def runs(*rows):
@@ -52,19 +75,24 @@ class Problem:
         arguments = op_arguments.flash_disentangled_attention(shape, dtype, span=span, **options)
         return cls(arguments, through)
 
+    @classmethod
+    def plain(cls, shape, dtype="bfloat16", *, through=("out", "lse"), **options):
+        """For `flash_attention`."""
+        return cls(op_arguments.flash_attention(shape, dtype, **options), through)
+
     def check_forward(self, flash):
         results = jax.jit(functools.partial(self._call, flash))(self._traced(self.arguments))
         self.assert_results(jax.device_get(results))
 
-    def check_gradients(self, flash, wrt=ARRAYS, **replaced):
+    def check_gradients(self, flash, wrt=GRADIENTS, **replaced):
         """`replaced` holds arguments that only the op gets, and that must change no answer."""
         results, gradients = self.run(flash, wrt, **replaced)
         self.assert_results(results | gradients)
 
-    def run(self, flash, wrt=ARRAYS, **replaced):
+    def run(self, flash, wrt=GRADIENTS, **replaced):
         return jax.device_get(self.compiled(flash, wrt, **replaced)())
 
-    def compiled(self, flash, wrt=ARRAYS, **replaced):
+    def compiled(self, flash, wrt=GRADIENTS, **replaced):
         """A function of no arguments, which gives the results and the gradients by name."""
 
         @jax.jit
@@ -82,7 +110,7 @@ class Problem:
         return functools.partial(results_and_gradients, traced, self.cotangents)
 
     def assert_results(self, found):
-        """Checks any of the two results and the five gradients, by name."""
+        """Checks any of the two results and the gradients, by name."""
         for name, actual in found.items():
             assert actual.dtype == self._dtype_of(name), name
             expected = self._exact[name]
@@ -90,7 +118,7 @@ class Problem:
             if name in self._unused_tokens:
                 assert not np.any(actual[self._unused_tokens[name]]), f"padding of {name}"
             if self._dtype.itemsize == 2:
-                times = 2 if name in ARRAYS else 1.5
+                times = 2 if name in GRADIENTS else 1.5
                 assert_as_accurate(actual, expected, self._plain[name], times, name)
             else:
                 size = np.abs(_finite(expected)).max(initial=1.0)
@@ -113,14 +141,15 @@ class Problem:
         return self.arguments["q"].dtype
 
     def _dtype_of(self, name):
+        if name == "distance_bias":
+            return self.arguments[name].dtype
         if name == "lse":
             return jnp.promote_types(self._dtype, np.float32)
         return self.arguments.get("out_dtype", self._dtype) if name == "out" else self._dtype
 
     @functools.cached_property
     def _unused_tokens(self):
-        (batch, queries), keys = self.arguments["q"].shape[:2], self.arguments["k"].shape[1]
-        allowed = allowed_pairs(self.arguments.get("mask"), batch, queries, keys)
+        allowed = self._exact["allowed"]
         unused_queries, unused_keys = ~allowed.any(2), ~allowed.any(1)
         return {"out": unused_queries, "q": unused_queries, "k": unused_keys, "v": unused_keys}
 
@@ -135,7 +164,7 @@ class Problem:
     def _answers(self, working_dtype):
         oracle = Attention(**self.arguments, working_dtype=working_dtype)
         gradients = oracle.gradients(self.cotangents["out"], self.cotangents["lse"])
-        return {"out": oracle.out, "lse": oracle.lse} | gradients
+        return {"out": oracle.out, "lse": oracle.lse, "allowed": oracle.allowed} | gradients
 
 
 def assert_as_accurate(actual, expected, plain, times, name):

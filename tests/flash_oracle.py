@@ -1,4 +1,4 @@
-"""`flash_disentangled_attention` and its hand-derived gradients, in NumPy float64.
+"""Attention with each kind of bias, and its hand-derived gradients, in NumPy float64.
 
 Given a 16-bit `working_dtype`, it rounds wherever plain JAX would store an array in that type, and
 so shows how much error the type itself costs.
@@ -55,9 +55,11 @@ class Attention:
         q,
         k,
         v,
-        pos_q,
-        pos_k,
+        pos_q=None,
+        pos_k=None,
         *,
+        window=None,
+        distance_bias=None,
         mask=None,
         scale=None,
         max_position=None,
@@ -84,8 +86,18 @@ class Attention:
             scores = self._round(scores + self._round(q @ pos_k.mT)[..., i, self._slots])
         if pos_q is not None:
             scores = self._round(scores + self._round(k @ pos_q.mT)[..., j, self._slots])
-        allowed = allowed_pairs(mask, batch, queries, keys)[:, None]
-        scores = np.where(allowed, self._round(self._scale * scores), -np.inf)
+        scores = self._round(self._scale * scores)
+        distances = (int(q_offset) + i) - (int(k_offset) + j)
+        self._bias = distance_bias
+        if distance_bias is not None:
+            reach = distance_bias.shape[1] // 2
+            self._columns = np.clip(distances, -reach, reach) + reach
+            scores = self._round(scores + as_float64(distance_bias)[:, self._columns])
+        self.allowed = allowed_pairs(mask, batch, queries, keys)
+        if window is not None:
+            self.allowed = self.allowed & (np.abs(distances) <= window)
+        allowed = self.allowed[:, None]
+        scores = np.where(allowed, scores, -np.inf)
 
         has_keys = allowed.any(-1, keepdims=True)
         peak = np.where(has_keys, scores.max(-1, keepdims=True, initial=-np.inf), 0)
@@ -122,7 +134,15 @@ class Attention:
             d_p2c = self._sum_by_slot(d_scores.mT, self._slots.T, pos_q.shape[1])
             found["k"] += self._round(d_p2c @ pos_q)
             found["pos_q"] = (d_p2c.mT @ k).sum(0)
-        return {name: self._round(x).swapaxes(-2, -3) for name, x in found.items()}
+        found = {name: self._round(x).swapaxes(-2, -3) for name, x in found.items()}
+        if self._bias is not None:
+            by_head = self._round(self._softmax * (d_softmax + shared)).sum(0)
+            count = self._bias.shape[1]
+            sums = [np.bincount(self._columns.ravel(), x.ravel(), count) for x in by_head]
+            found["distance_bias"] = as_float64(
+                np.reshape(sums, (-1, count)).astype(self._bias.dtype)
+            )
+        return found
 
     def _sum_by_slot(self, terms, slots, count):
         rows = np.arange(math.prod(terms.shape[:-1])).reshape(*terms.shape[:-1], 1)
@@ -133,6 +153,19 @@ class Attention:
         return array.astype(self._dtype, copy=False).astype(np.float64, copy=False)
 
 
+class JoinedAttention(Attention):
+    def __init__(self, qkv, **options):
+        super().__init__(*np.moveaxis(qkv, 2, 0), **options)
+
+    def gradients(self, d_out, d_lse):
+        found = super().gradients(d_out, d_lse)
+        return found | {"qkv": np.stack([found[name] for name in "qkv"], 2)}
+
+
+def attend(**arguments):
+    return (JoinedAttention if "qkv" in arguments else Attention)(**arguments)
+
+
 def out_and_lse(**arguments):
-    attention = Attention(**arguments)
+    attention = attend(**arguments)
     return attention.out, attention.lse

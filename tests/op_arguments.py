@@ -144,6 +144,18 @@ def flash_disentangled_attention(shape=(2, 9, 11, 2, 32), dtype="bfloat16", *, s
     } | overrides
 
 
+def flash_attention(
+    shape=(2, 9, 11, 2, 32), dtype="bfloat16", *, reach=None, bias_dtype="float32", **overrides
+):
+    """With a `reach`, there is a bias by distance."""
+    arguments = flash_disentangled_attention(shape, dtype)
+    del arguments["pos_q"], arguments["pos_k"]
+    if reach is not None:
+        rng = np.random.default_rng(3)
+        arguments["distance_bias"] = _random(rng, (shape[3], 2 * reach + 1), bias_dtype)
+    return arguments | overrides
+
+
 def dense_gelu(rows, depth, width, dtype="bfloat16", bias_dtype="float32"):
     """Their product fits `dtype`, so that one kernel and two both round only once."""
     rng = np.random.default_rng(0)

@@ -24,6 +24,7 @@ POSITIONAL_ARGUMENTS = {
     "bias_gelu": ["x", "bias"],
     "disentangled_attention": ["c2c", "c2p", "p2c"],
     "embed_layer_norm": ["token_ids", "word_table", "gamma", "beta"],
+    "flash_attention": ["q", "k", "v"],
     "flash_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
     "ring_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
     "skip_layer_norm": ["x", "skip", "gamma", "beta"],
@@ -31,12 +32,13 @@ POSITIONAL_ARGUMENTS = {
 }
 # The parameters that stand for a spec's tensors under other names, with their defaults.
 OTHER_NAMES = {
-    "flash_disentangled_attention": {
+    name: {
         "query_mask": ("mask", None),
         "key_mask": ("mask", None),
         "seeds": ("dropout_key", None),
         "lse": ("return_lse", False),
     }
+    for name in ("flash_attention", "flash_disentangled_attention")
 }
 OPS = [name for name in jaxops.__all__ if hasattr(getattr(jaxops, name), "spec")]
 
@@ -157,6 +159,7 @@ def test_only_ptx_needs_a_driver_as_new_as_the_compiler(monkeypatch, capsys, cub
     card = types.SimpleNamespace(compute_capability="12.0", device_kind="card")
     monkeypatch.setattr(backend, "extension", build)
     monkeypatch.setattr(backend, "nvidia_gpus", lambda: [card])
+    monkeypatch.setattr(fusion, "is_on_hopper", lambda: False)
     jaxops.describe()
     assert re.search(f"^skip_layer_norm: {path}", capsys.readouterr().out, re.MULTILINE)
 

@@ -9,8 +9,7 @@ namespace jaxops::attention {
 struct Ampere {
   // One for each lane's copies, and one for what the first lane stores itself.
   static constexpr int kProducerArrivals = kWarpSize + 1;
-  // Reading tables through L1 leaves the backward pass room in 99 KB of shared memory.
-  static constexpr bool kStagesTables = false;
+  static constexpr bool kIsHopper = false;
 
   struct Tensor {
     uint16_t* data;
@@ -18,11 +17,11 @@ struct Ampere {
     unsigned stride;
 
     Tensor() = default;
-    Tensor(const Problem& problem, Array array, int length, int = kTile)
+    Tensor(const Problem& problem, Array array, int length, int joined, int = kTile)
         : data(array.as<uint16_t>()),
           length(length),
           head_dim(problem.head_dim),
-          stride(problem.heads * head_dim) {}
+          stride(joined * problem.heads * head_dim) {}
 
     __device__ uint16_t* at(int entry, int token, int head, int channel) const {
       return data + (int64_t{entry} * length + token) * stride + head * head_dim + channel;
@@ -32,6 +31,7 @@ struct Ampere {
     }
   };
 
+  __device__ static void prefetch(const Tensor&) {}
   __device__ static void publish() {}
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
@@ -87,12 +87,12 @@ struct Ampere {
 
   __device__ static void order_stores() {}
 
-  template <class T, int kPanels, class Left, class Right>
+  template <class T, int kWidth, class Left, class Right>
   __device__ __forceinline__ static void multiply_transposed(Accumulator& d, const Left& a, Right b,
                                                              bool accumulate) {
     if (!accumulate) d = {};
 #pragma unroll
-    for (int k = 0; k < 4 * kPanels; ++k) {
+    for (int k = 0; k < kWidth / 16; ++k) {
       const Fragment left = part(a.panel(k / 4), k % 4);
 #pragma unroll
       for (int n = 0; n < 4; ++n) {
@@ -101,21 +101,21 @@ struct Ampere {
     }
   }
 
-  template <class T, class Right>
-  __device__ __forceinline__ static void multiply(Accumulator& d, const Fragments& a, Right b,
+  template <class T, int kColumns, class Right>
+  __device__ __forceinline__ static void multiply(Sums<kColumns>& d, const Fragments& a, Right b,
                                                   bool accumulate) {
     if (!accumulate) d = {};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
 #pragma unroll
-      for (int n = 0; n < 4; ++n) {
+      for (int n = 0; n < kColumns / 16; ++n) {
         step_twice<T>(d.values + 8 * n, a.parts[k], b.template operand<true>(k, n));
       }
     }
   }
 
-  template <int kPending = 0>
-  __device__ static void await(Accumulator&) {}
+  template <int kPending = 0, int kColumns>
+  __device__ static void await(Sums<kColumns>&) {}
 
   // d += a b, for 16 rows and 8 columns of d.
   template <class T>

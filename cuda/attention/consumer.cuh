@@ -11,7 +11,7 @@ class Consumer {
   using Engine = typename C::Engine;
   using T = typename C::T;
   static constexpr int kPanels = C::kPanels;
-  using Rows = Accumulator[kPanels];  // a warpgroup's 64 rows of an output
+  using Rows = typename C::Rows;
 
   __device__ Consumer(const Arguments<C>& arguments, Shared<C>& shared)
       : args_(arguments), problem_(arguments.problem), shared_(shared) {
@@ -34,7 +34,7 @@ class Consumer {
   // `finish()` waits for the last matmuls that read this step's tiles.
   template <class Finish>
   __device__ __forceinline__ void next_step(Finish finish) {
-    const bool looks_ahead = C::kLooksAhead && !has(Step::kEndsWindow);
+    const bool looks_ahead = C::kLooksAhead && !(C::Bias::kHasTables && has(Step::kEndsAllRuns));
     Barrier& done = stage().done;
     ++step_number_;
     if (looks_ahead) wait_for_step();
@@ -48,13 +48,11 @@ class Consumer {
     ++step_number_;
   }
 
-  __device__ StageMetadata& stage() const { return shared_.stage(step_number_); }
+  __device__ StageMetadata<C>& stage() const { return shared_.stage(step_number_); }
 
   __device__ SharedTile pooled(int slot, int index) const {
     return {shared_address(shared_.pool[slot][index])};
   }
-
-  __device__ Band& band(BandIndex index) const { return shared_.bands[index][thread_.group]; }
 
   // Array 0 is q or k, and array 1 its companion.
   __device__ SharedTile other_tile(int array) const { return pooled(step_.slots[0], array); }
@@ -63,12 +61,39 @@ class Consumer {
     return pooled(step_.own_slots[index / 2], index % 2);
   }
 
+  __device__ __forceinline__ typename C::OwnTile own_operand(int array) const {
+    if constexpr (C::kSizes.own_in_registers) {
+      return {own_tile(array), thread_};
+    } else {
+      return own_tile(array);
+    }
+  }
+
   __device__ const TokenStatistics& own_statistics() const {
     return *statistics_of(problem_, args_.own_side(), entry_, head_,
                           min(tile_, args_.own_side().tiles - 1));
   }
 
   __device__ const TokenStatistics& other_statistics() const { return stage().statistics; }
+
+  // Calls `body(element, row, values[its column])` for each element of the thread's share.
+  template <class Value, class Body>
+  __device__ __forceinline__ void with_columns(Accumulator& tile, const Value* values,
+                                               Body body) const {
+    const auto* pairs = reinterpret_cast<const Vector<Value, 2>*>(values + thread_.first_column());
+#pragma unroll
+    for (int column = 0; column < kTile; column += 8) {
+      const Vector<Value, 2> pair = pairs[column / 2];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) body(tile.at(i / 2, column + i % 2), i / 2, pair[i % 2]);
+    }
+  }
+
+  // Starts scores (+)= own x the step's tile, transposed.
+  template <class Own>
+  __device__ __forceinline__ void start_scores(Accumulator& scores, const Own& own, bool adds) {
+    Engine::template multiply_transposed<T, C::kWidth>(scores, own, other_tile(0), adds);
+  }
 
   // rows += left x the tile `right`
   template <class Right>
@@ -81,24 +106,27 @@ class Consumer {
 
   __device__ __forceinline__ void await(Rows& rows) {
 #pragma unroll
-    for (Accumulator& panel : rows) Engine::await(panel);
+    for (auto& panel : rows) Engine::await(panel);
   }
 
   __device__ __forceinline__ static void scale(Rows& rows, Floats<2> factors) {
 #pragma unroll
-    for (Accumulator& panel : rows)
+    for (auto& panel : rows)
       panel.each([&](float& element, int row, int) { element *= factors[row]; });
   }
 
-  // Rounds the rows and writes them to the own tokens' place in an output, by way of the band.
+  // Rounds the rows and writes them to the own tokens' place in an output.
   __device__ __forceinline__ void write(int output, Rows& rows) {
-    auto* staged = static_cast<uint16_t*>(band(kOwnBand).part_of(thread_));
+    uint16_t* staged = shared_.outgoing[thread_.group][thread_.warp];
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const Fragments rounded = round_tile<T>(rows[panel]);
+      constexpr int kParts = std::min(C::kWidth, kTile) / 16;
+      Fragments rounded;
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) rounded.parts[i] = round_part<T>(rows[panel], i);
       Engine::await_stores();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) store_fragment(staged, i, rounded.parts[i], thread_.lane);
+      for (int i = 0; i < kParts; ++i) store_fragment(staged, i, rounded.parts[i], thread_.lane);
       Engine::store_rows(staged, args_.outputs[output], entry_, tile_ * kTile + 16 * thread_.warp,
                          head_, panel * kTile);
     }
@@ -110,6 +138,7 @@ class Consumer {
   ThreadPosition thread_;
   Step step_;  // with this warpgroup's flags
   int entry_, head_, tile_;
+  int32_t text_id_[2];  // of the thread's two rows
 
  private:
   __device__ __forceinline__ void begin_item() {
@@ -122,7 +151,7 @@ class Consumer {
   __device__ __forceinline__ void wait_for_step() {
     stage().ready.wait(shared_.lap_parity(step_number_));
     step_ = stage().step;
-    step_.flags = step_.flags_of(thread_.group);
+    step_.flags = step_.flags_of(thread_.group) | (problem_.seeds ? Step::kDrops : 0);
   }
 
   uint32_t step_number_ = 0;

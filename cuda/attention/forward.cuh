@@ -3,7 +3,6 @@
 
 #include <functional>
 
-#include "attention/bias/unprepared.cuh"
 #include "attention/launch.cuh"
 #include "attention/scores.cuh"
 
@@ -19,7 +18,7 @@ class Forward : Scorer<C> {
   __device__ Forward(const Arguments<C>& arguments, Shared<C>& shared) : Base(arguments, shared) {}
 
   __device__ __forceinline__ void run() {
-    if constexpr (C::kIsTiny) gather_tables(this->args_, this->shared_, thread_);
+    this->begin_kernel();
     this->for_each_item([&]() __attribute__((always_inline)) {
       Rows out = {};
       row_max_ = {kNoScore, kNoScore}, sum_ = {};
@@ -33,18 +32,21 @@ class Forward : Scorer<C> {
   static constexpr float kNoScore = -1e30f;  // finite, so that a masked score less it is not NaN
 
   __device__ __forceinline__ void attend_to_keys(Rows& out) {
-    const RegisterTile<C::kPanels> queries(this->own_tile(0), thread_);
+    const typename C::OwnTile queries = this->own_operand(0);
+    this->read_own_tokens();
     this->for_each_tile(queries, [&]() __attribute__((always_inline)) {
       // mma.sync needs the registers for its operands.
-      if constexpr (!Engine::kStagesTables) thread_.forget_lane();
+      if constexpr (!Engine::kIsHopper) thread_.forget_lane();
+      this->template clear_other_padding<1>();
       Accumulator scores;
       const Floats<2> of_rows = this->template find_scores<0>(scores, queries, [] {});
-      if (this->has(Step::kMasked)) this->mask(scores, -INFINITY);
+      this->exclude(scores, -INFINITY);
       Accumulator weights = to_weights(scores, of_rows, out);
-      if (this->has(Step::kDrops)) this->drop(weights);
+      this->drop(weights);
       this->accumulate(out, round_tile<T>(weights), this->other_tile(1));
       this->next_step([&] { this->await(out); });
     });
+    thread_.forget_lane();
   }
 
   __device__ __forceinline__ float weight(float score, float row_max) const {
@@ -57,14 +59,14 @@ class Forward : Scorer<C> {
 
   // Weights are relative to `row_max_`, which need only be near the largest score. So a step looks
   // for the maximum, and rescales what came before, only if its weights turn out large, or at the
-  // start of a run, where they probably would.
+  // start of a run or a text, where they probably would.
   __device__ __forceinline__ Accumulator to_weights(Accumulator& scores, Floats<2> of_rows,
                                                     Rows& out) {
     constexpr float kLargeSum = 1024;  // well within float16
     Accumulator weights;
     Floats<2> sums;
-    for (bool updates_max = this->has(Step::kStartsRun);; updates_max = true) {
-      if (updates_max) update_row_max(scores, of_rows, out);
+    for (bool updates_max = this->has(Step::kStartsRun) || lacks_a_max();; updates_max = true) {
+      if (updates_max) this->scale(out, update_row_max(scores, of_rows));
       weights.each([&](float& element, int row, int column) {
         element = weight(scores.at(row, column), row_max_[row] - of_rows[row]);
       });
@@ -75,8 +77,14 @@ class Forward : Scorer<C> {
     return weights;
   }
 
-  __device__ __forceinline__ void update_row_max(Accumulator& scores, Floats<2> of_rows,
-                                                 Rows& out) {
+  __device__ __forceinline__ bool lacks_a_max() const {
+    if (C::Bias::kHasTables || !this->has(Step::kMasked)) return false;
+    const auto lacks = [&](int row) { return row_max_[row] == kNoScore && this->text_id_[row]; };
+    return __any_sync(kWholeWarp, lacks(0) || lacks(1));
+  }
+
+  // Returns the factors by which all earlier weights shrink.
+  __device__ __forceinline__ Floats<2> update_row_max(Accumulator& scores, Floats<2> of_rows) {
     const auto row_max = generate<2>([&](int row) {
       const float largest =
           quad_max(scores.fold(row, [](float a, float b) { return fmaxf(a, b); }));
@@ -87,7 +95,7 @@ class Forward : Scorer<C> {
     });
     row_max_ = row_max;
     sum_ = sum_ * shrink;
-    this->scale(out, shrink);
+    return shrink;
   }
 
   __device__ __forceinline__ void finish_item(Rows& out) {
@@ -116,8 +124,8 @@ class Forward : Scorer<C> {
       float* to = problem_.out.template as<float>() + thread_.first_column() +
                   row_index(problem_, length, this->entry_, query, this->head_);
 #pragma unroll
-      for (int channel = 0; channel < C::kPanels * kTile; channel += 8) {
-        Accumulator& panel = out[channel / kTile];
+      for (int channel = 0; channel < C::kWidth; channel += 8) {
+        auto& panel = out[channel / kTile];
         const Floats<2> pair{panel.at(row, channel % kTile), panel.at(row, channel % kTile + 1)};
         if (channel < problem_.head_dim) store(to + channel, pair);
       }
@@ -128,40 +136,21 @@ class Forward : Scorer<C> {
   Floats<2> row_max_, sum_;
 };
 
-// A step of three warpgroups takes about 5/4 of the time of a step of two.
-inline bool is_taller_faster(const Problem& problem) {
-  const auto waves = [&](int groups) {
-    const int items_in_row = ceil_div(problem.sides[kQueries].tiles, groups);
-    return ceil_div(problem.entries.size() * problem.heads * items_in_row, multiprocessors());
-  };
-  return 5 * waves(3) < 4 * waves(2);
-}
-
-template <class Engine>
+template <class Engine, class Bias>
 void forward(const Problem& problem, cudaStream_t stream) {
   const Side &queries = problem.sides[kQueries], &keys = problem.sides[kKeys];
-  with_tile_type(problem, [&]<class T, int kPanels>() {
-    const auto run = [&]<class C>() {
+  with_tile_type<Bias>(problem, [&]<class T, int kWidth>() {
+    const auto run = [&]<Sizes kSizes>(Choice<kSizes>) {
+      using C = Config<Engine, Bias, T, kWidth, kForward, kSizes>;
       launch_pass<C, Forward<C>>(
-          {.own = {{problem, queries.tokens, queries.length}},
-           .other = {{problem, keys.tokens, keys.length}, {problem, problem.values, keys.length}},
-           .outputs = {{problem, problem.out, queries.length, kWarpRows}},
+          {.own = {{problem, queries.tokens, queries.length, problem.joined}},
+           .other = {{problem, keys.tokens, keys.length, problem.joined},
+                     {problem, problem.values, keys.length, problem.joined}},
+           .outputs = {{problem, problem.out, queries.length, 1, kWarpRows}},
            .problem = problem},
           stream);
     };
-    if constexpr (Engine::kStagesTables && kPanels == 1) {
-      using Tiny = Config<Engine, T, kPanels, kForward, kTinyForward>;
-      if (is_tiny(problem)) return run.template operator()<Tiny>();
-    }
-    if constexpr (Engine::kStagesTables) {
-      using Small = Config<Engine, T, kPanels, kForward, small_forward(kPanels)>;
-      if (is_small(problem)) return run.template operator()<Small>();
-    }
-    if constexpr (Engine::kStagesTables && kPanels == 1) {
-      using Tall = Config<Engine, T, kPanels, kForward, kTallForward>;
-      if (is_taller_faster(problem)) return run.template operator()<Tall>();
-    }
-    run.template operator()<Config<Engine, T, kPanels, kForward>>();
+    Bias::template choose_sizes<Engine, kWidth, kForward>(problem, run);
   });
 }
 

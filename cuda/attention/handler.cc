@@ -19,11 +19,40 @@ Item* scratch(const Call& call, const char* name, Dtype dtype, int64_t before, i
   return call[name].array(elements, dtype).template as<Item>() + before;
 }
 
-// Batch and head come first among a buffer's dims, so q has the dims [..., B, H, Q, D].
-int length_of(const Buffer& tokens) {
-  require(tokens.dim(-2) <= kMaxLength, tokens.name(), " is longer than ", kMaxLength);
-  return tokens.dim(-2);
-}
+// q, k and v, or their gradients, whether they are three buffers or one. Batch and head come first
+// among a buffer's dims, so q has [..., B, H, Q, D], and qkv [..., B, H, S, 3, D].
+class Tokens {
+ public:
+  explicit Tokens(const Call& call) : call_(call), joined_(call.has("qkv") ? 3 : 1) {}
+
+  int joined() const { return joined_; }
+  const Buffer& buffer(SideIndex side) const { return call_[name(side, "")]; }
+  int64_t heads() const { return buffer(kQueries).dim(length_axis() - 1); }
+
+  int length(SideIndex side) const {
+    const int64_t length = buffer(side).dim(length_axis());
+    require(length <= kMaxLength, buffer(side).name(), " is longer than ", kMaxLength);
+    return length;
+  }
+
+  // Part 0 is q, 1 is k and 2 is v. A gradient may be absent.
+  Array read(const Problem& problem, int part, bool is_gradient = false) const {
+    const std::string named = name(part, is_gradient ? "d_" : "");
+    if (is_gradient && !call_.has(named)) return {};
+    const int64_t row = problem.heads * problem.head_dim;
+    const int64_t size = problem.entries.size() * length(part ? kKeys : kQueries) * joined_ * row;
+    return call_[named].exactly(size, buffer(kQueries).dtype()) + (joined_ > 1) * part * row;
+  }
+
+ private:
+  int length_axis() const { return joined_ > 1 ? -3 : -2; }
+  std::string name(int part, const std::string& prefix) const {
+    return prefix + (joined_ > 1 ? "qkv" : std::string(1, "qkv"[part]));
+  }
+
+  const Call& call_;
+  const int joined_;
+};
 
 int64_t size_of(const Problem& problem, int length) {
   return problem.entries.size() * length * problem.heads * problem.head_dim;
@@ -33,38 +62,64 @@ int64_t table_size(const Problem& problem) {
   return int64_t{problem.slots} * problem.heads * problem.head_dim;
 }
 
+int64_t bias_size(const Problem& problem) {
+  return problem.heads * (2 * int64_t{problem.reach} + 1);
+}
+
 struct SideNames {
-  std::string tokens, table, offset, mask;
+  std::string table, offset, mask;
 };
 
-const SideNames kNames[] = {{"q", "pos_k", "q_offset", "query_mask"},
-                            {"k", "pos_q", "k_offset", "key_mask"}};
+const SideNames kNames[] = {{"pos_k", "q_offset", "query_mask"}, {"pos_q", "k_offset", "key_mask"}};
 
-Side read_side(const Call& call, const Problem& problem, SideIndex index, Dtype dtype) {
+Side read_side(const Call& call, const Problem& problem, SideIndex index) {
   const SideNames& names = kNames[index];
   const Batch& entries = problem.entries;
-  const int length = length_of(call[names.tokens]), tiles = ceil_div(length, kTile);
+  const Tokens tokens(call);
+  const int length = tokens.length(index), tiles = ceil_div(length, kTile);
   const int64_t before = index == kKeys ? entries.size() * problem.sides[kQueries].tiles : 0;
-  const int64_t count = entries.size() * tiles;
-  const int64_t expanded = entries.groups * problem.heads * problem.blocks * problem.block_size();
-  const Weight table = call.has(names.table)
-                           ? call.weight(names.table, entries, table_size(problem), dtype)
-                           : Weight{};
-  return {
-      .tokens = call[names.tokens].exactly(size_of(problem, length), dtype),
-      .length = length,
-      .tiles = tiles,
-      .table = table,
-      .offset =
-          call.has(names.offset) ? call.weight(names.offset, entries, 1, Dtype::kInt32) : Weight{},
-      .mask = call.optional(names.mask, entries.size() * length, Dtype::kInt32).as<int32_t>(),
-      .expanded_table =
-          scratch<uint16_t>(call, "expanded_tables", dtype, index * expanded, expanded),
-      .text_ids = scratch<int32_t>(call, "text_ids", Dtype::kInt32, before * kTile, count * kTile),
-      .summaries = scratch<TileSummary>(call, "tile_summaries", Dtype::kInt32, before, count),
-      .statistics = scratch<TokenStatistics>(call, "token_statistics", Dtype::kFloat32,
-                                             before * problem.heads, count * problem.heads),
-      .work_counter = scratch<int32_t>(call, "work_counters", Dtype::kInt32, index, 1)};
+  const int64_t count = entries.size() * tiles, of_all_heads = (before + count) * problem.heads;
+  require(of_all_heads < 1 << 30, "q and k have too many tiles: ", of_all_heads);
+  return {.tokens = tokens.read(problem, index),
+          .length = length,
+          .tiles = tiles,
+          .offset = call.has(names.offset) ? call.weight(names.offset, entries, 1, Dtype::kInt32)
+                                           : Weight{},
+          .mask = call.optional(names.mask, entries.size() * length, Dtype::kInt32).as<int32_t>(),
+          .summaries = scratch<TileSummary>(call, "tile_summaries", Dtype::kInt32, before, count),
+          .statistics = scratch<TokenStatistics>(call, "token_statistics", Dtype::kFloat32,
+                                                 before * problem.heads, count * problem.heads),
+          .work_counter = scratch<int32_t>(call, "work_counters", Dtype::kInt32, index, 1)};
+}
+
+void read_reach(const Buffer& by_distance, Problem& problem) {
+  require(by_distance.dim(-1) % 2 == 1 && by_distance.dim(-1) <= 2 * kMaxReach + 1,
+          by_distance.name(), " must have an odd length of at most ", 2 * kMaxReach + 1);
+  problem.reach = by_distance.dim(-1) / 2;
+}
+
+void read_distance_bias(const Call& call, Problem& problem) {
+  read_reach(call["distance_bias"], problem);
+  problem.distance_bias =
+      call.weight("distance_bias", problem.entries, bias_size(problem), Dtype::kFloat32);
+}
+
+void read_tables(const Call& call, Problem& problem) {
+  const Dtype dtype = problem.values.dtype;
+  require(problem.joined == 1, "the tables need q, k and v apart");
+  read_reach(call["slot_table"], problem);
+  problem.slot_table = call["slot_table"].array(2 * problem.reach + 1, Dtype::kInt32).as<int32_t>();
+  problem.slots = call[call.has("pos_q") ? "pos_q" : "pos_k"].dim(-2);
+  problem.blocks = call["expanded_tables"].dim(-3);
+  require(problem.blocks >= problem.needed_blocks(), "expanded_tables has too few blocks");
+  const int64_t size =
+      problem.entries.groups * problem.heads * problem.blocks * problem.block_size();
+  for (SideIndex index : {kQueries, kKeys}) {
+    Side& side = problem.sides[index];
+    const std::string& name = kNames[index].table;
+    if (call.has(name)) side.table = call.weight(name, problem.entries, table_size(problem), dtype);
+    side.expanded_table = scratch<uint16_t>(call, "expanded_tables", dtype, index * size, size);
+  }
 }
 
 // Of the same dtype as q, or float32.
@@ -79,27 +134,30 @@ int64_t lse_size(const Problem& problem) {
 }
 
 Problem read_problem(const Call& call) {
-  const Buffer& q = call["q"];
+  const Tokens tokens(call);
+  const Buffer& q = tokens.buffer(kQueries);
   require(q.dim(-1) == 32 || q.dim(-1) == 64 || q.dim(-1) == 128,
           "the head dim must be 32, 64 or 128");
-  require(q.dim(-3) <= 1 << 16, "q has too many heads");
-  require(call["slot_table"].dim(-1) <= 2 * kMaxReach + 1, "slot_table is too long");
+  require(tokens.heads() <= 1 << 16, q.name(), " has too many heads");
   const int tables = call.has("pos_q") + call.has("pos_k");
   const float rate = call.attribute<float>("dropout_rate");
   require(0 <= rate && rate < 1, "dropout_rate must be at least 0 and below 1");
+  const int64_t window = call.attribute<int64_t>("window", kNoWindow);
+  require(kNoWindow <= window && window <= INT32_MAX, "window must be an int32 of at least 0");
 
   Problem problem{};
   problem.entries = call.batch(q, /*skipped=*/1);
-  problem.heads = q.dim(-3);
+  problem.heads = tokens.heads();
   problem.head_dim = q.dim(-1);
-  problem.reach = (call["slot_table"].dim(-1) - 1) / 2;
-  problem.slot_table = call["slot_table"].array(2 * problem.reach + 1, Dtype::kInt32).as<int32_t>();
-  problem.slots = tables ? call[call.has("pos_q") ? "pos_q" : "pos_k"].dim(-2) : 1;
-  problem.blocks = call["expanded_tables"].dim(-3);
-  for (SideIndex side : {kQueries, kKeys})
-    problem.sides[side] = read_side(call, problem, side, q.dtype());
-  require(problem.blocks >= problem.needed_blocks(), "expanded_tables has too few blocks");
-  problem.values = call["v"].exactly(size_of(problem, problem.sides[kKeys].length), q.dtype());
+  problem.joined = tokens.joined();
+  problem.window = window;
+  for (SideIndex side : {kQueries, kKeys}) problem.sides[side] = read_side(call, problem, side);
+  problem.values = tokens.read(problem, 2);
+  if (tables) {
+    read_tables(call, problem);
+  } else if (call.has("distance_bias")) {
+    read_distance_bias(call, problem);
+  }
   problem.scale = call.attribute<float>("scale", 1 / std::sqrt(problem.head_dim * (1. + tables)));
   require(std::isfinite(problem.scale) && problem.scale > 0, "scale must be finite and above 0");
   problem.seeds = call.optional("seeds", problem.entries.size() * problem.heads * 4, Dtype::kUint32)
@@ -115,21 +173,28 @@ Problem read_problem(const Call& call) {
 
 Gradients read_gradients(const Call& call, const Problem& problem) {
   const Dtype dtype = problem.values.dtype;
-  const auto gradient = [&](const std::string& name, SideIndex side) {
-    return call.optional(name, size_of(problem, problem.sides[side].length), dtype);
-  };
+  const Tokens tokens(call);
   Gradients gradients{.d_out = read_output(call, problem, "d_out")};
   const bool is_rounded = gradients.d_out.dtype == dtype;
-  gradients.rounded_d_out = is_rounded ? gradients.d_out : gradient("rounded_d_out", kQueries);
+  gradients.rounded_d_out =
+      is_rounded
+          ? gradients.d_out
+          : call.optional("rounded_d_out", size_of(problem, problem.sides[kQueries].length), dtype);
   require(bool(gradients.rounded_d_out), "the buffer rounded_d_out is missing");
   gradients.d_lse = call.optional("d_lse", lse_size(problem), Dtype::kFloat32).as<float>();
-  gradients.d_values = gradient("d_v", kKeys);
+  gradients.d_values = tokens.read(problem, 2, /*is_gradient=*/true);
+  if (problem.distance_bias) {
+    gradients.d_distance_bias =
+        call.gradient("d_distance_bias", problem.entries, bias_size(problem));
+    require(gradients.d_distance_bias.first.dtype == Dtype::kFloat32,
+            "d_distance_bias has the wrong dtype");
+  }
   gradients.copies = problem.has_tables() ? call["sums_by_distance"].dim(-4) : 1;
   const int64_t sums = problem.entries.groups * problem.heads * gradients.copies *
                        (problem.blocks + 1) * problem.block_size();
   for (SideIndex side : {kQueries, kKeys}) {
     SideGradients& to = gradients.sides[side];
-    to.d_tokens = gradient("d_" + kNames[side].tokens, side);
+    to.d_tokens = tokens.read(problem, side, /*is_gradient=*/true);
     if (!problem.sides[side].table) continue;
     to.d_table = call.gradient("d_" + kNames[side].table, problem.entries, table_size(problem));
     if (to.d_table)
@@ -139,23 +204,55 @@ Gradients read_gradients(const Call& call, const Problem& problem) {
   return gradients;
 }
 
+// Calls `body.operator()<Engine, Bias>()`.
+template <class Body>
+void with_kernels(const Problem& problem, Body body) {
+  const auto with_engine = [&]<class Engine>() {
+    if (problem.has_tables()) return body.template operator()<Engine, DisentangledBias>();
+    if (problem.distance_bias) return body.template operator()<Engine, DistanceBias>();
+    body.template operator()<Engine, NoBias>();
+  };
+  problem.use_wgmma ? with_engine.template operator()<Wgmma>()
+                    : with_engine.template operator()<Ampere>();
+}
+
 void handle_forward(const Call& call) {
-  const Problem problem = read_problem(call);
-  if (!is_tiny(problem)) prepare(problem, nullptr, call.stream());
-  (problem.use_wgmma ? forward<Wgmma> : forward<Ampere>)(problem, call.stream());
+  Problem problem = read_problem(call);
+  if (is_unprepared(problem)) {
+    for (Side& side : problem.sides) side.summaries = nullptr, side.work_counter = nullptr;
+  } else {
+    prepare(problem, nullptr, call.stream());
+  }
+  with_kernels(problem,
+               [&]<class Engine, class Bias>() { forward<Engine, Bias>(problem, call.stream()); });
 }
 
 void handle_backward(const Call& call) {
   const Problem problem = read_problem(call);
   const Gradients gradients = read_gradients(call, problem);
+  if (const Weight& sums = gradients.d_distance_bias)
+    check(cudaMemsetAsync(sums.first.data, 0, problem.entries.groups * sums.group_bytes,
+                          call.stream()));
   prepare(problem, &gradients, call.stream());
-  (problem.use_wgmma ? backward<Wgmma> : backward<Ampere>)(problem, gradients, call.stream());
+  with_kernels(problem, [&]<class Engine, class Bias>() {
+    backward<Engine, Bias>(problem, gradients, call.stream());
+  });
   fold_tables(problem, gradients, call.stream());
 }
 
 // Tensor cores are fed 16 bytes at a time.
-const Registered<aligned<handle_forward>> kForward("flash_disentangled_attention_forward");
-const Registered<aligned<handle_backward>> kBackward("flash_disentangled_attention_backward");
+template <int kCopy>
+struct Handlers {
+  Registered<aligned<handle_forward>, kCopy> forward;
+  Registered<aligned<handle_backward>, kCopy> backward;
+
+  Handlers(const char* forward, const char* backward) : forward(forward), backward(backward) {}
+};
+
+const Handlers<0> kPlain("flash_attention_forward", "flash_attention_backward");
+const Handlers<1> kJoined("joined_flash_attention_forward", "joined_flash_attention_backward");
+const Handlers<2> kDisentangled("flash_disentangled_attention_forward",
+                                "flash_disentangled_attention_backward");
 
 }  // namespace
 }  // namespace jaxops::attention

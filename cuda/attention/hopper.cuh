@@ -8,22 +8,25 @@ namespace jaxops::attention {
 
 struct Hopper {
   static constexpr int kProducerArrivals = 1;
-  // wgmma reads its right operand from shared memory only.
-  static constexpr bool kStagesTables = true;
+  // Its matmuls run while the warps go on, and read their right operand from shared memory only.
+  static constexpr bool kIsHopper = true;
 
   // An array of the shape [entries, length, heads, head_dim] to copy `rows` rows of at a time.
+  // It may be one of `joined` that lie side by side.
   struct Tensor {
     CUtensorMap map;
 
     Tensor() = default;
-    Tensor(const Problem& problem, Array array, int length, int rows = kTile) {
+    Tensor(const Problem& problem, Array array, int length, int joined, int rows = kTile) {
       if (!array) return;
-      map = tma::tensor_map(array.data,
-                            {problem.head_dim, problem.heads, length, problem.entries.size()},
-                            {kTile, 1, rows, 1});
+      map = tma::tensor_map(
+          array.data, {problem.head_dim, problem.heads, length, problem.entries.size()},
+          {problem.head_dim, joined * problem.heads, length, problem.entries.size()},
+          {kTile, 1, rows, 1});
     }
   };
 
+  __device__ static void prefetch(const Tensor& tensor) { tma::prefetch(tensor.map); }
   __device__ static void publish() { tma::publish_shared(); }
 
   __device__ static void copy_panel(void* to, const Tensor& from, int entry, int token, int head,
@@ -83,13 +86,13 @@ struct Hopper {
   // Puts this warp's earlier stores before its later ones.
   __device__ static void order_stores() { tma::complete_stores(); }
 
-  // Starts d (+)= a b^T, where both have kPanels panels.
-  template <class T, int kPanels, class Left>
+  // Starts d (+)= a b^T, where both have kWidth columns.
+  template <class T, int kWidth, class Left>
   __device__ __forceinline__ static void multiply_transposed(Accumulator& d, const Left& a,
                                                              SharedTile b, bool accumulate) {
     wgmma::begin(d.values);
 #pragma unroll
-    for (int k = 0; k < 4 * kPanels; ++k) {
+    for (int k = 0; k < kWidth / 16; ++k) {
       wgmma::multiply<T, wgmma::kColumnMajor>(d.values, part(a.panel(k / 4), k % 4),
                                               part(b.panel(k / 4), k % 4), accumulate || k);
     }
@@ -97,9 +100,9 @@ struct Hopper {
   }
 
   // Starts d (+)= a b, for one panel of b.
-  template <class T>
-  __device__ __forceinline__ static void multiply(Accumulator& d, const Fragments& a, SharedTile b,
-                                                  bool accumulate) {
+  template <class T, int kColumns>
+  __device__ __forceinline__ static void multiply(Sums<kColumns>& d, const Fragments& a,
+                                                  SharedTile b, bool accumulate) {
     wgmma::begin(d.values);
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
@@ -110,8 +113,8 @@ struct Hopper {
   }
 
   // Waits until all but the last kPending matmuls are done. `d` must not be one of those.
-  template <int kPending = 0>
-  __device__ __forceinline__ static void await(Accumulator& d) {
+  template <int kPending = 0, int kColumns>
+  __device__ __forceinline__ static void await(Sums<kColumns>& d) {
     wgmma::await<kPending>(d.values);
   }
 

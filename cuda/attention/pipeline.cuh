@@ -4,46 +4,37 @@
 // warpgroup. The producer picks items and the other side's tiles that they need, copies what they
 // read into a pool of slots, and commits each as a `Step`. Consumers only follow: they wait for a
 // step, and say when they are done with it.
+//
+// What is added to the scores is a `Bias`, which the pipeline calls at fixed points.
+// bias/none.cuh lists them.
 #pragma once
 
-#include "attention/bias/bands.cuh"
+#include "attention/tiles.cuh"
 
 namespace jaxops::attention {
 
 enum Pass { kForward, kQueryGradients, kKeyGradients };
 
-enum BandIndex { kOwnBand, kOtherBand, kSpareBand };
-
-// How a kernel spends its shared memory.
+// How a kernel spends its shared memory and its registers.
 struct Sizes {
   int groups;  // consumer warpgroups
   int slots;   // in the pool, of two tiles each
   int steps;   // that can be in flight at once; a power of two
   int blocks_per_multiprocessor = 1;
-  bool is_tiny = false;
+  bool own_in_registers = true;  // or else the own tiles keep their slots
+  bool is_unprepared = false;    // if that takes other code
 };
 
-// Three warpgroups hide each other's waits better than two, if a sequence has work for them all.
-constexpr Sizes kTallForward{3, 10, 8};
+template <Sizes>
+struct Choice {};
 
-// One, for a problem that is `is_small`.
-constexpr Sizes small_forward(int panels) { return {1, 5, 8, panels == 1 ? 2 : 1}; }
-
-constexpr Sizes kTinyForward{1, 1 + kTinyKeyTiles, 4, 1, true};
-
-constexpr Sizes sizes_for(bool is_hopper, Pass pass, int panels) {
-  if (is_hopper && pass == kForward) return panels == 1 ? Sizes{2, 11, 8} : Sizes{2, 5, 8};
-  if (is_hopper) return panels == 1 ? Sizes{2, 8, 8} : Sizes{1, 5, 8};
-  if (pass == kForward) return panels == 1 ? Sizes{1, 3, 4, 2} : Sizes{1, 2, 4};
-  return panels == 1 ? Sizes{1, 3, 4} : Sizes{1, 2, 1};
-}
-
-template <class Engine_, class T_, int kPanels_, Pass kPass_,
-          Sizes kSizes_ = sizes_for(Engine_::kStagesTables, kPass_, kPanels_)>
+// kWidth is the head dim as it is computed, which may be with zeros on its end.
+template <class Engine_, class Bias_, class T_, int kWidth_, Pass kPass_, Sizes kSizes_>
 struct Config {
   using Engine = Engine_;
+  using Bias = Bias_;
   using T = T_;
-  static constexpr int kPanels = kPanels_;
+  static constexpr int kWidth = kWidth_, kPanels = ceil_div(kWidth, kTile);
   static constexpr Pass kPass = kPass_;
   static constexpr SideIndex kOwn = kPass == kKeyGradients ? kKeys : kQueries,
                              kOther = opposite(kOwn);
@@ -52,29 +43,44 @@ struct Config {
   // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
   static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
   static constexpr int kOwnSlots = ceil_div(kGroups * kOwnArrays, 2);
-  // The forward pass reads its own tiles into registers in an item's first step. So does the
-  // backward pass if there is room, but it goes on needing q or k in shared memory as well.
-  static constexpr bool kOwnInRegisters = kGroups == 2;
-  static constexpr int kKeptOwnSlots = kPass == kForward ? 0 : 1;
-  // For a problem that `is_small`, and one that moreover `is_tiny`.
-  static constexpr bool kIsSmall = Engine::kStagesTables && kPass == kForward && kGroups == 1,
-                        kIsTiny = kSizes.is_tiny;
-  static constexpr int kWindowSlots = Engine::kStagesTables && !kIsTiny ? kGroups + 1 : 0;
-  // Whether the next step can arrive before this one is done, unless it needs a whole new window.
+  // Those that outlast an item's first step. A table's gradient goes on needing q or k.
+  static constexpr int kKeptOwnSlots = !kSizes.own_in_registers ? kOwnSlots
+                                       : kPass != kForward && Bias::kHasTables
+                                           ? ceil_div(kGroups, 2)
+                                           : 0;
+  static constexpr int kTableSlots =
+      Bias::kHasTables && Engine::kIsHopper && !kSizes.is_unprepared ? kGroups + 1 : 0;
+  // Whether the next step can arrive before this one is done, unless it needs all its tables anew.
   static constexpr bool kLooksAhead =
-      Engine::kStagesTables && kSizes.slots >= kOwnSlots + kWindowSlots + 3;
-  // Several warpgroups need most of the registers of one more, of which one warp produces.
-  static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : 240,
-                       kProducerRegisters = kGroups == 3 ? 32 : 24;
+      Engine::kIsHopper && kSizes.slots >= kOwnSlots + kTableSlots + 3;
+  // Several warpgroups take most of the registers of one more, of which one warp produces.
+  static constexpr bool kMovesRegisters = Engine::kIsHopper && kGroups > 1;
+  static constexpr int kProducerRegisters = kGroups > 2        ? 32
+                                            : Bias::kHasTables ? 24
+                                                               : 40,
+                       kConsumerRegisters = kGroups == 4   ? 112
+                                            : kGroups == 3 ? 160
+                                                           : (504 - kProducerRegisters) / 2;
   static constexpr int kThreads =
-      kGroups * kGroupThreads + (kGroups > 1 ? kGroupThreads : kWarpSize);
+      kGroups * kGroupThreads + (kMovesRegisters ? kGroupThreads : kWarpSize);
 
-  static_assert(kSizes.slots >= kOwnSlots + kWindowSlots + 1,
+  using OwnTile = std::conditional_t<kSizes.own_in_registers, RegisterTile<kWidth>, SharedTile>;
+  using Rows = Sums<std::min(kWidth, kTile)>[kPanels];  // a warpgroup's 64 rows of an output
+
+  static_assert(kSizes.slots >= kOwnSlots + kTableSlots + 1,
                 "the pool must hold all that an item's first step reads");
+  static_assert(!Bias::kHasTables || kGroups <= kMaxGroups);
 };
 
 struct alignas(16) Item {
   int first_tile, entry, head;
+};
+
+struct Items {
+  int count;
+  int in_row;     // of one entry and head
+  int stacked;    // entries in each
+  int tile_bits;  // if that is more than 1, the logarithm of an entry's tiles
 };
 
 struct Place {
@@ -93,23 +99,27 @@ struct alignas(16) Step {
   // What a warpgroup does with the step's tile. It skips one that is neither near nor far.
   enum Flag : uint32_t {
     kNear = 1,
-    kFar = 2,
+    kFar = 2,       // the bias is past its reach, or there is none
     kFarAfter = 4,  // with kFar, the Edge
     kMasked = 8,    // it must compare text ids
-    // A run is a sequence of near steps over neighbouring tiles.
+    // A run is a sequence of steps over neighbouring tiles. With tables, only near ones count.
     kStartsRun = 16,
-    kEndsRun = 32,
-    kDrops = 64,
-    kEndsWindow = 128,  // every warpgroup's run ends
+    kPadded = 32,  // the tile may hold padding
+    // With tables:
+    kEndsRun = 64,
+    kEndsAllRuns = 128,  // those of every warpgroup
+    // Without:
+    kCut = 64,  // the window leaves some of the tile out
+    // The same in every step, so consumers add it themselves:
+    kDrops = 256,
   };
   static constexpr int kFlagBits = 8;
   // Steps with no tile: one follows each item's last tile, and one the block's last item.
   static constexpr int kEndOfItem = -1, kStop = -2;
 
   int tile;        // of the other side
-  uint32_t flags;  // those of each warpgroup, and then their union
-  // Slot 0 holds the tile and its companion. The next kGroups + 1 are the window, each with a
-  // block of the own table and a block of the other.
+  uint32_t flags;  // those of each warpgroup, and then with tables their union
+  // Slot 0 holds the tile and its companion. Any others are the bias's.
   SlotList slots;
   SlotList own_slots;
 
@@ -117,6 +127,7 @@ struct alignas(16) Step {
 };
 
 // A step, with what it needs to know about the other side's tokens.
+template <class C>
 struct StageMetadata {
   Step step;
   Item item;
@@ -124,6 +135,8 @@ struct StageMetadata {
   TokenStatistics statistics;
   Barrier ready;  // when all that the step reads has arrived
   Barrier done;   // when every consumer has finished reading
+  Window window;
+  typename C::Bias::template Stage<C> bias;
 };
 
 template <class C>
@@ -133,54 +146,48 @@ struct Arguments {
   Tensor outputs[C::kPass == kKeyGradients ? 2 : 1];
   Problem problem;
   Gradients gradients;
-  float scale_log2;
-  int items, items_in_row;  // the latter of one entry and head
-  // If each side has a single tile, a backward item is that of kGroups entries, as if they were one
-  // sequence whose tiles meet only themselves.
-  bool stacks_entries;
+  float scale_log2, inverse_scale;
+  Items items;
+  // Whether blocks take items as they become free, or else in turn.
+  bool shares_work;
 
   // Heads vary fastest: their rows are neighbours in memory, and their tables' sums are apart.
   __device__ Item item(int index) const {
-    return {.first_tile = index / problem.heads % items_in_row * C::kGroups,
-            .entry = index / problem.heads / items_in_row * (stacks_entries ? C::kGroups : 1),
+    return {.first_tile = index / problem.heads % items.in_row * C::kGroups,
+            .entry = index / problem.heads / items.in_row * items.stacked,
             .head = index % problem.heads};
+  }
+
+  __device__ bool stacks_entries() const {
+    return C::kGroups > 1 && !(C::Bias::kHasTables && C::kPass == kForward) && items.stacked > 1;
   }
 
   // Where an item's tile lies. One that does not exist lies past the end of an entry that does.
   __device__ Place place(const Item& item, int tile) const {
-    if (C::kPass == kForward || !stacks_entries) return {item.entry, tile};
-    return item.entry + tile < problem.entries.size() ? Place{item.entry + tile, 0}
-                                                      : Place{item.entry, 1};
+    if (!stacks_entries()) return {item.entry, tile};
+    const int entry = item.entry + (tile >> items.tile_bits);
+    return entry < problem.entries.size() ? Place{entry, tile & items.tile_bits}
+                                          : Place{item.entry, 1 + items.tile_bits};
   }
 
   __device__ const Side& own_side() const { return problem.sides[C::kOwn]; }
   __device__ const Side& other_side() const { return problem.sides[C::kOther]; }
-
-  // Block `block` of the distances that `side` sees.
-  __device__ const uint16_t* table_block(SideIndex side, const Distances& distances, int64_t group,
-                                         int head, int block) const {
-    return static_cast<const uint16_t*>(problem.sides[side].expanded_table) +
-           ((group * problem.heads + head) * problem.blocks + block - distances.first_block) *
-               (C::kPanels * kPanelSize);
-  }
 };
 
 template <class C>
 struct Shared {
   using Tile = uint16_t[C::kPanels][kPanelSize];
-  struct Nothing {};
 
-  // Tiles come first, since their swizzle needs addresses that are multiples of 1024. A tiny
-  // problem keeps all the blocks of its tables behind the slots.
-  Tile pool[C::kSizes.slots + C::kIsTiny * (kTinyKeyTiles + 1)][2];
-  // The backward pass sends its sums out of the other side's band, and a spare one.
-  Band bands[C::kPass != kForward && C::Engine::kStagesTables ? 3 : 2][C::kGroups];
-  std::conditional_t<C::kPass == kForward, Nothing, GradientBand::Cells> gradient_bands[C::kGroups];
-  StageMetadata stages[C::kSizes.steps];
+  // Tiles come first, since their swizzle needs addresses that are multiples of 1024.
+  Tile pool[C::kSizes.slots + C::Bias::template kExtraSlots<C>][2];
+  // Each warp's 16 rows of a panel, on their way out. Between times the bias may use them.
+  uint16_t outgoing[C::kGroups][4][kWarpRows * kTile];
+  typename C::Bias::template Shared<C> bias;
+  StageMetadata<C> stages[C::kSizes.steps];
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
-      stages[threadIdx.x].ready.init(C::Engine::kProducerArrivals + C::kIsTiny * kWarpSize);
+      stages[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
       stages[threadIdx.x].done.init(C::kGroups * kGroupThreads);
       C::Engine::publish();
     }
@@ -188,7 +195,7 @@ struct Shared {
   }
 
   // Steps are numbered from 0 in each block, and take the stages in turn.
-  __device__ StageMetadata& stage(uint32_t step) { return stages[step % C::kSizes.steps]; }
+  __device__ StageMetadata<C>& stage(uint32_t step) { return stages[step % C::kSizes.steps]; }
   __device__ static int lap_parity(uint32_t step) { return step / C::kSizes.steps % 2; }
 };
 

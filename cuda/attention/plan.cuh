@@ -5,41 +5,61 @@
 
 namespace jaxops::attention {
 
+template <class C>
+__device__ __forceinline__ TileSummary summary_of(const Arguments<C>& args, const Item& item,
+                                                  const Side& side, int index) {
+  constexpr TileSummary kNoText{.lowest = 1, .highest = 0},
+      kAnyTexts{INT_MIN, INT_MAX, false, true};
+  const auto [entry, tile] = args.place(item, index);
+  if (tile >= side.tiles) return kNoText;
+  if (!side.mask) return {1, 1, (tile + 1) * kTile <= side.length};
+  return side.summaries ? side.summaries[entry * side.tiles + tile] : kAnyTexts;
+}
+
 // The `Step::flags` of 32 neighbouring tiles, one a lane. Runs end with them.
 template <class C>
 __device__ __forceinline__ uint32_t plan(const Arguments<C>& args, const Item& item, int tile,
-                                         const Distances& distances) {
-  const Problem& problem = args.problem;
+                                         const Distances& distances, const Window& window) {
+  using Bias = typename C::Bias;
   const int lane = threadIdx.x % kWarpSize;
-  const auto summary = [&](const Side& side, int index) {
-    constexpr TileSummary kNoText{.lowest = 1, .highest = 0};
-    const auto [entry, tile] = args.place(item, index);
-    if (tile >= side.tiles) return kNoText;
-    if (C::kIsTiny) return TileSummary{1, 1, !side.mask && (tile + 1) * kTile <= side.length};
-    return side.summaries[entry * side.tiles + tile];
-  };
-  const TileSummary other = summary(args.other_side(), tile);
+  const TileSummary other = summary_of(args, item, args.other_side(), tile);
   uint32_t flags = 0;
 #pragma unroll
   for (int group = 0; group < C::kGroups; ++group) {
-    const TileSummary own = summary(args.own_side(), item.first_tile + group);
+    const TileSummary own = summary_of(args, item, args.own_side(), item.first_tile + group);
     const int ahead = tile - item.first_tile - group;
-    uint32_t of_group = !problem.has_tables() || distances.is_far_before(ahead) ? Step::kFar
+    uint32_t of_group = !Bias::kHasReach || distances.is_far_before(ahead) ? Step::kFar
                         : distances.is_far_after(ahead) ? Step::kFar | Step::kFarAfter
                                                         : Step::kNear;
     if (!own.is_one_text || !other.is_one_text) of_group |= Step::kMasked;
-    if (problem.seeds) of_group |= Step::kDrops;
+    if (other.has_padding) of_group |= Step::kPadded;
+    if (!Bias::kHasTables && !window.covers(ahead)) of_group |= Step::kCut;
     const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
-    if (!shares_ids || (args.stacks_entries && ahead != 0)) of_group = 0;
-    flags |= of_group << Step::kFlagBits * group | of_group << Step::kFlagBits * C::kGroups;
+    const bool is_in_window = Bias::kHasTables || window.meets(ahead);
+    const bool is_of_entry = !args.stacks_entries() || (tile ^ group) >> args.items.tile_bits == 0;
+    if (!shares_ids || !is_in_window || !is_of_entry) of_group = 0;
+    flags |= of_group << Step::kFlagBits * group;
+    if constexpr (Bias::kHasTables) flags |= of_group << Step::kFlagBits * C::kGroups;
   }
   constexpr uint32_t kForAll = 0x01010101;
-  const uint32_t near = flags & Step::kNear * kForAll;
-  const uint32_t before = __shfl_up_sync(kWholeWarp, near, 1) * (lane > 0);
-  const uint32_t after = __shfl_down_sync(kWholeWarp, near, 1) * (lane < kWarpSize - 1);
-  const uint32_t starts = near & ~before, ends = near & ~after;
-  return flags | starts * Step::kStartsRun | ends * Step::kEndsRun |
-         (ends >> Step::kFlagBits * C::kGroups) * Step::kEndsWindow * kForAll;
+  const uint32_t runs = (Bias::kHasTables ? flags : flags | flags / Step::kFar) & kForAll;
+  const uint32_t before = __shfl_up_sync(kWholeWarp, runs, 1) * (lane > 0);
+  flags |= (runs & ~before) * Step::kStartsRun;
+  if constexpr (Bias::kHasTables) {
+    const uint32_t after = __shfl_down_sync(kWholeWarp, runs, 1) * (lane < kWarpSize - 1);
+    const uint32_t ends = runs & ~after;
+    flags |= ends * Step::kEndsRun |
+             (ends >> Step::kFlagBits * C::kGroups) * Step::kEndsAllRuns * kForAll;
+  }
+  return flags;
+}
+
+// What any warpgroup does in a step.
+template <class C>
+__device__ __forceinline__ uint32_t union_of(const Step& step) {
+  if constexpr (C::Bias::kHasTables) return step.flags_of(C::kGroups);
+  const uint32_t halved = step.flags | step.flags >> 2 * Step::kFlagBits;
+  return (halved | halved >> Step::kFlagBits) & 255;
 }
 
 }  // namespace jaxops::attention

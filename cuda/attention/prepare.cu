@@ -1,5 +1,6 @@
 // One launch of small jobs that spare the main kernels all irregular work.
 #include "attention/ampere.cuh"
+#include "attention/bias/tables.cuh"
 
 namespace jaxops::attention {
 namespace {
@@ -11,8 +12,8 @@ constexpr int kChunk = 8;  // elements in 16 bytes
 // Copies into one block of a side's expanded table the row of each distance's slot. An absent table
 // is all zeros.
 template <class T>
-__device__ void expand_block(const Problem& problem, const Side& side, const Distances& distances,
-                             int64_t group, int head, int block) {
+__device__ void expand_block(const Problem& problem, const Side& side,
+                             const TableDistances& distances, int64_t group, int head, int block) {
   const T* table = side.table.of(group).as<T>();
   T* expanded = static_cast<T*>(side.expanded_table) +
                 ((group * problem.heads + head) * problem.blocks + block) * problem.block_size();
@@ -54,7 +55,7 @@ __device__ void expand_share(const Problem& problem, const Gradients& gradients,
     }
   }
   // Offsets can put some blocks, or all, where no near tile reaches them.
-  const Distances distances(problem, index, group);
+  const TableDistances distances(problem, index, group);
   const int last = min((distances.centre >> 6) + problem.block_radius(),
                        problem.sides[opposite(index)].tiles + kMaxGroups - 2);
   for (int block = share; block < min(problem.blocks, last + 1 - distances.first_block);
@@ -63,7 +64,7 @@ __device__ void expand_share(const Problem& problem, const Gradients& gradients,
   }
 }
 
-// A warp pads the text ids of one tile, and summarises them.
+// A warp summarises the text ids of one tile.
 __device__ void summarise_tile(const Problem& problem, int64_t job) {
   const int query_tiles = problem.sides[kQueries].tiles,
             tiles = query_tiles + problem.sides[kKeys].tiles;
@@ -77,14 +78,15 @@ __device__ void summarise_tile(const Problem& problem, int64_t job) {
   bool has_padding = false;
   for (int row = lane; row < kTile; row += kWarpSize) {
     const int id = side.text_id(entry, tile * kTile + row);
-    text_ids_of(side, entry, tile)[row] = id;
-    has_padding |= id == 0;
+    has_padding |= id == 0 && tile * kTile + row < side.length;
     if (id != 0) lowest = min(lowest, id), highest = max(highest, id);
   }
   lowest = __reduce_min_sync(kWholeWarp, lowest);
   highest = __reduce_max_sync(kWholeWarp, highest);
-  const bool is_one_text = !__any_sync(kWholeWarp, has_padding) && lowest == highest;
-  if (lane == 0) side.summaries[entry * side.tiles + tile] = {lowest, highest, is_one_text};
+  has_padding = __any_sync(kWholeWarp, has_padding);
+  const bool is_one_text = !has_padding && lowest == highest && (tile + 1) * kTile <= side.length;
+  if (lane == 0)
+    side.summaries[entry * side.tiles + tile] = {lowest, highest, is_one_text, has_padding};
 }
 
 // jaxops/ops/_attention/dropout.py has the same function.
@@ -206,7 +208,8 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
   if (has_cotangent)
     find_deltas<T>(problem, gradients, corner, rows, problem.lse + corner / problem.head_dim, to);
   for (int row = lane; row < kTile; row += kWarpSize) {
-    if (!finds_far_bias) to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
+    if (problem.has_tables() && !finds_far_bias)
+      to.far_bias[kBefore][row] = to.far_bias[kAfter][row] = 0;
     if (problem.seeds) {
       const uint32_t position = uint32_t(side.first_position(group)) + first_token + row;
       to.hash[row] =
@@ -255,19 +258,20 @@ bool is_small(const Problem& problem) {
   return problem.use_wgmma && (problem.sides[kQueries].tiles == 1 || fits_one_wave(problem));
 }
 
-bool is_tiny(const Problem& problem) {
-  return problem.use_wgmma && problem.panels() == 1 && !problem.seeds &&
-         problem.sides[kKeys].tiles <= kTinyKeyTiles && fits_one_wave(problem);
+bool is_unprepared(const Problem& problem) {
+  if (problem.seeds) return false;
+  const bool has_few_keys = problem.sides[kKeys].tiles <= kFewKeyTiles;
+  if (!problem.has_tables()) return has_few_keys || !problem.has_masks();
+  return has_few_keys && problem.use_wgmma && problem.panels() == 1 && fits_one_wave(problem);
 }
 
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream) {
   const int64_t tiles = problem.entries.size() * (problem.sides[0].tiles + problem.sides[1].tiles);
-  require(tiles * problem.heads < 1 << 30, "q and k have too many tiles: ", tiles * problem.heads);
   const int64_t tables = problem.entries.groups * problem.heads * 2;
   const auto is_near = [&](const Side& side) {
     return !side.offset && kTile * (side.tiles - 2) + 1 < problem.reach;
   };
-  const bool has_far_tiles = !problem.has_tables() || !std::ranges::all_of(problem.sides, is_near);
+  const bool has_far_tiles = problem.has_tables() && !std::ranges::all_of(problem.sides, is_near);
   const bool needs_statistics = gradients || problem.seeds || (has_far_tiles && !is_small(problem));
   // With statistics to find, expanding takes half of the blocks that run at once.
   const int64_t shares = std::clamp<int64_t>(
@@ -275,7 +279,7 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
   const Jobs jobs{
       .describe = needs_statistics ? unsigned(ceil_div(tiles * problem.heads, kWarps)) : 0,
       .expand = problem.has_tables() ? unsigned(tables * shares) : 0,
-      .summarise = unsigned(ceil_div(tiles, kWarps)),
+      .summarise = problem.has_masks() ? unsigned(ceil_div(tiles, kWarps)) : 0,
       .shares = unsigned(shares)};
   with_half_type(problem.values.dtype, [&]<class T>() {
     launch(needs_statistics ? run_jobs<T, true> : run_jobs<T, false>,

@@ -13,25 +13,28 @@ namespace jaxops::attention {
 
 constexpr int kTile = 64;  // tokens in a tile, and distances in a block of a table
 constexpr int kPanelSize = kTile * kTile;
-constexpr int kMaxGroups = 3;  // own tiles in a block; the last block's may lie past the end
+constexpr int kMaxGroups = 3;  // own tiles in a block with tables; some may lie past the end
 constexpr int kMaxLength = 1 << 28;
 constexpr int kMaxReach = 1 << 22;
+
+constexpr int kNoWindow = -1;
 
 constexpr float kLog2E = 1.44269504089f;
 
 enum SideIndex { kQueries, kKeys };
 
-// Beyond the tables' reach, the other side's tokens lie all before or all after one's own.
+// Beyond the bias's reach, the other side's tokens lie all before or all after one's own.
 enum Edge { kBefore, kAfter };
 
 // Enough about a tile's text ids to tell that it shares none with another, or needs no masking.
 struct alignas(16) TileSummary {
   int32_t lowest, highest;  // of the ids that are not 0; lowest > highest if there are none
   int32_t is_one_text;      // whether all 64 are equal and not 0
+  int32_t has_padding;      // whether any is 0, short of the end
 };
 
 // What the kernels need to know about each token of a tile, for one head. A step copies only
-// as far as the last member that it reads.
+// the members from the first to the last that it reads.
 struct alignas(16) TokenStatistics {
   float far_bias[2][kTile];  // the token times its table's last row, by Edge
   uint32_t hash[kTile];      // for dropout
@@ -48,9 +51,8 @@ struct Side {
   Weight offset;        // absent if it is 0
   const int32_t* mask;  // [entries, length], or null
 
-  // Scratch, which `prepare` fills if it runs.
+  // Scratch, which `prepare` fills. If it does not run, `summaries` and `work_counter` are null.
   void* expanded_table;         // [groups, heads, blocks, panels, 64, 64]
-  int32_t* text_ids;            // [entries, tiles, 64], 0 for padding and past the end
   TileSummary* summaries;       // [entries, tiles]
   TokenStatistics* statistics;  // [entries, heads, tiles]
   int32_t* work_counter;
@@ -69,10 +71,17 @@ struct Problem {
   int heads, head_dim;
   Side sides[2];
   Array values;
-  // The slot of the distance r is slot_table[reach + r]. Beyond `reach` it no longer changes.
+  // 3 if q, k and v lie side by side in one array, as their gradients then do, and otherwise 1.
+  int joined;
+  int window;  // the farthest distance that a query attends to, or kNoWindow
+
+  int reach;             // the distance beyond which the bias no longer changes
+  Weight distance_bias;  // float32 [heads, 2 reach + 1]
+  // For the tables: the slot of the distance r is slot_table[reach + r].
   const int32_t* slot_table;
-  int reach, slots;
+  int slots;
   int blocks;  // of each expanded table
+
   float scale;
   const uint32_t* seeds;  // [entries, heads, 4], or null without dropout
   uint32_t dropout_threshold;
@@ -82,6 +91,7 @@ struct Problem {
   bool use_wgmma;
 
   __host__ __device__ bool has_tables() const { return sides[0].table || sides[1].table; }
+  __host__ __device__ bool has_masks() const { return sides[0].mask || sides[1].mask; }
   // Rows are padded with zeros to whole panels of 64 columns.
   __host__ __device__ int panels() const { return ceil_div(head_dim, kTile); }
   __host__ __device__ int block_size() const { return panels() * kPanelSize; }
@@ -107,32 +117,35 @@ struct Gradients {
   const float* d_lse;   // may be null
   SideGradients sides[2];
   Array d_values;
+  Weight d_distance_bias;  // float32, and zeroed
   // With more than one copy of the sums, each has a single writer, so they repeat bit for bit.
   int copies;
   const int32_t* starts;  // slot s holds the distances from starts[s] up to starts[s + 1]
 
   __host__ __device__ bool needs(SideIndex side) const {
-    return sides[side].d_tokens || sides[side].d_table || (side == kKeys && d_values);
+    return sides[side].d_tokens || sides[side].d_table ||
+           (side == kKeys ? bool(d_values) : bool(d_distance_bias));
   }
 };
 
-// Whether the wgmma forward pass has too few queries to share keys among warpgroups. It then has
-// time to spare, and finds far tiles' bias itself, which saves `prepare` a pass over the keys.
+// Whether the wgmma forward pass has too few queries to share keys among warpgroups. With tables it
+// then has time to spare, and finds far tiles' bias itself, which saves `prepare` a pass.
 bool is_small(const Problem& problem);
 
-constexpr int kTinyKeyTiles = 2;
+// With so few tiles of keys, masks leave too little to skip to pay for `prepare`'s launch.
+constexpr int kFewKeyTiles = 2;
 
-// Whether it is moreover so short that it does without `prepare`, whose launch would take a third
-// of the time. Each block has one item, and reads the tables and the masks as they are.
-bool is_tiny(const Problem& problem);
+// Whether the forward pass does without `prepare`. With tables each block then has one item, and
+// reads them as they are.
+bool is_unprepared(const Problem& problem);
 
 // Fills the scratch. `gradients` is null for the forward pass.
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream);
 
-// `Engine` is `Hopper` or `Ampere`.
-template <class Engine>
+// `Engine` is `Hopper` or `Ampere`, and `Bias` one of the three below.
+template <class Engine, class Bias>
 void forward(const Problem& problem, cudaStream_t stream);
-template <class Engine>
+template <class Engine, class Bias>
 void backward(const Problem& problem, const Gradients& gradients, cudaStream_t stream);
 
 // Adds the tables' gradients up, from distances to slots.
@@ -140,5 +153,9 @@ void fold_tables(const Problem& problem, const Gradients& gradients, cudaStream_
 
 struct Hopper;
 struct Ampere;
+
+struct NoBias;
+struct DistanceBias;
+struct DisentangledBias;
 
 }  // namespace jaxops::attention

@@ -5,10 +5,14 @@
 
 namespace jaxops::attention {
 
+// The text id of every token of a side that has no mask.
+static __device__ const int32_t kOnlyText = 1;
+
 template <class C>
 class Producer {
   using Engine = typename C::Engine;
   using Tile = typename Shared<C>::Tile;
+  using Loader = typename C::Bias::template Loader<C>;
   static constexpr int kSteps = C::kSizes.steps;
 
  public:
@@ -16,26 +20,54 @@ class Producer {
       : args_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
-    for (int index = blockIdx.x; index < args_.items; index = next_item(index)) {
+    for (int index = blockIdx.x; index < args_.items.count; index = next_item(index)) {
       item_ = args_.item(index);
       feed_item();
     }
     begin_step();
     commit({.tile = Step::kStop});
     // A warp's cp.async operations must not outlive it.
-    if (!Engine::kStagesTables) await_chunks();
+    await_chunks();
+  }
+
+  // What a bias's loader may use.
+
+  __device__ const Item& item() const { return item_; }
+  __device__ auto& tiles_in(int slot) const { return shared_.pool[slot]; }
+  __device__ StageMetadata<C>& stage() const { return shared_.stage(step_number_); }
+
+  // The slot that has gone unused the longest, once consumers have left it.
+  __device__ __forceinline__ int take_slot() {
+    const int best =
+        __reduce_max_sync(kWholeWarp, lane_ < C::kSizes.slots ? idle_steps_ * 16 + lane_ : 0);
+    wait_until_done(step_number_ - best / 16);
+    if (lane_ == best % 16) idle_steps_ = 0;
+    return best % 16;
+  }
+
+  // Notes that this step, too, reads the first kCount of these slots.
+  template <int kCount>
+  __device__ __forceinline__ void keep(SlotList slots) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (lane_ == slots[i]) idle_steps_ = 0;
+    }
+  }
+
+  template <class Target>
+  __device__ __forceinline__ void copy(Target& to, const void* from, int bytes = sizeof(Target)) {
+    Engine::copy_bytes(&to, from, bytes, stage().ready);
+    bytes_ += bytes;
+  }
+
+  // Follows `copy_word`, whose bytes the step does not count.
+  __device__ __forceinline__ void expect_words() {
+    if constexpr (Engine::kIsHopper) stage().ready.expect_chunks(), __syncwarp();
   }
 
  private:
-  // Block 0 of each expanded table, which need not exist.
-  struct Tables {
-    const uint16_t *own, *other;
-  };
-
-  // Masks make items unequal, so blocks take them as they become free, unless sums must repeat, or
-  // nothing has zeroed the counter.
   __device__ int next_item(int item) const {
-    if (args_.gradients.copies > 1 || C::kIsTiny) return item + gridDim.x;
+    if (!args_.shares_work) return item + gridDim.x;
     int taken;
     if (lane_ == 0) taken = atomicAdd(args_.own_side().work_counter, 1);
     return gridDim.x + __shfl_sync(kWholeWarp, taken, 0);
@@ -43,57 +75,43 @@ class Producer {
 
   __device__ __forceinline__ void feed_item() {
     const int64_t group = problem_.entries.group_of(item_.entry);
-    const Distances own(problem_, C::kOwn, group), other(problem_, C::kOther, group);
-    const Tables tables{args_.table_block(C::kOwn, own, group, item_.head, 0),
-                        args_.table_block(C::kOther, other, group, item_.head, 0)};
+    const Distances distances(problem_, C::kOwn, group);
+    Loader loader(args_, item_, group);
+    int first = 0, end = args_.other_side().tiles;
+    if constexpr (!C::Bias::kHasTables) {
+      window_ = Window::of(problem_, C::kOwn, group);
+      if (!args_.stacks_entries()) {
+        first = max(first, item_.first_tile + (window_.lowest >> 6));
+        end = min(end, item_.first_tile + C::kGroups + (window_.highest + kTile - 1 >> 6));
+      }
+    }
     has_own_tiles_ = false;
-    for (int first = 0; first < args_.other_side().tiles; first += kWarpSize) {
-      const uint32_t flags = plan(args_, item_, first + lane_, own);
+    for (; first < end; first += kWarpSize) {
+      const uint32_t flags = plan(args_, item_, first + lane_, distances, window_);
       for (uint32_t needed = __ballot_sync(kWholeWarp, flags); needed; needed &= needed - 1) {
         const int index = __ffs(needed) - 1;
-        feed_step({.tile = first + index, .flags = __shfl_sync(kWholeWarp, flags, index)}, tables);
+        feed_step({.tile = first + index, .flags = __shfl_sync(kWholeWarp, flags, index)}, loader);
       }
     }
     begin_step();
     commit({.tile = Step::kEndOfItem, .own_slots = own_slots_});
   }
 
-  __device__ __forceinline__ void feed_step(Step step, Tables tables) {
+  __device__ __forceinline__ void feed_step(Step step, Loader& loader) {
     begin_step();
-    const uint32_t flags = step.flags_of(C::kGroups);
-    // The window of kGroups + 1 blocks slides by one a tile, up one table and down the other.
-    const int new_blocks = !(flags & Step::kNear) || !C::kWindowSlots ? 0
-                           : flags & Step::kStartsRun                 ? C::kGroups + 1
-                                                                      : 1;
-    if (new_blocks == 1) keep<C::kGroups>(window_);
+    const uint32_t flags = union_of<C>(step);
+    loader.keep_slots(*this, flags);
     if (!has_own_tiles_) copy_own_tiles();
 
     const int slot = take_slot();
     const Place place = args_.place(item_, step.tile);
 #pragma unroll
     for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], place);
-    StageMetadata& to = shared_.stage(step_number_);
-    const Side& side = args_.other_side();
-    if (flags & Step::kMasked) copy_text_ids(to.text_ids, place);
-    const bool needs_far_bias = flags & Step::kFar && !C::kIsSmall;
-    const int wanted = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
-                       : flags & Step::kDrops    ? offsetof(TokenStatistics, lse_log2)
-                                                 : needs_far_bias * offsetof(TokenStatistics, hash);
-    if (wanted)
-      copy(to.statistics, statistics_of(problem_, side, place.entry, item_.head, place.tile),
-           wanted);
-
-    const int newest = step.tile - item_.first_tile;
-#pragma unroll 1
-    for (int block = newest - new_blocks + 1; block <= newest; ++block) {
-      constexpr int kBlockSize = C::kPanels * kPanelSize;
-      window_.push(take_slot());
-      auto& pair = shared_.pool[window_[0]];
-      copy(pair[0], tables.own + int64_t{block} * kBlockSize);
-      copy(pair[1], tables.other - int64_t{block + 1} * kBlockSize);
-    }
-    step.tile = place.tile, step.slots = window_, step.own_slots = own_slots_;
+    if (flags & Step::kMasked) copy_text_ids(place);
+    copy_statistics(place, flags);
+    step.slots = loader.load(*this, step.tile, flags);
     step.slots.push(slot);
+    step.tile = place.tile, step.own_slots = own_slots_;
     commit(step);
   }
 
@@ -116,9 +134,11 @@ class Producer {
   }
 
   __device__ __forceinline__ void commit(const Step& step) {
-    StageMetadata& to = shared_.stage(step_number_++);
-    if constexpr (C::kIsTiny) to.ready.arrive();  // each lane may have written text ids
-    Engine::finish(to.ready, bytes_, [&] { to.step = step, to.item = item_; });
+    StageMetadata<C>& to = shared_.stage(step_number_++);
+    Engine::finish(to.ready, bytes_, [&] {
+      to.step = step, to.item = item_;
+      if constexpr (!C::Bias::kHasTables) to.window = window_;
+    });
   }
 
   // Returns at once for the steps before the first.
@@ -126,38 +146,34 @@ class Producer {
     shared_.stage(step).done.wait(shared_.lap_parity(step));
   }
 
-  // The slot that has gone unused the longest, once consumers have left it.
-  __device__ __forceinline__ int take_slot() {
-    const int best =
-        __reduce_max_sync(kWholeWarp, lane_ < C::kSizes.slots ? idle_steps_ * 16 + lane_ : 0);
-    wait_until_done(step_number_ - best / 16);
-    if (lane_ == best % 16) idle_steps_ = 0;
-    return best % 16;
-  }
-
-  // Notes that this step, too, reads the first kCount of these slots.
-  template <int kCount>
-  __device__ __forceinline__ void keep(SlotList slots) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (lane_ == slots[i]) idle_steps_ = 0;
-    }
-  }
-
-  template <class Target>
-  __device__ __forceinline__ void copy(Target& to, const void* from, int bytes = sizeof(Target)) {
-    Engine::copy_bytes(&to, from, bytes, shared_.stage(step_number_).ready);
-    bytes_ += bytes;
-  }
-
-  __device__ __forceinline__ void copy_text_ids(int32_t (&to)[kTile], Place place) {
+  __device__ __forceinline__ void copy_text_ids(Place place) {
     const Side& side = args_.other_side();
-    if constexpr (C::kIsTiny) {
-      for (int row = lane_; row < kTile; row += kWarpSize)
-        to[row] = side.text_id(place.entry, place.tile * kTile + row);
-    } else {
-      copy(to, text_ids_of(side, place.entry, place.tile));
+    const int32_t* of_entry = side.mask + int64_t{place.entry} * side.length;
+    const bool is_whole_and_aligned =
+        (place.tile + 1) * kTile <= side.length && side.length % 4 == 0;
+    if (side.mask && is_whole_and_aligned)
+      return copy(stage().text_ids, of_entry + place.tile * kTile);
+#pragma unroll 1
+    for (int row = lane_; row < kTile; row += kWarpSize) {
+      const int token = place.tile * kTile + row;
+      const int32_t* id = side.mask ? of_entry + min(token, side.length - 1) : &kOnlyText;
+      copy_word(stage().text_ids + row, id, token < side.length);
     }
+    expect_words();
+  }
+
+  __device__ __forceinline__ void copy_statistics(Place place, uint32_t flags) {
+    constexpr int kHash = offsetof(TokenStatistics, hash);
+    constexpr int kStart = Loader::kNeedsFarBias ? 0 : kHash;
+    const int end = C::kPass == kKeyGradients ? sizeof(TokenStatistics)
+                    : problem_.seeds          ? offsetof(TokenStatistics, lse_log2)
+                    : flags & Step::kFar      ? kHash
+                                              : kStart;
+    if (end == kStart) return;
+    const void* from =
+        statistics_of(problem_, args_.other_side(), place.entry, item_.head, place.tile);
+    copy(reinterpret_cast<char*>(&stage().statistics)[kStart],
+         static_cast<const char*>(from) + kStart, end - kStart);
   }
 
   __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Tensor& from,
@@ -165,7 +181,7 @@ class Producer {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
       Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head,
-                         panel * kTile, shared_.stage(step_number_).ready);
+                         panel * kTile, stage().ready);
     }
     bytes_ += sizeof to;
   }
@@ -178,7 +194,8 @@ class Producer {
   uint32_t step_number_ = 0;
   int bytes_;                // that the step has begun to copy
   int idle_steps_ = kSteps;  // lane i knows how many steps ago slot i was last read
-  SlotList window_, own_slots_;
+  SlotList own_slots_;
+  Window window_{};
   bool has_own_tiles_ = false;
 };
 

@@ -35,9 +35,11 @@ struct ThreadPosition {
   __device__ void sync_group() const { sync_named<kGroupThreads>(group + 1); }
 };
 
-// A thread's share of a float32 tile.
-struct Accumulator {
-  float values[32];
+// A thread's share of a float32 tile, or of its left half.
+template <int kColumns_>
+struct Sums {
+  static constexpr int kColumns = kColumns_;
+  float values[kColumns / 2];
 
   // `column` counts from the thread's first: 0, 1, 8, 9, 16...
   __device__ float& at(int row, int column) {
@@ -50,7 +52,7 @@ struct Accumulator {
   }
 
   // Combines the thread's elements of a row, in a tree, whose steps can overlap.
-  template <int kFirst = 0, int kCount = 16, class Combine>
+  template <int kFirst = 0, int kCount = kColumns / 4, class Combine>
   __device__ __forceinline__ float fold(int row, Combine combine) {
     if constexpr (kCount == 1) {
       return at(row, kFirst / 2 * 8 + kFirst % 2);
@@ -64,9 +66,11 @@ struct Accumulator {
   template <class Body>
   __device__ __forceinline__ void each(Body body) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) body(values[i], i / 2 % 2, i / 4 * 8 + i % 2);
+    for (int i = 0; i < kColumns / 2; ++i) body(values[i], i / 2 % 2, i / 4 * 8 + i % 2);
   }
 };
+
+using Accumulator = Sums<kTile>;
 
 // The same share as an Accumulator in 16 bits, which is what the tensor cores take as A.
 struct Fragments {
@@ -85,8 +89,9 @@ struct Fragments {
   }
 };
 
-template <class T>
-__device__ __forceinline__ Fragment round_part(const Accumulator& tile, int part, float scale) {
+template <class T, int kColumns>
+__device__ __forceinline__ Fragment round_part(const Sums<kColumns>& tile, int part,
+                                               float scale = 1) {
   Fragment fragment;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -102,10 +107,26 @@ __device__ __forceinline__ Fragments round_tile(const Accumulator& tile, float s
           round_part<T>(tile, 2, scale), round_part<T>(tile, 3, scale)};
 }
 
+template <class T>
+__device__ __forceinline__ bool all_finite(uint4 chunk) {
+  using Pair = std::conditional_t<std::is_same_v<T, half>, half2, __nv_bfloat162>;
+  Pair zeros{};  // which only an infinity or a NaN can change
+  for (uint32_t word : {chunk.x, chunk.y, chunk.z, chunk.w})
+    zeros = __hfma2(reinterpret_cast<Pair&>(word), Pair{}, zeros);
+  return __hbeq2(zeros, Pair{});
+}
+
 // Starts to copy 16 bytes, or to write as many zeros without reading.
 __device__ __forceinline__ void copy_chunk(void* to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// The same for 4 bytes.
+__device__ __forceinline__ void copy_word(void* to, const void* from, bool exists = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(exists ? 4 : 0)
                : "memory");
 }
 
@@ -142,36 +163,16 @@ struct SharedTile {
   }
 };
 
-// A block of an expanded table in global memory, in `fragment_order`.
-struct GlobalTile {
-  const Fragment* fragments;
-
-  __device__ GlobalTile panel(int index) const {
-    return {fragments + index * kPanelBytes / sizeof(Fragment)};
-  }
-
-  template <bool kTransposed>
-  __device__ __forceinline__ Fragment operand(int down, int across) const {
-    const Fragment* from = fragments + (down * 4 + across) * kWarpSize + threadIdx.x % kWarpSize;
-    const uint4 words = __ldg(reinterpret_cast<const uint4*>(from));
-    if constexpr (!kTransposed) return {words.x, words.y, words.z, words.w};
-    Fragment f{words.x, words.z, words.y, words.w};
-#pragma unroll
-    for (uint32_t& quarter : f.items)
-      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(quarter));
-    return f;
-  }
-};
-
-// A tile that stays in registers.
-template <int kPanels>
+// A tile of kWidth columns that stays in registers.
+template <int kWidth>
 struct RegisterTile {
-  Fragments panels[kPanels];
+  Fragments panels[ceil_div(kWidth, kTile)];
 
   RegisterTile() = default;
   __device__ RegisterTile(SharedTile from, const ThreadPosition& thread) {
 #pragma unroll
-    for (int index = 0; index < kPanels; ++index) panels[index] = from.panel(index).rows_of(thread);
+    for (int i = 0; i < kWidth / 16; ++i)
+      panels[i / 4].parts[i % 4] = from.panel(i / 4).fragment(thread.warp, i % 4, thread.lane);
   }
 
   __device__ const Fragments& panel(int index) const { return panels[index]; }
@@ -184,21 +185,5 @@ __device__ __forceinline__ float quad_max(float x) {
 }
 
 __device__ __forceinline__ float quad_sum(float x) { return warp_sum(x, 4); }
-
-// The dot product of each of the thread's two rows in one tile with the same row of another.
-template <class T, int kPanels>
-__device__ __forceinline__ Floats<2> row_dots(const RegisterTile<kPanels>& a,
-                                              const RegisterTile<kPanels>& b) {
-  return generate<2>([&](int row) {
-    float sum = 0;
-#pragma unroll
-    for (int channel = 0; channel < kPanels * kTile; channel += 8) {
-      const float2 x = unpack<T>(a.panel(channel / kTile).pair(row, channel % kTile)),
-                   y = unpack<T>(b.panel(channel / kTile).pair(row, channel % kTile));
-      sum += x.x * y.x + x.y * y.y;
-    }
-    return quad_sum(sum);
-  });
-}
 
 }  // namespace jaxops::attention

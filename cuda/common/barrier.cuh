@@ -37,6 +37,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Makes the phase last until this thread's earlier cp.async copies have arrived.
+  __device__ void expect_chunks() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns once the phase of this parity is over.
   __device__ __forceinline__ void wait(int parity) {
 #if __CUDA_ARCH__ >= 900

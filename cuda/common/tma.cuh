@@ -9,15 +9,17 @@
 
 namespace jaxops::tma {
 
-// Describes a dense array and the box that a copy moves. Both list the innermost axis first.
+// Describes a part of a dense array of the shape `within`, and the box that a copy moves. All list
+// the innermost axis first.
 template <int kRank>
-CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int (&box)[kRank]) {
+CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int64_t (&within)[kRank],
+                       const int (&box)[kRank]) {
   static const auto encode = JAXOPS_DRIVER(cuTensorMapEncodeTiled);
   cuuint64_t sizes[kRank], strides[kRank], bytes = 2;
   cuuint32_t box_sizes[kRank], steps[kRank];
   for (int axis = 0; axis < kRank; ++axis) {
     sizes[axis] = shape[axis];
-    strides[axis] = bytes *= shape[axis];
+    strides[axis] = bytes *= within[axis];
     box_sizes[axis] = box[axis];
     steps[axis] = 1;
   }
@@ -28,6 +30,11 @@ CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int (&bo
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "TMA cannot address the array (driver error ", status, ")");
   return map;
+}
+
+template <int kRank>
+CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int (&box)[kRank]) {
+  return tensor_map(data, shape, shape, box);
 }
 
 // True in one lane of a whole warp, which then starts the warp's copies.

@@ -69,9 +69,8 @@ __device__ __forceinline__ void grow_registers() {
 #define JAXOPS_32(i) JAXOPS_16(i), JAXOPS_16(i + 16)
 #define JAXOPS_64 JAXOPS_32(0), JAXOPS_32(32)
 #define JAXOPS_96 JAXOPS_64, JAXOPS_32(64)
-#define JAXOPS_N64                                         \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define JAXOPS_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define JAXOPS_N64 JAXOPS_N32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAXOPS_N128                                                   \
   JAXOPS_N64                                                          \
   ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
@@ -108,7 +107,9 @@ __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_
 template <class T, Order kOrder, int kCount>
 __device__ __forceinline__ void multiply(float (&d)[kCount], const Fragment& a, uint64_t b,
                                          bool accumulate) {
-  static_assert(kCount == 32, "b has one panel");
+  static_assert(kCount == 16 || kCount == 32, "b has one panel, or the left half of one");
+  JAXOPS_WGMMA_IF(32, "{%19,%20,%21,%22}, %17, p, 1, 1, %18", "%16",
+                  JAXOPS_16(0) : JAXOPS_INPUTS("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])));
   JAXOPS_WGMMA_IF(64, "{%35,%36,%37,%38}, %33, p, 1, 1, %34", "%32",
                   JAXOPS_32(0) : JAXOPS_INPUTS("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])));
 }
@@ -119,6 +120,7 @@ __device__ __forceinline__ void multiply(float (&d)[kCount], const Fragment& a, 
 #undef JAXOPS_N192
 #undef JAXOPS_N128
 #undef JAXOPS_N64
+#undef JAXOPS_N32
 #undef JAXOPS_96
 #undef JAXOPS_64
 #undef JAXOPS_32

@@ -20,7 +20,8 @@ std::unique_ptr<xla::ffi::Ffi> bind(const char* name, Handler handler);
 XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame);
 
 // Define one `Registered<handler>` at namespace scope for each of `OP_forward` and `OP_backward`.
-template <Handler kHandler>
+// Ops that share a handler differ in kCopy.
+template <Handler kHandler, int kCopy = 0>
 struct Registered {
   explicit Registered(const char* name) {
     static const xla::ffi::Ffi* bound = bind(name, kHandler).release();

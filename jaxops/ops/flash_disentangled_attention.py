@@ -1,18 +1,36 @@
 """DeBERTa's attention as one op."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops.core.arguments import read_flag
 from jaxops.core.call import Implementation
-from jaxops.ops._attention import key_splitting
-from jaxops.ops._attention.flash_op import Mask, draw_seeds, mask_pair, op
+from jaxops.core.op import Op
+from jaxops.ops._attention import blockwise, key_splitting
+from jaxops.ops._attention.arguments import Mask, draw_seeds, mask_pair, unless_zero
+from jaxops.ops._attention.biases import DisentangledBias
+from jaxops.ops._attention.positions import FAR, Buckets
+
+_NAME = "flash_disentangled_attention"
 
 
-def _unless_zero(offset: ArrayLike) -> ArrayLike | None:
-    """Without offsets, the host can tell which work the kernels may leave out."""
-    return None if type(offset) is int and offset == 0 else offset
+def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    if not scope["span"]:
+        return {"slot_table": np.zeros(1, np.int32), "starts": np.zeros(1, np.int32)}
+    buckets = Buckets(scope["span"], scope["max_position"], scope["log_buckets"])
+    return {"slot_table": buckets.slots(FAR), "starts": buckets.starts(FAR)}
+
+
+op = Op(
+    _NAME,
+    partial(blockwise.forward, DisentangledBias),
+    gradients=partial(blockwise.gradients, DisentangledBias),
+    constants=_constants,
+)
 
 
 @op.public
@@ -77,8 +95,8 @@ def flash_disentangled_attention(
         The output `[B, Q, H, D]`. With `return_lse`, the output and float32 lse `[B, Q, H]`, which
         `attention_update` takes as they are.
     """
-    return_lse = read_flag(f"{op.spec.name}: return_lse", return_lse)
-    query_mask, key_mask = mask_pair(mask)
+    return_lse = read_flag(f"{_NAME}: return_lse", return_lse)
+    query_mask, key_mask = mask_pair(_NAME, mask)
     options, inputs = op.read(
         q=q,
         k=k,
@@ -87,9 +105,9 @@ def flash_disentangled_attention(
         pos_k=pos_k,
         query_mask=query_mask,
         key_mask=key_mask,
-        q_offset=_unless_zero(q_offset),
-        k_offset=_unless_zero(k_offset),
-        seeds=draw_seeds(q, dropout_rate, dropout_key),
+        q_offset=unless_zero(q_offset),
+        k_offset=unless_zero(k_offset),
+        seeds=draw_seeds(_NAME, q, dropout_rate, dropout_key),
         scale=scale,
         max_position=max_position,
         log_buckets=log_buckets,
@@ -100,5 +118,5 @@ def flash_disentangled_attention(
         use_wgmma=use_wgmma,
         implementation=implementation,
     )
-    results = key_splitting.attend(options, inputs)
+    results = key_splitting.attend(op, options, inputs)
     return (results["out"], results["lse"]) if return_lse else results["out"]

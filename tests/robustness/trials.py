@@ -13,12 +13,11 @@ import numpy as np
 import oracles
 from all_ops import ALL_OPS
 from checks import exact_values, split_arrays
-from flash_checks import KEY
+from flash_checks import ATTENTION_OPS, KEY
 
 import jaxops
 from jaxops.core.spec import Constraint, Spec
 
-_FLASH = "flash_disentangled_attention"
 # A gradient has passed through several roundings.
 _GRADIENT_TOLERANCES = 4
 
@@ -54,9 +53,10 @@ class Trial:
     def call(self, implementation, **replaced):
         """The outputs by name."""
         arguments = self._arguments(self.inputs | replaced)
-        if self.spec.name not in jaxops.__all__:
+        function = ATTENTION_OPS.get(self.spec.name) or getattr(jaxops, self.spec.name, None)
+        if function is None:
             return ALL_OPS[self.spec.name](**arguments, implementation=implementation)
-        results = getattr(jaxops, self.spec.name)(**arguments, implementation=implementation)
+        results = function(**arguments, implementation=implementation)
         return dict(zip(self.outputs, jax.tree.leaves(results), strict=False))
 
     def program(self, implementation):
@@ -125,8 +125,8 @@ class Trial:
         cotangents = [oracles.as_float64(x) for x in self._cotangents.values()]
         # With an eps of 0, a constant row is NaN. Dropout's oracle makes many small calls of JAX.
         with np.errstate(invalid="ignore"), jax.default_device(jax.devices("cpu")[0]):
-            if self.spec.name == _FLASH:
-                attention = flash_oracle.Attention(**arguments)
+            if self.spec.name in ATTENTION_OPS:
+                attention = flash_oracle.attend(**arguments)
                 results = attention.out, attention.lse
                 gradients = self.varied and attention.gradients(*cotangents)
             else:
@@ -138,12 +138,12 @@ class Trial:
     def _arguments(self, inputs):
         """As the op's function and its oracle take them."""
         arguments = {**inputs, **self.attributes}
-        if self.spec.name != _FLASH:
+        if self.spec.name not in ATTENTION_OPS:
             return arguments
         mask = arguments.pop("query_mask", None), arguments.pop("key_mask", None)
         key = None if arguments.pop("seeds", None) is None else KEY
         own = {"mask": mask, "dropout_key": key, "return_lse": True}
-        return {"pos_q": None, "pos_k": None} | arguments | own
+        return arguments | own
 
 
 def _is_float(dtype):

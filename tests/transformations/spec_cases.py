@@ -14,6 +14,7 @@ import oracles
 import pytest
 import toy_op
 from checks import is_float, needs_kernels
+from flash_checks import ATTENTION_OPS
 
 import jaxops
 from jaxops.core.op import OPS
@@ -174,17 +175,16 @@ def for_each(cases):
 
 def _public_and_oracle(name):
     """Both as functions that take the spec's inputs and give its outputs."""
-    if name != "flash_disentangled_attention":
+    if name not in ATTENTION_OPS:
         return getattr(jaxops, name), getattr(oracles, name)
 
     def with_two_masks(function):
-        def adapted(pos_q, pos_k, query_mask, key_mask, **others):
-            masks = query_mask, key_mask
-            return function(pos_q=pos_q, pos_k=pos_k, mask=masks, return_lse=True, **others)
+        def adapted(query_mask, key_mask, **others):
+            return function(mask=(query_mask, key_mask), return_lse=True, **others)
 
         return adapted
 
-    return with_two_masks(getattr(jaxops, name)), with_two_masks(flash_oracle.out_and_lse)
+    return with_two_masks(ATTENTION_OPS[name]), with_two_masks(flash_oracle.out_and_lse)
 
 
 ALL_CASES = [

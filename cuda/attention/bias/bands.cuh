@@ -39,7 +39,7 @@ class Shifter {
 struct Band {
   Fragment cells[4][4][kWarpSize];  // by 16 rows, 16 columns and the lane that wrote
 
-  // Only this warp writes to it, so between uses it can hold 16 rows on their way out.
+  // Only this warp writes to it, so between uses it can hold sums on their way out.
   __device__ void* part_of(const ThreadPosition& thread) { return cells[thread.warp]; }
 
   // Shifts each row of one block's product by the row's index within its warp.

@@ -1,7 +1,7 @@
 // Adds the tables' gradients up from distances to slots, in a fixed order.
 #include <utility>
 
-#include "attention/geometry.cuh"
+#include "attention/bias/tables.cuh"
 
 namespace jaxops::attention {
 namespace {
@@ -22,7 +22,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize,
   if (!to.d_table || slot >= problem.slots || channel >= problem.head_dim) return;
 
   const int nearest = gradients.starts[slot], end = gradients.starts[slot + 1];
-  const Distances distances(problem, side, group);
+  const TableDistances distances(problem, side, group);
   const int origin = distances.centre - distances.first_block * kTile;
   const int first_row = max(0, origin + (side == kQueries ? 1 - end : nearest));
   const int end_row = min(problem.blocks * kTile, origin + (side == kQueries ? 1 - nearest : end));

@@ -1,6 +1,7 @@
-// What a warpgroup does in place of `prepare`, for a problem that `is_tiny`.
+// What a warpgroup does in place of `prepare`, for a problem that `is_unprepared`.
 #pragma once
 
+#include "attention/bias/tables.cuh"
 #include "attention/pipeline.cuh"
 
 namespace jaxops::attention {
@@ -10,14 +11,14 @@ namespace jaxops::attention {
 template <class C>
 __device__ __forceinline__ void gather_tables(const Arguments<C>& args, Shared<C>& shared,
                                               const ThreadPosition& thread) {
-  constexpr int kBlocks = kTinyKeyTiles + 1;
+  constexpr int kBlocks = kFewKeyTiles + 1;
   const Problem& problem = args.problem;
   const Item item = args.item(blockIdx.x);
   const int64_t group = problem.entries.group_of(item.entry);
   const SideIndex side = SideIndex(thread.warp / 2);
   const int first_row = thread.warp % 2 * kWarpSize;
 
-  const Distances distances(problem, side, group);
+  const TableDistances distances(problem, side, group);
   int slots[kBlocks];
 #pragma unroll
   for (int i = 0; i < kBlocks; ++i) {

@@ -1,8 +1,9 @@
+#include "attention/bias/disentangled.cuh"
 #include "attention/forward.cuh"
 #include "attention/hopper.cuh"
 
 namespace jaxops::attention {
 
-template void forward<Hopper>(const Problem&, cudaStream_t);
+template void forward<Hopper, DisentangledBias>(const Problem&, cudaStream_t);
 
 }  // namespace jaxops::attention

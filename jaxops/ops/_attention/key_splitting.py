@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.core.call import Options
-from jaxops.ops._attention.flash_op import op
+from jaxops.core.op import Op
 from jaxops.ops._attention.tiles import ceil_div, split
 from jaxops.ops._numerics import widen
 from jaxops.ops.attention_update import attention_update
@@ -21,11 +21,16 @@ _MOST_CHUNKS = 128  # that attention_update merges
 _Named = dict[str, jax.Array]
 
 
-def attend(options: Options, inputs: _Named) -> _Named:
-    # Repeatable gradients take much scratch, and each chunk would have its own.
-    automatic = 1 if options["repeatable"] else _chunk_count(inputs["q"].shape, inputs["k"].shape)
+def attend(op: Op, options: Options, inputs: _Named) -> _Named:
+    # Repeatable gradients take much scratch, of which each chunk would have its own, and a window
+    # leaves few keys to split.
+    attributes = options.attributes
+    is_no_gain = attributes.get("repeatable") or attributes.get("window") is not None
+    automatic = 1 if is_no_gain else _chunk_count(inputs["q"].shape, inputs["k"].shape)
     count = options["key_splits"] or automatic
-    return op.apply(options, inputs) if count == 1 else _attend_in_chunks(options, count, inputs)
+    return (
+        op.apply(options, inputs) if count == 1 else _attend_in_chunks(op, options, count, inputs)
+    )
 
 
 def _chunk_count(q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> int:
@@ -42,19 +47,19 @@ def _chunk_count(q_shape: tuple[int, ...], k_shape: tuple[int, ...]) -> int:
     return next((count for count in range(most, most // 2, -1) if keys % count == 0), most)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _attend_in_chunks(options: Options, count: int, inputs: _Named) -> _Named:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _attend_in_chunks(op: Op, options: Options, count: int, inputs: _Named) -> _Named:
     # The unsplit call reports bad arguments in the user's shapes, and says how results are sharded.
     unsplit = jax.eval_shape(partial(op.apply, options), inputs)
     shardings = {name: jax.typeof(x).sharding for name, x in unsplit.items()}
-    run, mesh = partial(_split_and_merge, options, count), shardings["out"].mesh
+    run, mesh = partial(_split_and_merge, op, options, count), shardings["out"].mesh
     if not mesh.explicit_axes:
         return run(inputs)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=shardings)(inputs)
 
 
-def _split_and_merge(options: Options, count: int, inputs: _Named) -> _Named:
+def _split_and_merge(op: Op, options: Options, count: int, inputs: _Named) -> _Named:
     chunks = _chunks(count, inputs)
     shared = {name: x for name, x in inputs.items() if name not in chunks}
     q = inputs["q"]

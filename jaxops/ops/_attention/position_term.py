@@ -8,7 +8,7 @@ Tokens are `[H, B, N, D]`, the table is `[H, slots, D]`, and the term is `[H, B,
 import jax
 import jax.numpy as jnp
 
-from jaxops.ops._attention.tiles import ceil_div, join, pad, resize, split
+from jaxops.ops._attention.tiles import ceil_div, join, pad, skew, split
 
 # A tile of tokens meets this many more distances than it has partners, which is wasted work.
 _TILE = 128
@@ -21,10 +21,14 @@ def products(tokens: jax.Array, table: jax.Array) -> jax.Array:
 
 def pick(products: jax.Array, slots: jax.Array) -> jax.Array:
     """The term, out of the products."""
-    count = products.shape[2]
-    sums = jnp.arange(count)[:, None] + jnp.arange(slots.shape[0] + 1 - count)[None]
-    by_pair = slots.at[sums].get(mode="promise_in_bounds")
-    return jnp.take_along_axis(products, by_pair[None, None], -1, mode="promise_in_bounds")
+    pairs = by_pair(slots, products.shape[2])
+    return jnp.take_along_axis(products, pairs[None, None], -1, mode="promise_in_bounds")
+
+
+def by_pair(by_sum: jax.Array, rows: int) -> jax.Array:
+    """The matrix whose entry `[a, b]` is `by_sum[a + b]`."""
+    sums = jnp.arange(rows)[:, None] + jnp.arange(by_sum.shape[0] + 1 - rows)[None]
+    return by_sum.at[sums].get(mode="promise_in_bounds")
 
 
 def gradients(
@@ -38,7 +42,7 @@ def gradients(
     size = _TILE if jax.export.is_symbolic_dim(count) else min(count, _TILE)
     tiles, reach = ceil_div(count, size), ceil_div(partners, size) + 1
     # In tile t, column c of the band holds the pairs for which a + b = t * size + c.
-    bands = _skew(split(d_term, 2, tiles, size), reach * size)
+    bands = skew(split(d_term, 2, tiles, size), reach * size)
     sums = size * jnp.arange(tiles)[:, None] + jnp.arange(reach * size)[None]
     rows = table.at[:, slots.at[sums].get(mode="clip")].get(mode="promise_in_bounds")
     d_tokens = jnp.einsum("hbtnc,htcd->hbtnd", bands, rows)
@@ -49,13 +53,6 @@ def gradients(
     # This matmul only adds, so it should not round its terms.
     d_table = jnp.einsum("hrd,rs->hsd", by_distance, in_slot, precision="highest")
     return join(d_tokens, 2, count), d_table
-
-
-def _skew(matrices: jax.Array, width: int) -> jax.Array:
-    """Moves row `a` right by `a` places, in rows of `width` that are otherwise zero."""
-    *batch, rows, _ = matrices.shape
-    flat = resize(matrices, -1, width + 1).reshape(*batch, rows * (width + 1))
-    return resize(flat, -1, rows * width).reshape(*batch, rows, width)
 
 
 def _overlap(blocks: jax.Array) -> jax.Array:

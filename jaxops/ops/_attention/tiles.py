@@ -27,3 +27,10 @@ def split(x: jax.Array, axis: int, count: int, size: int) -> jax.Array:
 def join(x: jax.Array, axis: int, length: int) -> jax.Array:
     """The inverse of `split`."""
     return resize(jax.lax.collapse(x, axis, axis + 2), axis, length)
+
+
+def skew(matrices: jax.Array, width: int) -> jax.Array:
+    """Moves row `a` right by `a` places, in rows of `width` that are otherwise zero."""
+    *batch, rows, _ = matrices.shape
+    flat = resize(matrices, -1, width + 1).reshape(*batch, rows * (width + 1))
+    return resize(flat, -1, rows * width).reshape(*batch, rows, width)

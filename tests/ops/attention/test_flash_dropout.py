@@ -43,13 +43,13 @@ def test_the_right_share_is_kept_and_nothing_is_correlated(flash):
     assert abs(mirrored.sum()) < 5 * np.sqrt(kept.size / 2)
 
 
-def test_the_backward_pass_drops_the_same_weights_under_checkpoint(flash):
+def test_the_backward_pass_drops_the_same_weights_under_checkpoint(either):
     arrays = flat(identity(1, 1, 64))
     d_out = np.random.default_rng(0).integers(-4, 5, arrays["v"].shape).astype(jnp.bfloat16)
 
     @jax.checkpoint
     def attend(v):
-        return flash(**arrays | {"v": v}, dropout_rate=0.1, dropout_key=KEY)
+        return either(**arrays | {"v": v}, dropout_rate=0.1, dropout_key=KEY)
 
     @jax.jit
     def run(v):

@@ -11,6 +11,7 @@ from flash_oracle import out_and_lse
 
 import jaxops
 from jaxops.ops._attention import blockwise
+from jaxops.ops._attention.biases import DisentangledBias
 
 portable = functools.partial(jaxops.flash_disentangled_attention, implementation="xla")
 
@@ -41,7 +42,7 @@ def test_the_backward_pass_gives_a_share_of_attention_over_more_keys():
     given = dict(zip(("out", "lse"), out_and_lse(**arrays), strict=True))
     given |= {f"d_{name}": x for name, x in problem.cotangents.items()}
     defaults = {name: a.default for name, a in portable.func.spec.attributes.items()}
-    share = jax.jit(functools.partial(blockwise.gradients, **defaults))
+    share = jax.jit(functools.partial(blockwise.gradients, DisentangledBias, **defaults))
 
     def half(start):
         keys = {name: arrays[name][:, start : start + 25] for name in "kv"}

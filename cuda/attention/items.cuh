@@ -1,0 +1,33 @@
+// How a pass is cut into work items.
+#pragma once
+
+#include "attention/pipeline.cuh"
+
+namespace jaxops::attention {
+
+// Entries that are too short to occupy every warpgroup are stacked: an item is then that of
+// several, as if they were one sequence whose tiles meet only those of their own entry.
+template <class Bias>
+Items items_of(const Problem& problem, Pass pass, int groups) {
+  const int tiles = problem.sides[pass == kKeyGradients ? kKeys : kQueries].tiles;
+  const Batch& entries = problem.entries;
+  const bool may_stack = tiles <= 2 &&
+                         tiles == problem.sides[pass == kKeyGradients ? kQueries : kKeys].tiles &&
+                         !(Bias::kHasTables && pass == kForward) && groups % tiles == 0;
+  const bool keeps_weights =
+      may_stack && (entries.groups == 1 || entries.group_size % (groups / tiles) == 0);
+  const int stacked = keeps_weights ? groups / tiles : 1, in_row = ceil_div(tiles, groups);
+  return {.count = int(ceil_div(entries.size(), stacked) * problem.heads * in_row),
+          .in_row = in_row,
+          .stacked = stacked,
+          .tile_bits = tiles / 2};
+}
+
+// How many times over the forward pass fills the GPU.
+template <class Bias>
+int64_t waves(const Problem& problem, Sizes sizes) {
+  return ceil_div(items_of<Bias>(problem, kForward, sizes.groups).count,
+                  multiprocessors() * sizes.blocks_per_multiprocessor);
+}
+
+}  // namespace jaxops::attention
