@@ -1,15 +1,19 @@
-"""A pretrained DeBERTa in float32 on the CPU, beside transformers if that is installed."""
+"""Pretrained encoders in float32 on the CPU, beside transformers if that is installed."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
 
-import jax
 import numpy as np
-from timing import ON_GPU, wall_time
+from encoders import bound, forward
+from timing import ON_GPU, check_agreement, compared, wall_time
 
-from jaxops.models import DebertaForSequenceClassification
+from jaxops.models import AutoModel
 
-MODEL = "cross-encoder/nli-deberta-v3-small"
+MODELS = {
+    "MiniLM-L6": "sentence-transformers/all-MiniLM-L6-v2",
+    "BERT-base": "google-bert/bert-base-uncased",
+    "DeBERTa-v3-xsmall": "cross-encoder/nli-deberta-v3-xsmall",
+}
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
@@ -19,22 +23,14 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     import torch
     import transformers
 
-    theirs = transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
-    leaves, tree = jax.tree.flatten(
-        DebertaForSequenceClassification.from_pretrained(MODEL).for_inference()
-    )
-    ours = jax.jit(lambda ids, *leaves: jax.tree.unflatten(tree, leaves)(ids).logits)
-    for batch, length in (8, 128), (1, 512):
-        if wanted(f"forward {batch}x{length}"):
-            ids = np.random.default_rng(0).integers(1, 100_000, (batch, length))
+    for name, repository in MODELS.items():
+        for batch, length in (8, 128), (1, 512):
+            if not wanted(f"{name} {batch}x{length}"):
+                continue
+            ids = np.random.default_rng(0).integers(1, 30_000, (batch, length))
+            ours = bound(forward, AutoModel.from_pretrained(repository).for_inference(), ids)
+            theirs = transformers.AutoModel.from_pretrained(repository)
             with torch.inference_mode():
-                times = (
-                    wall_time(ours, ids, *leaves, repeats=5),
-                    wall_time(theirs, torch.tensor(ids), repeats=5),
-                )
-            yield [
-                "forward",
-                f"{batch}x{length}",
-                *(f"{t / 1e3:.0f}" for t in times),
-                f"{times[0] / times[1]:.2f}",
-            ]
+                check_agreement(ours()[0], theirs(torch.tensor(ids)).last_hidden_state, 1e-4)
+                times = wall_time(ours, repeats=5), wall_time(theirs, torch.tensor(ids), repeats=5)
+            yield compared(name, f"{batch}x{length}", *(t / 1e3 for t in times))

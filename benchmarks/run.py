@@ -8,6 +8,7 @@ import re
 import jax
 
 SUITES = (
+    "encoders",
     "serving",
     "model_peers",
     "memory_bound",

@@ -189,6 +189,20 @@ def dense_gelu_backward(x, kernel, preactivation, bias):
     return out, out.sum(tuple(range(out.ndim - 1)))
 
 
+def dense_gated_gelu(x, kernel):
+    values, gates = (as_float64(x) @ as_float64(kernel[:, half]) for half in range(2))
+    return bias_gelu(values) * gates
+
+
+def dense_rotary(x, kernel, rotation):
+    qkv = np.tensordot(as_float64(x), as_float64(kernel), 1)
+    turns = as_float64(rotation)[..., None, None, 0::2] + 1j * rotation[..., None, None, 1::2]
+    first, second = np.split(qkv[..., :2, :, :], 2, -1)
+    turned = (first + 1j * second) * turns
+    qkv[..., :2, :, :] = np.concatenate([turned.real, turned.imag], -1)
+    return qkv
+
+
 def feed_forward(x, up, bias, down):
     return dense_gelu(x, up, bias) @ as_float64(down)
 

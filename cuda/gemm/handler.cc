@@ -4,44 +4,68 @@
 namespace jaxops::gemm {
 namespace {
 
-Problem read_problem(const Call& call) {
+// The kernel is `parts` times as wide as `out`.
+Problem read_problem(const Call& call, int parts = 1) {
+  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
   const Batch rows = call.batch(call["x"].with_own_dims(1));
-  const int64_t depth = call["x"].dim(-1), width = call["out"].dim(-1);
+  const Buffer& out = call["out"];
+  const int64_t depth = call["x"].dim(-1), width = out.product(call.batch_dims(), out.rank());
   const Array x = call["x"].floats(rows.size() * depth);
   require(rows.groups == 1, "the kernel takes one set of weights, but got ", rows.groups);
   require(depth % 8 == 0 && width % 8 == 0, "x and out must have widths that are multiples of 8");
-  const Array bias = call.weight("bias", rows, width).first;
-  require(bias.dtype == x.dtype || bias.dtype == Dtype::kFloat32, "bias has the wrong dtype");
   return {.rows = rows.size(),
           .depth = depth,
-          .width = width,
+          .width = parts * width,
           .x = x,
-          .kernel = call.weight("kernel", rows, depth * width, x.dtype).first,
-          .bias = bias,
-          .preactivation = call.optional("preactivation", rows.size() * width, x.dtype),
-          .out = call["out"].exactly(rows.size() * width, x.dtype)};
+          .kernel = call.weight("kernel", rows, depth * parts * width, x.dtype).first,
+          .out = out.exactly(rows.size() * width, x.dtype)};
+}
+
+Problem read_gelu(const Call& call) {
+  Problem problem = read_problem(call);
+  const Dtype dtype = problem.x.dtype;
+  problem.bias = call.weight("bias", call.batch(call["x"]), problem.width).first;
+  require(problem.bias.dtype == dtype || problem.bias.dtype == Dtype::kFloat32,
+          "bias has the wrong dtype");
+  problem.preactivation = call.optional("preactivation", problem.rows * problem.width, dtype);
+  return problem;
 }
 
 void handle_gelu(const Call& call) {
-  const Problem problem = read_problem(call);
-  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
+  const Problem problem = read_gelu(call);
   if constexpr (JAXOPS_SM90A) gelu_forward(problem, call.stream());
 }
 
 void handle_gelu_backward(const Call& call) {
-  Problem problem = read_problem(call);
+  Problem problem = read_gelu(call);
   require(bool(problem.preactivation), "the buffer preactivation is missing");
   const int64_t scratch = partial_rows(problem.rows) * problem.width;
   problem.partial_sums = call["partial_sums"].array(scratch, Dtype::kFloat32).as<float>();
   const Weight sums = call.gradient("sums", call.batch(call["x"]), problem.width);
   require(bool(sums), "the buffer sums is missing");
-  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
   if constexpr (JAXOPS_SM90A) gelu_backward(problem, sums, call.stream());
+}
+
+void handle_gated_gelu(const Call& call) {
+  const Problem problem = read_problem(call, /*parts=*/2);
+  if constexpr (JAXOPS_SM90A) gated_gelu(problem, call.stream());
+}
+
+void handle_rotary(const Call& call) {
+  Problem problem = read_problem(call);
+  const int64_t head_dim = call["out"].with_own_dims(3).dim(-1);
+  require(call["out"].dim(-3) == 3 && (head_dim == 32 || head_dim == 64),
+          "out must hold q, k and v, with a head dim of 32 or 64");
+  problem.head_dim = head_dim;
+  problem.rotation = call["rotation"].exactly(problem.rows * head_dim, Dtype::kFloat32).as<float>();
+  if constexpr (JAXOPS_SM90A) rotary(problem, call.stream());
 }
 
 // The copy engine takes only addresses that are multiples of 16 bytes.
 const Registered<aligned<handle_gelu>> kGelu("dense_gelu_forward");
 const Registered<aligned<handle_gelu_backward>> kGeluBackward("dense_gelu_backward_forward");
+const Registered<aligned<handle_gated_gelu>> kGatedGelu("dense_gated_gelu_forward");
+const Registered<aligned<handle_rotary>> kRotary("dense_rotary_forward");
 
 }  // namespace
 }  // namespace jaxops::gemm

@@ -1,19 +1,26 @@
-// A GEMM with the GELU after it, or with the GELU's derivative. On Hopper alone.
+// GEMMs that finish their sums before they write them. On Hopper alone.
 #pragma once
 
 #include "common/arrays.h"
 
 namespace jaxops::gemm {
 
-// The arrays are row-major and have one 16-bit dtype, but `bias` may be float32. `depth` and
-// `width` are multiples of 8, and all addresses multiples of 16 bytes.
+// The arrays are row-major and have one 16-bit dtype, but `bias` may be float32. Widths and `depth`
+// are multiples of 8, and all addresses multiples of 16 bytes.
 struct Problem {
   int64_t rows, depth, width;
   Array x;  // [rows, depth]
   Array kernel;
-  Array bias;                // [width]
-  Array preactivation, out;  // [rows, width]
-  float* partial_sums;       // scratch for `gelu_backward`, [partial_rows(rows), width]
+  Array out;  // [rows, width], or half as wide after a gate
+
+  // For the GELU, in either direction:
+  Array bias;           // [width]
+  Array preactivation;  // [rows, width]
+  float* partial_sums;  // scratch for `gelu_backward`, [partial_rows(rows), width]
+
+  // For `rotary`: each row's cosine and sine of each angle, [rows, head_dim / 2, 2].
+  const float* rotation;
+  int head_dim;
 };
 
 constexpr int64_t partial_rows(int64_t rows) { return 8 * ceil_div(rows, 256); }
@@ -23,5 +30,11 @@ void gelu_forward(const Problem& problem, cudaStream_t stream);
 
 // out = (x @ kernel^T) * gelu'(preactivation + bias), and `sums` adds its rows up.
 void gelu_backward(const Problem& problem, Weight sums, cudaStream_t stream);
+
+// out = gelu(a) * b, where a and b are the left and right half of x @ kernel.
+void gated_gelu(const Problem& problem, cudaStream_t stream);
+
+// out = x @ kernel, with each head in its first two thirds, q and k, rotated by halves.
+void rotary(const Problem& problem, cudaStream_t stream);
 
 }  // namespace jaxops::gemm

@@ -102,7 +102,8 @@ __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
       tma::load(stage.x, args.x, step * kPanel, corner.y, filled);
 #pragma unroll
       for (int across = 0; across < Tiles::kAcross; ++across) {
-        const int column = corner.x + across * kPanel, depth = step * kPanel;
+        const int column = Epilogue::kernel_column(args.of_epilogue, corner.x, across),
+                  depth = step * kPanel;
         const int2 from = Epilogue::kKernelOrder == wgmma::kRowMajor
                               ? int2{column, depth + own_rows}
                               : int2{depth, column + own_rows};

@@ -1,4 +1,4 @@
-"""DeBERTa in Flax NNX, built on the ops."""
+"""Encoders in Flax NNX, built on the ops."""
 
 from importlib.metadata import version as _version
 
@@ -14,6 +14,13 @@ except (ImportError, AttributeError) as error:
         f"{_version('jax')}: {error}. Upgrade Flax or, if it is the newest, install an earlier jax."
     ) from error
 
+from jaxops.models._auto import (
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForQuestionAnswering,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+)
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.heads import (
     DebertaForMaskedLM,
@@ -27,6 +34,11 @@ from jaxops.models._serving.packing import pack
 from jaxops.models._serving.predictor import Predictor
 
 __all__ = [
+    "AutoModel",
+    "AutoModelForMaskedLM",
+    "AutoModelForQuestionAnswering",
+    "AutoModelForSequenceClassification",
+    "AutoModelForTokenClassification",
     "DebertaConfig",
     "DebertaForMaskedLM",
     "DebertaForQuestionAnswering",

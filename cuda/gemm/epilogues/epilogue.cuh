@@ -1,60 +1,59 @@
-// What the epilogues share: the bias, and a warp's strip on its way to and from memory.
+// What the epilogues share: a warp's strip of the tile, on its way to memory.
 //
 // Each warp moves its own rows, and so waits for no other. Its arithmetic still slows the other
 // warpgroup's matmuls, by about a cycle an instruction.
 #pragma once
 
-#include "common/gelu.cuh"
 #include "gemm/mainloop.cuh"
 
 namespace jaxops::gemm {
 
-template <class T_, class BiasType, class Tiles_>
+// An epilogue adds `finish(sums)`. With kParts above 1, each column that it writes comes from one
+// in each of that many equal parts of the kernel, and a tile has a panel of each.
+template <class T_, class Tiles_, int kParts = 1>
 class Epilogue {
  public:
   using T = T_;
   using Tiles = Tiles_;
+  static constexpr wgmma::Order kKernelOrder = wgmma::kRowMajor;
+  static_assert(kParts == 1 || kParts == Tiles::kAcross);
 
   struct Arguments {
     CUtensorMap out, preactivation;
-    const BiasType* bias;
-    float* partial_sums;
-    int width;
+    Problem problem;
+    int width;  // of `out`
 
-    explicit Arguments(const Problem& problem)
-        : bias(problem.bias.as<BiasType>()),
-          partial_sums(problem.partial_sums),
-          width(problem.width) {
+    explicit Arguments(const Problem& problem) : problem(problem), width(problem.width / kParts) {
       const auto strips_of = [&](Array array) {
-        return tma::tensor_map(array.data, {problem.width, problem.rows}, {kPanel, kWarpRows});
+        return tma::tensor_map(array.data, {width, problem.rows}, {kPanel, kWarpRows});
       };
       out = strips_of(problem.out);
       if (problem.preactivation) preactivation = strips_of(problem.preactivation);
     }
   };
 
+  // Where in the kernel a tile's panel starts.
+  __device__ static int kernel_column(const Arguments& args, int corner, int across) {
+    return corner / kParts + across * (kParts == 1 ? kPanel : args.width);
+  }
+
   __device__ Epilogue(const Arguments& args, typename Tiles::Shared& shared, int warp, int lane)
       : args_(args), shared_(shared), warp_(warp), lane_(lane) {}
 
-  // Comes before a tile's matmuls, and `finish(sums)` after them.
-  __device__ __forceinline__ void begin(int2 corner) {
-    corner_ = corner;
-    const BiasType* pairs = opaque(args_.bias + lane_ % 4 * 2);
-#pragma unroll
-    for (int i = 0; i < 2 * kSquares; ++i)
-      bias_[i] = fetch<2>(pairs + min(corner.x + 8 * i, args_.width - 8));
-  }
+  // Comes before a tile's matmuls, and `finish` after them.
+  __device__ void begin(int2 corner) { corner_ = {corner.x / kParts, corner.y}; }
 
  protected:
   // Of 16 x 16, along a strip. A thread has 8 elements of each, in the order of a `Fragment`.
-  static constexpr int kSquares = Tiles::kColumns / 16;
+  static constexpr int kSquares = Tiles::kColumns / 16 / kParts;
 
   __device__ __forceinline__ static Floats<8> square_of(const float* sums, int square) {
     return generate<8>([&](int i) { return sums[8 * square + i]; });
   }
 
-  __device__ __forceinline__ Floats<8> bias(int square) const {
-    return generate<8>([&](int i) { return bias_[2 * square + i / 4].floats()[i % 2]; });
+  // The warp's first row in panel `down`.
+  __device__ int first_row(int down) const {
+    return corner_.y + down * kPanel + warp_ % 4 * kWarpRows;
   }
 
   __device__ uint16_t* panel(int across) const { return shared_.strips[warp_][across][0]; }
@@ -63,9 +62,8 @@ class Epilogue {
   template <class Copy>
   __device__ __forceinline__ void for_each_panel(int down, Copy copy) const {
 #pragma unroll
-    for (int across = 0; across < Tiles::kAcross; ++across) {
-      copy(panel(across), corner_.x + across * kPanel,
-           corner_.y + down * kPanel + warp_ % 4 * kWarpRows);
+    for (int across = 0; across < Tiles::kAcross / kParts; ++across) {
+      copy(panel(across), corner_.x + across * kPanel, first_row(down));
     }
   }
 
@@ -86,18 +84,14 @@ class Epilogue {
   typename Tiles::Shared& shared_;
   const int warp_, lane_;
   int2 corner_;
-
- private:
-  Raw<BiasType, 2> bias_[2 * kSquares];
 };
 
-// Launches the GEMM with `Kind<T, BiasType, Tiles>` as its epilogue.
-template <template <class, class, class> class Kind, class Tiles>
-void run(const Problem& problem, cudaStream_t stream) {
-  with_half_type(problem.x.dtype, [&]<class T>() {
-    problem.bias.dtype == Dtype::kFloat32 ? launch_gemm<Kind<T, float, Tiles>>(problem, stream)
-                                          : launch_gemm<Kind<T, T, Tiles>>(problem, stream);
-  });
+// Launches whichever of these, which differ in their tiles, will be the quickest.
+template <class... Epilogues>
+void launch_cheapest(const Problem& problem, cudaStream_t stream) {
+  const int64_t costs[] = {Epilogues::Tiles::cost(problem, clusters())...};
+  constexpr void (*launches[])(const Problem&, cudaStream_t) = {launch_gemm<Epilogues>...};
+  launches[std::ranges::min_element(costs) - costs](problem, stream);
 }
 
 }  // namespace jaxops::gemm

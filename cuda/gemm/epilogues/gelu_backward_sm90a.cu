@@ -1,5 +1,6 @@
+#include "common/gelu.cuh"
 #include "common/partial_sums.h"
-#include "gemm/epilogues/epilogue.cuh"
+#include "gemm/epilogues/biased.cuh"
 
 namespace jaxops::gemm {
 namespace {
@@ -7,8 +8,8 @@ namespace {
 // The forward pass's preactivation comes in through the same strip as the gradient goes out, since
 // a second would cost the ring a stage. Each half of the tile arrives while other work goes on.
 template <class T, class BiasType, class Tiles>
-class GeluBackward : public Epilogue<T, BiasType, Tiles> {
-  using Base = Epilogue<T, BiasType, Tiles>;
+class GeluBackward : public BiasedEpilogue<T, BiasType, Tiles> {
+  using Base = BiasedEpilogue<T, BiasType, Tiles>;
   using Base::args_, Base::corner_, Base::kSquares, Base::lane_, Base::warp_;
   using Strip = Vector<Raw<T, 8>, kSquares>;
   using ColumnSums = Floats<4>[kSquares];
@@ -82,7 +83,7 @@ class GeluBackward : public Epilogue<T, BiasType, Tiles> {
   __device__ __forceinline__ void write_sums(const ColumnSums& of_columns) const {
     const int64_t row = corner_.y / Tiles::kRows * 4 + warp_ % 4;
     const int first_column = corner_.x + 2 * lane_;
-    float* to = opaque(args_.partial_sums + row * args_.width + first_column);
+    float* to = opaque(args_.problem.partial_sums + row * args_.width + first_column);
     const bool is_odd = lane_ & 4;
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
@@ -104,7 +105,9 @@ static_assert(partial_rows(1) == kCluster * 4 &&
 }  // namespace
 
 void gelu_backward(const Problem& problem, Weight sums, cudaStream_t stream) {
-  run<GeluBackward, Tiles>(problem, stream);
+  with_bias_type(problem, [&]<class T, class BiasType>() {
+    launch_gemm<GeluBackward<T, BiasType, Tiles>>(problem, stream);
+  });
   add_partial_sums(problem.partial_sums, 1, partial_rows(problem.rows), problem.width, {{sums}, 1},
                    stream);
 }

@@ -1,13 +1,13 @@
-#include "gemm/epilogues/epilogue.cuh"
+#include "common/gelu.cuh"
+#include "gemm/epilogues/biased.cuh"
 
 namespace jaxops::gemm {
 namespace {
 
 template <bool kKeepsPreactivation, class T, class BiasType, class Tiles>
-struct Gelu : Epilogue<T, BiasType, Tiles> {
-  using Base = Epilogue<T, BiasType, Tiles>;
+struct Gelu : BiasedEpilogue<T, BiasType, Tiles> {
+  using Base = BiasedEpilogue<T, BiasType, Tiles>;
   using Base::Base;
-  static constexpr wgmma::Order kKernelOrder = wgmma::kRowMajor;
 
   __device__ __forceinline__ void finish(const typename Tiles::Sums& sums) {
 #pragma unroll
@@ -25,23 +25,16 @@ struct Gelu : Epilogue<T, BiasType, Tiles> {
   }
 };
 
-template <class T, class BiasType, class Tiles>
-using ForInference = Gelu<false, T, BiasType, Tiles>;
-template <class T, class BiasType, class Tiles>
-using ForTraining = Gelu<true, T, BiasType, Tiles>;
-
-template <class... Tilings>
-void run_cheapest(const Problem& problem, cudaStream_t stream) {
-  const int64_t costs[] = {Tilings::cost(problem, clusters())...};
-  constexpr decltype(&gelu_forward) runs[] = {run<ForInference, Tilings>...};
-  runs[std::ranges::min_element(costs) - costs](problem, stream);
-}
-
 }  // namespace
 
 void gelu_forward(const Problem& problem, cudaStream_t stream) {
-  if (problem.preactivation) return run<ForTraining, Tiling<2, 2>>(problem, stream);
-  run_cheapest<Tiling<2, 2>, Tiling<1, 3>, Tiling<1, 2>, Tiling<1, 1>>(problem, stream);
+  with_bias_type(problem, [&]<class T, class BiasType>() {
+    if (problem.preactivation)
+      return launch_gemm<Gelu<true, T, BiasType, Tiling<2, 2>>>(problem, stream);
+    launch_cheapest<Gelu<false, T, BiasType, Tiling<2, 2>>, Gelu<false, T, BiasType, Tiling<1, 3>>,
+                    Gelu<false, T, BiasType, Tiling<1, 2>>, Gelu<false, T, BiasType, Tiling<1, 1>>>(
+        problem, stream);
+  });
 }
 
 }  // namespace jaxops::gemm

@@ -3,14 +3,15 @@
 import dataclasses
 import difflib
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
+import jax
 import numpy as np
 
 from jaxops.models._checkpoint.fields import read
 from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, LABEL_FIELDS, merged, spelt_out
+from jaxops.models._checkpoint.warning import warn
 
 C = TypeVar("C", bound="Config")
 
@@ -27,6 +28,7 @@ _FILE_FIELDS = ("architectures", "dtype", "torch_dtype", "transformers_version")
 # Fields of transformers that are kept, though no model here reads them.
 _KEPT_FIELDS = (
     *("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id", "mask_token_id"),
+    *("tie_weights_", "output_attentions", "output_hidden_states"),
     *("_num_labels", "problem_type", "finetuning_task", "pooler_hidden_size"),
     *("_name_or_path", "gradient_checkpointing", "return_dict", "use_cache"),
 )
@@ -58,6 +60,9 @@ class Config:
     _other_fields: str = dataclasses.field(default="{}", repr=False, kw_only=True)
 
     def __init__(self, /, *, _other_fields: str = "{}", **given: Any) -> None:
+        for ours, theirs in self._spellings(given.get("model_type")).items():
+            if theirs in given:
+                given[ours] = given.pop(theirs)
         self._warn_of_misspellings(given)
         try:
             self._read(self._completed(given), json.loads(_other_fields))
@@ -68,7 +73,9 @@ class Config:
     @classmethod
     def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
         """A file's config, judged only once the caller's keywords have changed it."""
-        known = cls._known_names() | stored.keys()
+        spellings = cls._spellings(stored.get("model_type"))
+        overrides = {spellings.get(name, name): value for name, value in overrides.items()}
+        known = cls._known_names() | stored.keys() | {*spellings.values()}
         for name in overrides.keys() - known:
             raise TypeError(
                 f"{name!r} is neither an argument of from_pretrained nor a field of the config."
@@ -79,8 +86,9 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """The contents of a config.json, which transformers reads too."""
         # To transformers, only an absent size means "derive it".
+        spellings = self._spellings(self.model_type)
         stated = {
-            field.name: getattr(self, field.name)
+            spellings.get(field.name, field.name): getattr(self, field.name)
             for field in _checked_fields(self)
             if field.default is not None or getattr(self, field.name) is not None
         }
@@ -118,6 +126,14 @@ class Config:
         """How many tokens the table of absolute positions serves, if there is one."""
         return None
 
+    @property
+    def first_position(self) -> int:
+        """Where in that table a text starts. Above 0, positions count real tokens only."""
+        return 0
+
+    def _initializer(self, deviation: float) -> jax.nn.initializers.Initializer:
+        return jax.nn.initializers.normal(deviation)
+
     @classmethod
     def _known_names(cls) -> set[str]:
         checked = (field.name for field in _checked_fields(cls))
@@ -129,14 +145,18 @@ class Config:
             suggestion = _suggestion(name, known, cutoff=0.88)
             # A config.json always has a model_type, and may hold anything besides.
             if suggestion or "model_type" not in given:
-                warnings.warn(
+                warn(
                     f"{type(self).__name__} has no field {name!r}, so it has no effect."
-                    + (suggestion or _suggestion(name, known)),
-                    stacklevel=3,
+                    + (suggestion or _suggestion(name, known))
                 )
 
+    @classmethod
+    def _spellings(cls, model_type: Any) -> dict[str, str]:
+        """A model type's own names for fields, by this class's names."""
+        return {}
+
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The fields under this class's names, with any defaults that depend on other fields."""
+        """The fields, with any defaults that depend on other fields."""
         return given
 
     def _read(self, given: dict[str, Any], inherited: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Dataclass fields that know which JSON values they accept."""
 
 import dataclasses
+import math
 import numbers
 import reprlib
 from collections.abc import Callable, Collection
@@ -32,6 +33,15 @@ def fraction(default: float | None) -> Any:
         default,
         "a number of at least 0 and below 1",
         lambda value: _is_number(value, numbers.Real) and 0 <= value < 1,
+        float,
+    )
+
+
+def positive(default: float) -> Any:
+    return _field(
+        default,
+        "a finite number above 0",
+        lambda value: _is_number(value, numbers.Real) and 0 < value < math.inf,
         float,
     )
 
@@ -68,6 +78,15 @@ def some_of(choices: Collection[str]) -> Any:
         f"any of {', '.join(choices)}, each at most once, in a list or joined by '|'",
         accepts,
         lambda value: tuple(sorted(names(value))),
+    )
+
+
+def list_of(choices: Collection[str]) -> Any:
+    return _field(
+        None,
+        f"a list of {' and '.join(choices)}",
+        lambda value: isinstance(value, list | tuple) and all(v in (*choices,) for v in value),
+        tuple,
     )
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from jaxops.models._checkpoint.tensors import Checkpoint, ParameterPath
+from jaxops.models._checkpoint.warning import warn
 
 M = TypeVar("M", bound=nnx.Module)
 ShardingRule = Callable[[ParameterPath, tuple[int, ...]], jax.sharding.Sharding | None]
@@ -64,17 +64,15 @@ def restore(
             node.rngs = rngs.dropout.fork()
     module.eval()
     if unused := checkpoint.unused(wants_head=bool(heads)):
-        warnings.warn(
+        warn(
             f"The checkpoint holds tensors that this {type(module).__name__} does not use, so its "
-            f"results may differ from those of the model that was saved: {_listed(unused)}.",
-            stacklevel=4,
+            f"results may differ from those of the model that was saved: {_listed(unused)}."
         )
     if new_heads:
-        warnings.warn(
+        warn(
             f"The checkpoint has no {' or '.join(new_heads)} that fits this "
             f"{type(module).__name__}, so those parameters are newly initialised. "
-            "Train the model before you use it.",
-            stacklevel=4,
+            "Train the model before you use it."
         )
     return module, new_heads
 

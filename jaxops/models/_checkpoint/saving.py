@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from jaxops.models._checkpoint.text_files import TOKENIZER, VOCABULARIES, TextFiles
+from jaxops.models._checkpoint.warning import warn
 
 _SCRATCH, _LOCK = ".saving-", ".lock"
 
@@ -29,10 +29,9 @@ def to_write_beside(folder: Path, files: TextFiles) -> Mapping[str, bytes]:
         return files.contents
     name, vocabulary = files.vocabulary
     if not (folder / name).exists() or (folder / name).read_bytes() != vocabulary:
-        warnings.warn(
+        warn(
             f"{folder} keeps its own tokenizer, whose files differ from those that the model was "
-            "loaded with. If it belongs to another model, save into a new folder.",
-            stacklevel=3,
+            "loaded with. If it belongs to another model, save into a new folder."
         )
     return {name: data for name, data in files.contents.items() if name not in TOKENIZER}
 

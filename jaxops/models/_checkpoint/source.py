@@ -14,6 +14,7 @@ from huggingface_hub.errors import (
 )
 
 CONFIG = "config.json"
+SOURCE_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
 
 
 class Source:
@@ -27,7 +28,7 @@ class Source:
         **hub_options: Any,
     ) -> None:
         self.name, self.hub_options = name, hub_options
-        self._revision, self._subfolder = revision, subfolder or ""
+        self.revision, self._subfolder = revision, subfolder or ""
         self._folder = Path(name).expanduser()
         self._is_local = self._folder.is_dir()
         self._last_error: Exception | None = None
@@ -61,7 +62,7 @@ class Source:
         try:
             file = Path(
                 hf_hub_download(
-                    str(self.name), path.as_posix(), revision=self._revision, **self.hub_options
+                    str(self.name), path.as_posix(), revision=self.revision, **self.hub_options
                 )
             )
         except EntryNotFoundError as error:
@@ -78,7 +79,7 @@ class Source:
             error.args = (f"{self.name!r} is not a folder, and the Hub refused it. {error}",)
             raise
         # The cache names a folder after the commit. A branch could move between two files.
-        self._revision = file.parents[len(path.parts) - 1].name
+        self.revision = file.parents[len(path.parts) - 1].name
         return file
 
 

@@ -33,6 +33,10 @@ class Checkpoint(Generic[C]):
     decoder: ClassVar[ParameterPath] = ("cls", "predictions", "decoder")
     decoder_bias: ClassVar[ParameterPath] = ("cls", "predictions", "bias")
 
+    # The list of layers within the encoder, and a norm that each of them has.
+    layers: ClassVar[ParameterPath] = ("encoder", "layer")
+    layer_norm: ClassVar[ParameterPath] = ("output", "LayerNorm")
+
     # How names begin: transformers' for the family's classes, the encoder's if it was saved with a
     # head, those of fine-tuned heads, and those of the heads that pretraining leaves behind.
     architecture: str

@@ -59,7 +59,8 @@ class SelfAttention(nnx.Module):
     def join_projections(self) -> None:
         """Keeps the query, key and value projections side by side too, for short inputs."""
         is_narrow = self.settings.config.hidden_size <= _FEW_CHANNELS
-        if is_narrow and (joined := join(self.query_proj, self.key_proj, self.value_proj)):
+        content = self.query_proj, self.key_proj, self.value_proj
+        if is_narrow and (joined := join(*content, dtype=self.settings.dtype)):
             self.joined_projection = nnx.Cache(joined)
 
     def __call__(

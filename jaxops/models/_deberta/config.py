@@ -1,7 +1,6 @@
 """The architecture of a DeBERTa checkpoint, as its config.json states it."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 from jaxops.models._checkpoint.config import (
@@ -12,6 +11,7 @@ from jaxops.models._checkpoint.config import (
     Config,
 )
 from jaxops.models._checkpoint.fields import flag, fraction, integer, one_of, or_null, some_of
+from jaxops.models._checkpoint.warning import warn
 from jaxops.models._layers.activations import ACTIVATIONS
 
 _V1_DEFAULTS = {
@@ -130,9 +130,7 @@ class DebertaConfig(Config):
         self._check_convolution()
         super()._check()
         if "p2p" in self.pos_att_type:
-            warnings.warn(
-                "pos_att_type has p2p, which is ignored, as in transformers.", stacklevel=3
-            )
+            warn("pos_att_type has p2p, which is ignored, as in transformers.")
 
     def _check_heads(self) -> None:
         heads = self.num_attention_heads

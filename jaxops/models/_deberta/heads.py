@@ -71,8 +71,7 @@ class DebertaForMaskedLM(_OnDeberta, heads.MaskedLM[DebertaConfig]):
         self.cls = nnx.Dict(predictions=heads.Predictions(self.settings, rngs, is_tied=is_tied))
 
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
-        words = self.deberta.embeddings.word_embeddings.embedding[...]
-        return self.cls["predictions"](hidden, words)
+        return self.cls["predictions"](hidden, self.deberta.embeddings.word_embeddings)
 
 
 class Pooler(nnx.Module):

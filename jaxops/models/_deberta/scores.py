@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.models._deberta.config import DebertaConfig
+from jaxops.models._layers.attention import masked_softmax
 from jaxops.models._layers.settings import Settings
-from jaxops.ops._numerics import widen
 from jaxops.ops.disentangled_attention import disentangled_attention
 
 
@@ -20,13 +20,7 @@ def attention_weights(
     settings: Settings[DebertaConfig],
 ) -> jax.Array:
     """The softmax of the scores, `[B, H, S, S]` in at least float32. Padded queries give zeros."""
-    scores = widen(_scores(q, k, pos_q, pos_k, settings))
-    if mask is None:
-        return jax.nn.softmax(scores)
-    query_text, key_text = mask[:, None, :, None], mask[:, None, None, :]
-    # Padding attends to padding and is zeroed afterwards, so that no softmax is empty.
-    weights = jax.nn.softmax(jnp.where(query_text == key_text, scores, -jnp.inf))
-    return jnp.where(query_text.astype(bool), weights, 0)
+    return masked_softmax(_scores(q, k, pos_q, pos_k, settings), mask)
 
 
 def score_scale(config: DebertaConfig) -> float:

@@ -23,16 +23,19 @@ from jaxops.ops.bias_gelu import bias_gelu
 
 
 class Intermediate(nnx.Module):
-    """`activation(dense(x))`, from the hidden size to `width`."""
+    """`activation(dense(x))`, from the hidden size to `width`. By default with `hidden_act`."""
 
-    def __init__(self, width: int, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, activation: str | None = None
+    ) -> None:
         self.settings = settings
+        self.activation = activation or settings.config.hidden_act
         self.dense = settings.linear(settings.config.hidden_size, width, rngs)
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         settings = self.settings
-        if settings.config.hidden_act not in ERF_GELUS:
-            return activate(settings.config.hidden_act, project(self.dense, hidden))
+        if self.activation not in ERF_GELUS:
+            return activate(self.activation, project(self.dense, hidden))
         if weights := self.gelu_weights(hidden.dtype):
             return dense_gelu(hidden, *weights, implementation=settings.implementation)
         projected, bias = project_before_bias(self.dense, hidden)
@@ -41,17 +44,19 @@ class Intermediate(nnx.Module):
 
     def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
         """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
-        weights = self.settings.config.hidden_act in ERF_GELUS and bare_weights(self.dense, dtype)
+        weights = self.activation in ERF_GELUS and bare_weights(self.dense, dtype)
         return (weights[0], self.settings.readable(weights[1])) if weights else None
 
 
 class Output(nnx.Module):
     """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
 
-    def __init__(self, width: int, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, *, drops: bool = True
+    ) -> None:
         config = settings.config
         self.dense = settings.linear(width, config.hidden_size, rngs)
-        self.dropout = nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
+        self.dropout = nnx.Dropout(config.hidden_dropout_prob * drops, rngs=rngs)
         self.LayerNorm = LayerNorm(config.hidden_size, settings)
 
     def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:

@@ -1,7 +1,6 @@
 """The four jobs of a head. A family supplies the encoder, and the modules after it."""
 
 import dataclasses
-from functools import partial
 from typing import Any, ClassVar
 
 import jax
@@ -12,22 +11,23 @@ from jax.typing import ArrayLike
 from jaxops.core.arguments import is_count
 from jaxops.models._checkpoint.config import C
 from jaxops.models._checkpoint.tensors import Checkpoint
+from jaxops.models._layers import pooling
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.encoder import EncoderModel
 from jaxops.models._layers.feed_forward import Intermediate
 from jaxops.models._layers.norm import LayerNorm
 from jaxops.models._layers.outputs import LogitsOutput, SpanOutput, requested
 from jaxops.models._layers.pretrained import Pretrained
-from jaxops.models._layers.projections import gathered, whole
-from jaxops.models._layers.sequence import across_slices, whole_rows
+from jaxops.models._layers.projections import add_bias, gathered, whole
+from jaxops.models._layers.sequence import whole_rows
 from jaxops.models._layers.settings import Settings
-from jaxops.models._layers.texts import check_text_count, first_tokens, has_more_texts
+from jaxops.models._layers.texts import check_text_count, has_more_texts, membership
 
 
 class WithHead(Pretrained[C]):
     # The attribute that holds the encoder, and its class.
     _encoder_name: ClassVar[str]
-    _encoder_class: ClassVar[type[EncoderModel[Any]]]
+    _encoder_class: type[EncoderModel[Any]]
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         encoder = self._encoder_class(self.config, **self.settings.options, remat=remat, rngs=rngs)
@@ -48,11 +48,11 @@ class WithHead(Pretrained[C]):
     def _freeze(self) -> None:
         self._encoder._freeze()
 
-    def _scorer(self, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    def _scorer(self, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
         """A last projection, whose float32 sums are not rounded to `dtype`."""
         wide = jnp.promote_types(self.dtype, jnp.float32)
         return self.settings.linear(
-            self.config.hidden_size, outputs, rngs, preferred_element_type=wide
+            self.config.hidden_size, outputs, rngs, preferred_element_type=wide, **options
         )
 
 
@@ -81,17 +81,18 @@ class SequenceClassifier(WithHead[C]):
         encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
         check_text_count(attention_mask, max_texts)
         hidden = encoded.last_hidden_state
-        mask = jnp.ones((1, 1), bool) if attention_mask is None else jnp.asarray(attention_mask)
-        axis, pick = self.settings.sequence_axis, partial(jnp.take_along_axis, axis=1)
-        mask = whole_rows(axis, mask)
-        first, present = first_tokens(mask, max_texts)
-        picked = across_slices(axis, pick, hidden, first[..., None], stays_split=False)
-        logits = self._score(picked, _dropout_mode(options))
+        mask = jnp.ones((1, hidden.shape[1]), bool) if attention_mask is None else attention_mask
+        mask = whole_rows(self.settings.sequence_axis, jnp.asarray(mask))
+        members = membership(mask, max_texts)
+        logits = self._score(self._pool(hidden, members), _dropout_mode(options))
         if max_texts is None:
             return LogitsOutput(logits[:, 0], **requested(encoded))
-        logits = jnp.where(present[..., None], logits, 0)
+        logits = jnp.where(members.any(2, keepdims=True), logits, 0)
         logits = jnp.where(has_more_texts(mask, max_texts)[:, None, None], jnp.nan, logits)
         return LogitsOutput(logits, **requested(encoded))
+
+    def _pool(self, hidden: jax.Array, members: jax.Array) -> jax.Array:
+        return pooling.first(hidden, members, self.settings.sequence_axis)
 
 
 class _PerToken(WithHead[C]):
@@ -150,39 +151,52 @@ class Predictions(nnx.Module):
 
     decoder: nnx.Linear | None = None
 
-    def __init__(self, settings: Settings[Any], rngs: nnx.Rngs, *, is_tied: bool) -> None:
-        self.transform = Transform(settings.config.embedding_width, settings, rngs)
-        self.bias = nnx.Param(jnp.zeros(settings.config.vocab_size, settings.param_dtype))
+    def __init__(
+        self,
+        settings: Settings[Any],
+        rngs: nnx.Rngs,
+        *,
+        is_tied: bool,
+        activation: str | None = None,
+    ) -> None:
+        width, words = settings.config.embedding_width, settings.config.vocab_size
+        self.transform = Transform(width, settings, rngs, activation)
+        self.bias = nnx.Param(jnp.zeros(words, settings.param_dtype))
         if not is_tied:
-            sizes = settings.config.embedding_width, settings.config.vocab_size
             wide = jnp.promote_types(settings.dtype, jnp.float32)
             self.decoder = settings.linear(
-                *sizes, rngs, use_bias=False, preferred_element_type=wide
+                width, words, rngs, use_bias=False, preferred_element_type=wide
             )
 
-    def __call__(self, hidden: jax.Array, words: jax.Array) -> jax.Array:
+    def __call__(self, hidden: jax.Array, words: nnx.Embed) -> jax.Array:
         hidden = self.transform(hidden)
-        wide = jnp.promote_types(hidden.dtype, jnp.float32)
-        if self.decoder is None:
-            words = whole(words.astype(hidden.dtype))
-            logits = jnp.einsum("bse,ve->bsv", hidden, words, preferred_element_type=wide)
-        else:
-            logits = gathered(self.decoder)(hidden)
-        return (logits + whole(self.bias[...]).astype(wide)[None, None]).astype(jnp.float32)
+        logits = (
+            tied_logits(words, hidden) if self.decoder is None else gathered(self.decoder)(hidden)
+        )
+        return add_bias(logits, whole(self.bias[...])).astype(jnp.float32)
 
 
 class Transform(Intermediate):
-    def __init__(self, width: int, settings: Settings[Any], rngs: nnx.Rngs) -> None:
-        super().__init__(width, settings, rngs)
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, activation: str | None
+    ) -> None:
+        super().__init__(width, settings, rngs, activation)
         self.LayerNorm = LayerNorm(width, settings)
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return self.LayerNorm(super().__call__(hidden))
 
 
+def tied_logits(words: nnx.Embed, hidden: jax.Array) -> jax.Array:
+    """Each vector times each word's, in at least float32."""
+    wide = jnp.promote_types(hidden.dtype, jnp.float32)
+    table = whole(words.embedding[...].astype(hidden.dtype))
+    return jnp.einsum("bse,ve->bsv", hidden, table, preferred_element_type=wide)
+
+
 def _dropout_mode(options: dict[str, Any]) -> DropoutMode:
     return DropoutMode(options.get("deterministic"), options.get("rngs"))
 
 
-def logits_of(scorer: nnx.Linear, hidden: jax.Array) -> jax.Array:
+def logits_of(scorer: Any, hidden: jax.Array) -> jax.Array:
     return gathered(scorer)(hidden).astype(jnp.float32)

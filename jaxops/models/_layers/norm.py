@@ -13,25 +13,36 @@ from jaxops.ops.skip_layer_norm import skip_layer_norm
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, width: int, settings: Settings[Any]) -> None:
+    bias: nnx.Param | None = None
+
+    def __init__(self, width: int, settings: Settings[Any], *, use_bias: bool = True) -> None:
         self.settings = settings
         self.scale = nnx.Param(jnp.ones(width, settings.param_dtype))
-        self.bias = nnx.Param(jnp.zeros(width, settings.param_dtype))
+        if use_bias:
+            self.bias = nnx.Param(jnp.zeros(width, settings.param_dtype))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale, bias = whole(self.scale[...]), whole(self.bias[...])
+        scale, bias = map(whole, self.weights())
         normalised = layer_norm(widen(x), scale, bias, self.settings.config.layer_norm_eps)
         return normalised.astype(self.settings.dtype)
 
-    def of_sum(self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None) -> jax.Array:
-        """The norm of `x + skip + x_bias`, in one kernel."""
+    def of_sum(
+        self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None, **options: Any
+    ) -> Any:
+        """The norm of `x + skip + x_bias`, in one kernel. `options` are `skip_layer_norm`'s."""
         settings = self.settings
         return skip_layer_norm(
             x,
             skip,
-            settings.readable(self.scale[...]),
-            settings.readable(self.bias[...]),
+            *self.weights(),
             bias=None if x_bias is None else settings.readable(x_bias),
             eps=settings.config.layer_norm_eps,
             implementation=settings.implementation,
+            **options,
         )
+
+    def weights(self) -> tuple[jax.Array, jax.Array]:
+        """The scale and the bias, as the ops take them."""
+        scale = self.settings.readable(self.scale[...])
+        bias = jnp.zeros_like(scale) if self.bias is None else self.bias[...]
+        return scale, self.settings.readable(bias)

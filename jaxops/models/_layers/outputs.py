@@ -36,6 +36,8 @@ class Output:
 @dataclasses.dataclass(frozen=True)
 class EncoderOutput(Output):
     last_hidden_state: jax.Array
+    # BERT's summary of each row's first text, if the model has a pooler.
+    pooler_output: jax.Array | None = None
 
 
 @_pytree

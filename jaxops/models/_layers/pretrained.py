@@ -19,7 +19,7 @@ from jaxops.models._checkpoint import saving
 from jaxops.models._checkpoint.config import C
 from jaxops.models._checkpoint.loading import open_checkpoint
 from jaxops.models._checkpoint.plain_parameters import plain_parameters
-from jaxops.models._checkpoint.restore import ShardingRule, read_rngs, restore
+from jaxops.models._checkpoint.restore import ShardingRule, parameters_of, read_rngs, restore
 from jaxops.models._checkpoint.source import CONFIG, Source
 from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._checkpoint.text_files import TextFiles
@@ -170,17 +170,28 @@ class Pretrained(nnx.Module, Generic[C]):
             if isinstance(options[name], str) and options[name] == "auto":
                 options[name] = checkpoint.dtype
         # Layers take long to build, so a config with too many must fail first.
-        last_layer = ("encoder", "layer", config.num_hidden_layers - 1)
-        checkpoint.read((*last_layer, "output", "LayerNorm", "scale"), (config.hidden_size,))
-        build = partial(cls, config, **options)
+        last_norm = (*checkpoint.layers, config.num_hidden_layers - 1, *checkpoint.layer_norm)
+        checkpoint.read((*last_norm, "scale"), (config.hidden_size,))
+        fitted = cls._class_for(config, checkpoint)
+        build = partial(fitted, config, **options)
         return restore(
-            build, checkpoint, rngs=rngs, sharding=sharding, heads=cls._heads, discarded=discarded
+            build,
+            checkpoint,
+            rngs=rngs,
+            sharding=sharding,
+            heads=fitted._heads,
+            discarded=discarded,
         )
 
     @classmethod
     def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:
         """The config, changed where the tensors show that the model must be another."""
         return checkpoint.config
+
+    @classmethod
+    def _class_for(cls, config: C, checkpoint: Checkpoint[C] | None) -> type[Self]:
+        """The class, or a variant of it that has just the modules that are needed."""
+        return cls
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a config.json and a model.safetensors that transformers loads.
@@ -208,23 +219,24 @@ class Pretrained(nnx.Module, Generic[C]):
             raise ValueError(f"resize_token_embeddings: n must be at least 1, but got {n!r}.")
         config, rngs = dataclasses.replace(self.config, vocab_size=n), read_rngs(rngs)
         added = max(n - self.config.vocab_size, 0)
-        for path, node in nnx.iter_graph(self):
-            if path[-1:] == ("word_embeddings",):
-                rows = self.settings.initializer(rngs.params(), (added, node.features), jnp.float32)
-                _resize(node.embedding, rows, n)
-                node.num_embeddings = config.vocab_size
-            elif path[-2:] == ("predictions", "bias"):
-                _resize(node, jnp.zeros(added), n)
-            elif path[-1:] == ("decoder",):
-                rows = self.settings.initializer(
-                    rngs.params(), (added, node.in_features), jnp.float32
-                )
-                _resize(node.kernel, rows.T, n, axis=1)
-                node.out_features = config.vocab_size
+        names, modules = self._checkpoint_class, dict(nnx.iter_modules(self))
+
+        def new_rows(width: int) -> jax.Array:
+            return self.settings.initializer(rngs.params(), (added, width), jnp.float32)
+
+        for path, parameter in parameters_of(self).items():
+            if path[-len(names.words) :] == names.words:
+                _resize(parameter, new_rows(parameter.shape[1]), n)
+                modules[path[:-1]].num_embeddings = config.vocab_size
+            elif path == (*names.decoder, "kernel"):
+                _resize(parameter, new_rows(parameter.shape[0]).T, n, axis=1)
+                modules[path[:-1]].out_features = config.vocab_size
+            elif path == names.decoder_bias:
+                _resize(parameter, jnp.zeros(added), n)
         self._change_settings(config=config)
 
     def for_inference(self) -> Self:
-        """A copy with its parameters cast to `dtype` and its position tables projected, once.
+        """A copy with its parameters cast to `dtype` and all else done that can be, once.
 
         The copy has no dropout keys, and what it has derived from its parameters does not follow
         later changes to them. Train the original.

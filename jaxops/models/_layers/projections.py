@@ -63,11 +63,11 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
     return results
 
 
-def join(*projections: Any) -> tuple[jax.Array, jax.Array] | None:
+def join(*projections: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias of one matmul that stands for all of these, if they are bare."""
-    if not all(map(is_bare, projections)):
+    if not all(is_bare(projection) and projection.dtype == dtype for projection in projections):
         return None
-    kernels = [whole(projection.kernel[...]) for projection in projections]
+    kernels = [whole(projection.kernel[...]).astype(dtype) for projection in projections]
     biases = [
         jnp.zeros_like(kernel[0]) if projection.bias is None else whole(projection.bias[...])
         for projection, kernel in zip(projections, kernels, strict=True)
@@ -86,6 +86,13 @@ def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.A
         precision=projection.precision,
     )
     return projected.astype(x.dtype), projection.bias[...]
+
+
+def bare_kernel(projection: Any, dtype: jnp.dtype) -> jax.Array | None:
+    """The kernel, if the projection is `x @ kernel` in `dtype` and nothing more."""
+    if is_bare(projection) and projection.bias is None and projection.dtype == dtype:
+        return whole(projection.kernel[...]).astype(dtype)
+    return None
 
 
 def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:

@@ -51,17 +51,12 @@ class Settings(Generic[C]):
 
     @property
     def initializer(self) -> nnx.Initializer:
-        return nnx.initializers.normal(self.config.initializer_range)
+        return self.config._initializer(self.config.initializer_range)
 
     def linear(self, inputs: int, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
+        options = {"kernel_init": self.initializer} | options
         return nnx.Linear(
-            inputs,
-            outputs,
-            dtype=self.dtype,
-            param_dtype=self.param_dtype,
-            kernel_init=self.initializer,
-            rngs=rngs,
-            **options,
+            inputs, outputs, dtype=self.dtype, param_dtype=self.param_dtype, rngs=rngs, **options
         )
 
     def embed(self, rows: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
@@ -73,6 +68,14 @@ class Settings(Generic[C]):
             embedding_init=self.initializer,
             rngs=rngs,
         )
+
+    def words(self, rngs: nnx.Rngs) -> nnx.Embed:
+        """The table of words, whose row for padding starts as zeros."""
+        config = self.config
+        words = self.embed(config.vocab_size, config.embedding_width, rngs)
+        if config.pad_token_id is not None:
+            words.embedding.set_value(words.embedding[...].at[config.pad_token_id].set(0))
+        return words
 
     def readable(self, vector: jax.Array) -> jax.Array:
         """A scale or bias in a dtype that the ops take, which it nearly always has already."""

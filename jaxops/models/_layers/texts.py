@@ -38,11 +38,21 @@ def absolute_positions(mask: jax.Array, table_size: int) -> jax.Array:
     return jnp.where(real, jnp.arange(length)[None] - jnp.where(restarts, first_token, 0), 0)
 
 
-def first_tokens(mask: jax.Array, count: int | None) -> tuple[jax.Array, jax.Array]:
-    """Where texts 1 to `count` start, and whether each is there. None asks for the leftmost."""
+@jax.jit
+def counted_positions(mask: jax.Array) -> jax.Array:
+    """How many tokens of its own text come before each. Padding gets 0."""
+    index = jnp.arange(mask.shape[1])
+    is_earlier = (mask[:, :, None] == mask[:, None, :]) & (index[None, :] < index[:, None])[None]
+    return jnp.where(mask != 0, is_earlier.sum(2, jnp.int32), 0)
+
+
+def membership(mask: jax.Array, count: int | None) -> jax.Array:
+    """`[B, count, S]`: which tokens are those of texts 1 to `count`. None asks for the leftmost."""
     numbers = mask.astype(jnp.int32)[:, None, :]
-    belongs = numbers != 0 if count is None else numbers == jnp.arange(1, count + 1)[None, :, None]
-    return belongs.argmax(2), belongs.any(2)
+    if count is not None:
+        return numbers == jnp.arange(1, count + 1)[None, :, None]
+    is_leftmost = (numbers != 0) & (jnp.cumsum(numbers != 0, axis=2) == 1)
+    return (numbers == (numbers * is_leftmost).sum(2, keepdims=True)) & (numbers != 0)
 
 
 def has_more_texts(mask: jax.Array, count: int) -> jax.Array:

@@ -1,10 +1,9 @@
 """Checks the tokenised texts that a `Predictor` is called with."""
 
-import warnings
-
 import numpy as np
 
 from jaxops.models._checkpoint.config import Config
+from jaxops.models._checkpoint.warning import warn
 from jaxops.models._serving.token_lists import IdLists, TokenLists
 
 _FIX = "Pass a tokenizer's mask by name, as attention_mask=, or tokenise without padding."
@@ -31,10 +30,7 @@ def read_texts(
             f"mask. {_FIX} If these are token types, pass a mask of ones beside them."
         )
     elif _looks_padded(ids, config.pad_token_id):
-        warnings.warn(
-            f"Predictor: the texts look padded, but every id counts as a token. {_FIX}",
-            stacklevel=3,
-        )
+        warn(f"Predictor: the texts look padded, but every id counts as a token. {_FIX}")
     return ids, types if config.token_types else None
 
 

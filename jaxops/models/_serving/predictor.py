@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -14,6 +13,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from jaxops.core.arguments import is_count
 from jaxops.models._checkpoint.config import Config
+from jaxops.models._checkpoint.warning import warn
 from jaxops.models._layers.encoder import EncoderModel
 from jaxops.models._layers.heads import MaskedLM, SequenceClassifier, SpanScorer
 from jaxops.models._layers.pretrained import Pretrained
@@ -152,11 +152,10 @@ class Predictor:
         # A text that overflows spoils its neighbours too, so each gets a batch to itself.
         alone = (_alone(text, ids.lengths[text], self._shapes) for text in spoilt)
         if spoilt := self._fill(results, alone, ids, types, lambda _: None):
-            warnings.warn(
+            warn(
                 f"Predictor: the results of texts {sorted(spoilt)} are not finite. If the model "
                 "computes in float16 it has probably overflowed: use bfloat16.",
                 RuntimeWarning,
-                stacklevel=2,
             )
         return results.tolist()
 

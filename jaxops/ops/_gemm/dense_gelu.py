@@ -7,12 +7,10 @@ import jax.numpy as jnp
 
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
-from jaxops.ops._gemm.fusion import Fusion, fuse, may_fuse
+from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, fuse, may_fuse
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
-# With fewer, TMA spends longer on filling a tile with zeros than a second kernel would take.
-_FEWEST_ROWS = 128
 # The kernels for training have only large tiles, which fewer rows would not keep busy.
 FEWEST_TRAINING_ROWS = 2048
 
@@ -55,5 +53,5 @@ def _definition(
 
 
 _op = Op("dense_gelu", _definition)
-_out_p = fuse(Fusion(_op, "inference", _FEWEST_ROWS), _apart, _fused)
+_out_p = fuse(Fusion(_op, "inference", FEWEST_ROWS), _apart, _fused)
 _both_p = fuse(Fusion(_op, "training", FEWEST_TRAINING_ROWS), _apart, _fused)

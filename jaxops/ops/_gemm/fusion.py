@@ -20,6 +20,9 @@ from jaxops.core.call import Implementation
 from jaxops.core.kernel import automatic_devices
 from jaxops.core.op import Op
 
+# With fewer, TMA spends longer on filling a tile with zeros than a second kernel would take.
+FEWEST_ROWS = 128
+
 # Takes the operands and then options by name, and gives a list of results.
 Steps = Callable[..., Sequence[jax.Array]]
 
@@ -87,7 +90,7 @@ def sparse_jvp(
 def may_fuse(x: jax.Array, kernel: jax.Array, implementation: Implementation) -> bool:
     """Whether this machine has kernels for a GEMM of these."""
     is_half = x.dtype == kernel.dtype and x.dtype in (jnp.float16, jnp.bfloat16)
-    is_aligned = not any(size % 8 for size in kernel.shape)
+    is_aligned = not (kernel.shape[0] % 8 or kernel.shape[-1] % 8)
     return implementation != "xla" and is_half and is_aligned and is_on_hopper()
 
 

@@ -1,0 +1,112 @@
+"""Wall times of whole encoders in bfloat16, beside compiled PyTorch in a CUDA graph."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from timing import ON_GPU, check_agreement, compared, integers, random
+
+from jaxops.models import AutoModel
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "BERT-base": {"model_type": "bert"},
+    "MiniLM-L6": {
+        "model_type": "bert",
+        "hidden_size": 384,
+        "num_hidden_layers": 6,
+        "intermediate_size": 1536,
+    },
+    "ModernBERT-base": {"model_type": "modernbert"},
+}
+# Each with whether it takes gradients.
+ROWS = [
+    ("BERT-base", (32, 512), False),
+    ("BERT-base", (32, 512), True),
+    ("MiniLM-L6", (128, 128), False),
+    ("ModernBERT-base", (32, 512), False),
+    ("ModernBERT-base", (2, 8192), False),
+]
+
+
+@functools.cache
+def random_model(name: str, auto: Any = AutoModel) -> Any:
+    def drawn(path: tuple[Any, ...], leaf: Any) -> jax.Array:
+        if leaf.dtype != jnp.bfloat16:
+            is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            return jax.random.key(0) if is_key else jnp.zeros(leaf.shape, leaf.dtype)
+        if "scale" in jax.tree_util.keystr(path):
+            return jnp.ones(leaf.shape, leaf.dtype)
+        return random(leaf.shape, leaf.dtype, 0.02)
+
+    dtypes = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
+    abstract = nnx.eval_shape(lambda: auto.from_config(CONFIGS[name], **dtypes, rngs=nnx.Rngs(0)))
+    model = jax.tree.map_with_path(drawn, abstract)
+    model.eval()
+    return model
+
+
+def bound(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """The function, compiled for these arguments and with them flattened."""
+    leaves, tree = jax.tree.flatten(arguments)
+    flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
+    return functools.partial(flat.lower(*leaves).compile(), *leaves)
+
+
+def forward(model: Any, ids: jax.Array) -> list[Any]:
+    return [model(ids).last_hidden_state]
+
+
+def forward_and_backward(model: Any, ids: jax.Array) -> list[Any]:
+    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+    out, backward = jax.vjp(lambda p: forward(nnx.merge(graph, p, rest), ids)[0], parameters)
+    (gradients,) = backward(jnp.roll(out, 1, -1))
+    return [out, gradients["embeddings"]["word_embeddings"]["embedding"][...], gradients]
+
+
+def in_turns(
+    *sides: tuple[Callable[[], Any], Callable[[Any], Any]], calls: int = 20
+) -> list[float]:
+    """Each `(call, wait)`'s microseconds a call, for many in a row. Turns even out the clock."""
+
+    def turn(call: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        wait(result)
+        return 1e6 * (time.perf_counter() - start) / calls
+
+    turns = [[turn(*side) for side in sides] for _ in range(6)]
+    return [statistics.median(times) for times in zip(*turns[1:], strict=True)]
+
+
+def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
+    yield ["Encoder, wall time", "Shape", "jaxops", "PyTorch", "Ours/PyTorch"]
+    if not ON_GPU:
+        return
+    import torch_encoders
+
+    ready = []
+    with ThreadPoolExecutor() as pool:
+        for name, shape, backward in ROWS:
+            row = name + " with gradients" * backward, f"{shape[0]}x{shape[1]}"
+            if wanted(" ".join(row)):
+                model, ids = random_model(name), integers(shape, 30000)
+                program = (
+                    (forward_and_backward, model) if backward else (forward, model.for_inference())
+                )
+                ready.append(
+                    (row, pool.submit(bound, *program, ids), (model, np.asarray(ids), backward))
+                )
+    for row, ours, arguments in ready:
+        replay, expected = torch_encoders.captured(*arguments)
+        for mine, theirs in zip(ours.result()(), expected, strict=False):
+            check_agreement(mine, theirs, 0.06)
+        sides = (ours.result(), jax.block_until_ready), (replay, lambda _: torch_encoders.wait())
+        yield compared(*row, *in_turns(*sides))

@@ -1,0 +1,115 @@
+"""Picks a model's family by its `model_type`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxops.core.call import Implementation
+from jaxops.models import _bert, _deberta, _modernbert
+from jaxops.models._bert.config import VARIANTS
+from jaxops.models._checkpoint.source import CONFIG, SOURCE_OPTIONS, Source, read_json
+
+_FAMILIES: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(VARIANTS, _bert.MODELS),
+    **dict.fromkeys(("deberta", "deberta-v2"), _deberta.MODELS),
+    "modernbert": _modernbert.MODELS,
+}
+
+
+class _Auto:
+    _architecture: ClassVar[str]
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        name = type(self).__name__
+        raise TypeError(f"Make a model with {name}.from_pretrained or {name}.from_config.")
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
+        """A model in eval mode. The keywords are those of `DebertaModel.from_pretrained`."""
+        source = Source(name_or_folder, **{n: options[n] for n in SOURCE_OPTIONS if n in options})
+        fields = read_json(source.find(CONFIG))
+        model_class = cls._class_for(
+            fields | {n: options[n] for n in ("model_type", "auto_map") if n in options}
+        )
+        return model_class.from_pretrained(
+            name_or_folder, **options | {"revision": source.revision}
+        )
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
+        remat: bool = False,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ) -> Any:
+        """A model with random parameters, in training mode.
+
+        `config` holds the fields of a config.json, or is another model's `.config`. The other
+        arguments are those of `DebertaModel`.
+        """
+        fields = config.to_dict() if hasattr(config, "to_dict") else config
+        if not isinstance(fields, Mapping):
+            raise TypeError(
+                f"config must hold the fields of a config.json, but is a {type(config).__name__}."
+            )
+        model_class = cls._class_for(fields)
+        config = model_class._checkpoint_class.config_class(**fields)
+        return model_class._class_for(config, None)(
+            config,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            remat=remat,
+            implementation=implementation,
+            rngs=rngs,
+        )
+
+    @classmethod
+    def _class_for(cls, fields: Mapping[str, Any]) -> Any:
+        model_type, known = fields.get("model_type"), f"The families are {', '.join(_FAMILIES)}."
+        remote = [name for name in fields.get("auto_map") or () if name.startswith("AutoModel")]
+        if remote:
+            raise ValueError(
+                f"The checkpoint needs code of its own (auto_map has {', '.join(remote)}), so a "
+                f"plain {model_type} would give other results. {known}"
+            )
+        if not isinstance(model_type, str) or model_type not in _FAMILIES:
+            raise ValueError(f"The model_type {model_type!r} is not supported. {known}")
+        return next(m for m in _FAMILIES[model_type] if m._architecture == cls._architecture)
+
+
+class AutoModel(_Auto):
+    """An encoder: `.last_hidden_state`, and `.pooler_output` if the checkpoint has a pooler."""
+
+    _architecture = "Model"
+
+
+class AutoModelForSequenceClassification(_Auto):
+    """`.logits` for each text."""
+
+    _architecture = "ForSequenceClassification"
+
+
+class AutoModelForTokenClassification(_Auto):
+    """`.logits` for each token."""
+
+    _architecture = "ForTokenClassification"
+
+
+class AutoModelForQuestionAnswering(_Auto):
+    """`.start_logits` and `.end_logits` for each token."""
+
+    _architecture = "ForQuestionAnswering"
+
+
+class AutoModelForMaskedLM(_Auto):
+    """`.logits` for each word at each token."""
+
+    _architecture = "ForMaskedLM"

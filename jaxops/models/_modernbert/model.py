@@ -1,0 +1,167 @@
+"""The encoder. Attributes carry transformers' module names: they are the parameter tree.
+
+Each sublayer leaves its result to be added to the residual stream by the norm that follows.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxops.models._layers.activations import ERF_GELUS, activate
+from jaxops.models._layers.attention import Pattern, attend
+from jaxops.models._layers.dropout import DropoutMode
+from jaxops.models._layers.embeddings import Parts, embed
+from jaxops.models._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
+from jaxops.models._layers.norm import LayerNorm
+from jaxops.models._layers.outputs import EncoderOutput
+from jaxops.models._layers.projections import bare_kernel, project
+from jaxops.models._layers.settings import Settings
+from jaxops.models._modernbert.config import ModernBertConfig
+from jaxops.models._modernbert.names import ModernBertCheckpoint
+from jaxops.ops._gemm.gated_gelu import dense_gated_gelu
+from jaxops.ops._gemm.rotary import dense_rotary, rotate, rotation_of
+from jaxops.ops._numerics import widen
+
+
+class Reach(NamedTuple):
+    """What the global layers have in common, or the local ones."""
+
+    pattern: Pattern
+    rotation: jax.Array
+
+
+class ModernBertModel(EncoderModel[ModernBertConfig]):
+    _checkpoint_class = ModernBertCheckpoint
+
+    def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
+        settings = self.settings
+        self.remat = remat
+        self.embeddings = Embeddings(settings, rngs)
+        are_first = [index == 0 for index in range(self.config.num_hidden_layers)]
+        self.layers = make_layers(
+            lambda first, rngs: Layer(settings, rngs, is_first=first), are_first, rngs
+        )
+        self.final_norm = norm(settings)
+
+    def _encode(self, inputs: Inputs) -> EncoderOutput:
+        reaches = {is_global: self._reach(inputs, is_global) for is_global in (True, False)}
+        stream, update = self.embeddings(inputs), None
+        states, attentions = [], []
+        for index, layer in enumerate(self.layers):
+
+            def run(layer: Layer, mode: DropoutMode, *arrays: Any, index: int = index) -> Any:
+                return layer(*arrays, reach=reaches[self.config.is_global(index)], mode=mode)
+
+            state, stream, update, weights = run_layer(
+                run, layer, inputs.mode, stream, update, remat=self.remat
+            )
+            states.append(state)
+            attentions.append(weights)
+        assert update is not None
+        return inputs.output([*states, self.final_norm.of_sum(update, stream)], attentions)
+
+    def _reach(self, inputs: Inputs, is_global: bool) -> Reach:
+        config, shape = self.config, inputs.tokens.shape[:2]
+        # Only differences of positions count, so those of packed texts need not restart.
+        positions = jnp.arange(shape[1]) if inputs.position_ids is None else inputs.position_ids
+        base = config.global_rope_theta if is_global else config.local_rope_theta
+        rotation = rotation_of(positions, base, config.head_dim)
+        window = None if is_global else config.local_attention // 2
+        return Reach(
+            Pattern(inputs.mask, inputs.output_attentions, window),
+            jnp.broadcast_to(rotation, (*shape, config.head_dim)),
+        )
+
+    def _freeze(self) -> None:
+        pass
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:
+        self.tok_embeddings = settings.words(rngs)
+        self.norm = norm(settings)
+        self.drop = nnx.Dropout(settings.config.hidden_dropout_prob, rngs=rngs)
+
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        return inputs.mode.apply(self.drop, embed(Parts(self.tok_embeddings, self.norm), inputs))
+
+
+class Layer(nnx.Module):
+    def __init__(
+        self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs, *, is_first: bool
+    ) -> None:
+        if not is_first:
+            self.attn_norm = norm(settings)
+        self.attn = Attention(settings, rngs)
+        self.mlp_norm = norm(settings)
+        self.mlp = FeedForward(settings, rngs)
+
+    def __call__(
+        self, stream: jax.Array, update: jax.Array | None, *, reach: Reach, mode: DropoutMode
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
+        """The layer's input, the stream and its next update, and attention's weights."""
+        normal = state = stream
+        if update is not None:
+            normal, state = self.attn_norm.of_sum(update, stream, return_sum=True)
+        update, weights = self.attn(normal, reach, mode)
+        normal, stream = self.mlp_norm.of_sum(update, state, return_sum=True)
+        return state, stream, self.mlp(normal, mode), weights
+
+
+class Attention(nnx.Module):
+    def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:
+        config, width = settings.config, settings.config.hidden_size
+        self.settings = settings
+        self.Wqkv = settings.linear(width, 3 * width, rngs, use_bias=config.attention_bias)
+        self.Wo = closing(width, settings, rngs, use_bias=config.attention_bias)
+        self.drop = nnx.Dropout(config.attention_probs_dropout_prob, rngs=rngs)
+
+    def __call__(
+        self, hidden: jax.Array, reach: Reach, mode: DropoutMode
+    ) -> tuple[jax.Array, jax.Array | None]:
+        settings = self.settings
+        heads = 3, settings.config.num_attention_heads, settings.config.head_dim
+        if (kernel := bare_kernel(self.Wqkv, hidden.dtype)) is None:
+            qkv = rotate(
+                project(self.Wqkv, hidden).reshape(*hidden.shape[:2], *heads), reach.rotation
+            )
+        else:
+            kernel = kernel.reshape(len(kernel), *heads)
+            qkv = dense_rotary(
+                hidden, kernel, reach.rotation, implementation=settings.implementation
+            )
+        context, weights = attend(qkv, reach.pattern, self.drop, mode, settings)
+        return mode.apply(self.drop, project(self.Wo, context)), weights
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:
+        config, width = settings.config, settings.config.intermediate_size
+        self.settings = settings
+        self.Wi = settings.linear(config.hidden_size, 2 * width, rngs, use_bias=config.mlp_bias)
+        self.drop = nnx.Dropout(config.mlp_dropout, rngs=rngs)
+        self.Wo = closing(width, settings, rngs, use_bias=config.mlp_bias)
+
+    def __call__(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
+        activation, kernel = self.settings.config.hidden_act, bare_kernel(self.Wi, hidden.dtype)
+        if kernel is not None and activation in ERF_GELUS:
+            gated = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
+        else:
+            values, gates = jnp.split(widen(project(self.Wi, hidden)), 2, axis=-1)
+            gated = (activate(activation, values) * gates).astype(hidden.dtype)
+        return project(self.Wo, mode.apply(self.drop, gated))
+
+
+def norm(settings: Settings[ModernBertConfig]) -> LayerNorm:
+    return LayerNorm(settings.config.hidden_size, settings, use_bias=settings.config.norm_bias)
+
+
+def closing(
+    inputs: int, settings: Settings[ModernBertConfig], rngs: nnx.Rngs, *, use_bias: bool
+) -> nnx.Linear:
+    """A projection to the hidden size, which starts smaller the more of them add to the stream."""
+    config = settings.config
+    start = config._initializer(config.initializer_range / (2 * config.num_hidden_layers) ** 0.5)
+    return settings.linear(inputs, config.hidden_size, rngs, use_bias=use_bias, kernel_init=start)
