@@ -74,8 +74,6 @@ class Backward : C::Bias::template Gradient<C> {
   __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
     // Addresses that were kept from step to step would crowd out the sums.
     if constexpr (!C::kSizes.own_in_registers) thread_.forget_lane(), find_operands();
-    kOwnsKeys ? this->template clear_other_padding<0, 1>()
-              : this->template clear_other_padding<0>();
     Accumulator weights, d_scores;
     const Floats<2> of_rows = this->template find_scores<1>(weights, own_, [&] {
       Engine::template multiply_transposed<T, C::kWidth>(d_scores, companion_, other_tile(1),

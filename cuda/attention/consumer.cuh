@@ -151,7 +151,7 @@ class Consumer {
   __device__ __forceinline__ void wait_for_step() {
     stage().ready.wait(shared_.lap_parity(step_number_));
     step_ = stage().step;
-    step_.flags = step_.flags_of(thread_.group) | (problem_.seeds ? Step::kDrops : 0);
+    step_.flags = step_.flags_of(thread_.group);
   }
 
   uint32_t step_number_ = 0;

@@ -37,7 +37,6 @@ class Forward : Scorer<C> {
     this->for_each_tile(queries, [&]() __attribute__((always_inline)) {
       // mma.sync needs the registers for its operands.
       if constexpr (!Engine::kIsHopper) thread_.forget_lane();
-      this->template clear_other_padding<1>();
       Accumulator scores;
       const Floats<2> of_rows = this->template find_scores<0>(scores, queries, [] {});
       this->exclude(scores, -INFINITY);

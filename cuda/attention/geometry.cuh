@@ -64,6 +64,24 @@ struct Distances {
   __device__ bool is_far_after(int ahead) const { return lowest_x(ahead) >= centre + reach; }
 };
 
+// A whole warp calls this.
+__device__ __forceinline__ TileSummary summarise(const Side& side, int64_t entry, int tile) {
+  int lowest = INT_MAX, highest = INT_MIN;
+  bool has_padding = false;
+#pragma unroll
+  for (int row = 0; row < kTile; row += kWarpSize) {
+    const int token = tile * kTile + row + threadIdx.x % kWarpSize;
+    const int id = side.text_id(entry, token);
+    has_padding |= id == 0 && token < side.length;
+    if (id != 0) lowest = min(lowest, id), highest = max(highest, id);
+  }
+  lowest = __reduce_min_sync(kWholeWarp, lowest);
+  highest = __reduce_max_sync(kWholeWarp, highest);
+  has_padding = __any_sync(kWholeWarp, has_padding);
+  const bool is_one_text = !has_padding && lowest == highest && (tile + 1) * kTile <= side.length;
+  return {lowest, highest, is_one_text, has_padding};
+}
+
 // The index of the first element of a token's row in `out`, or in any array that is not joined.
 __device__ __forceinline__ int64_t row_index(const Problem& problem, int length, int64_t entry,
                                              int token, int head) {

@@ -104,14 +104,12 @@ struct alignas(16) Step {
     kMasked = 8,    // it must compare text ids
     // A run is a sequence of steps over neighbouring tiles. With tables, only near ones count.
     kStartsRun = 16,
-    kPadded = 32,  // the tile may hold padding
+    kDrops = 32,
     // With tables:
     kEndsRun = 64,
     kEndsAllRuns = 128,  // those of every warpgroup
     // Without:
     kCut = 64,  // the window leaves some of the tile out
-    // The same in every step, so consumers add it themselves:
-    kDrops = 256,
   };
   static constexpr int kFlagBits = 8;
   // Steps with no tile: one follows each item's last tile, and one the block's last item.
@@ -184,11 +182,13 @@ struct Shared {
   uint16_t outgoing[C::kGroups][4][kWarpRows * kTile];
   typename C::Bias::template Shared<C> bias;
   StageMetadata<C> stages[C::kSizes.steps];
+  Barrier landed;  // in place of `ready`, for a step that the producer must see first
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
       stages[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
       stages[threadIdx.x].done.init(C::kGroups * kGroupThreads);
+      if (threadIdx.x == 0) landed.init(C::Engine::kProducerArrivals);
       C::Engine::publish();
     }
     __syncthreads();

@@ -8,21 +8,37 @@ namespace jaxops::attention {
 template <class C>
 __device__ __forceinline__ TileSummary summary_of(const Arguments<C>& args, const Item& item,
                                                   const Side& side, int index) {
-  constexpr TileSummary kNoText{.lowest = 1, .highest = 0},
-      kAnyTexts{INT_MIN, INT_MAX, false, true};
+  constexpr TileSummary kNoText{.lowest = 1, .highest = 0}, kAnyTexts{INT_MIN, INT_MAX};
   const auto [entry, tile] = args.place(item, index);
   if (tile >= side.tiles) return kNoText;
   if (!side.mask) return {1, 1, (tile + 1) * kTile <= side.length};
   return side.summaries ? side.summaries[entry * side.tiles + tile] : kAnyTexts;
 }
 
+// That of the other side's tile. A warp asks for neighbouring ones.
+template <class C>
+__device__ __forceinline__ TileSummary other_summary(const Arguments<C>& args, const Item& item,
+                                                     int tile) {
+  const Side& side = args.other_side();
+  TileSummary summary = summary_of(args, item, side, tile);
+  if constexpr (C::kPass == kForward && C::kGroups == 1) {
+    if (!side.mask || side.summaries) return summary;
+#pragma unroll
+    for (int each = 0; each < kFewKeyTiles; ++each) {
+      const TileSummary found = summarise(side, item.entry, each);
+      if (each == tile) summary = found;
+    }
+  }
+  return summary;
+}
+
 // The `Step::flags` of 32 neighbouring tiles, one a lane. Runs end with them.
 template <class C>
 __device__ __forceinline__ uint32_t plan(const Arguments<C>& args, const Item& item, int tile,
-                                         const Distances& distances, const Window& window) {
+                                         const TileSummary& other, const Distances& distances,
+                                         const Window& window) {
   using Bias = typename C::Bias;
   const int lane = threadIdx.x % kWarpSize;
-  const TileSummary other = summary_of(args, item, args.other_side(), tile);
   uint32_t flags = 0;
 #pragma unroll
   for (int group = 0; group < C::kGroups; ++group) {
@@ -32,7 +48,7 @@ __device__ __forceinline__ uint32_t plan(const Arguments<C>& args, const Item& i
                         : distances.is_far_after(ahead) ? Step::kFar | Step::kFarAfter
                                                         : Step::kNear;
     if (!own.is_one_text || !other.is_one_text) of_group |= Step::kMasked;
-    if (other.has_padding) of_group |= Step::kPadded;
+    if (args.problem.seeds) of_group |= Step::kDrops;
     if (!Bias::kHasTables && !window.covers(ahead)) of_group |= Step::kCut;
     const bool shares_ids = max(own.lowest, other.lowest) <= min(own.highest, other.highest);
     const bool is_in_window = Bias::kHasTables || window.meets(ahead);

@@ -74,19 +74,8 @@ __device__ void summarise_tile(const Problem& problem, int64_t job) {
   const Side& side = problem.sides[is_query ? kQueries : kKeys];
   const int tile = job % tiles - (is_query ? 0 : query_tiles), lane = threadIdx.x % kWarpSize;
 
-  int lowest = INT_MAX, highest = INT_MIN;
-  bool has_padding = false;
-  for (int row = lane; row < kTile; row += kWarpSize) {
-    const int id = side.text_id(entry, tile * kTile + row);
-    has_padding |= id == 0 && tile * kTile + row < side.length;
-    if (id != 0) lowest = min(lowest, id), highest = max(highest, id);
-  }
-  lowest = __reduce_min_sync(kWholeWarp, lowest);
-  highest = __reduce_max_sync(kWholeWarp, highest);
-  has_padding = __any_sync(kWholeWarp, has_padding);
-  const bool is_one_text = !has_padding && lowest == highest && (tile + 1) * kTile <= side.length;
-  if (lane == 0)
-    side.summaries[entry * side.tiles + tile] = {lowest, highest, is_one_text, has_padding};
+  const TileSummary summary = summarise(side, entry, tile);
+  if (lane == 0) side.summaries[entry * side.tiles + tile] = summary;
 }
 
 // jaxops/ops/_attention/dropout.py has the same function.
@@ -260,9 +249,9 @@ bool is_small(const Problem& problem) {
 
 bool is_unprepared(const Problem& problem) {
   if (problem.seeds) return false;
-  const bool has_few_keys = problem.sides[kKeys].tiles <= kFewKeyTiles;
-  if (!problem.has_tables()) return has_few_keys || !problem.has_masks();
-  return has_few_keys && problem.use_wgmma && problem.panels() == 1 && fits_one_wave(problem);
+  if (!problem.has_tables() && !problem.has_masks()) return true;
+  return problem.use_wgmma && problem.sides[kKeys].tiles <= kFewKeyTiles &&
+         fits_one_wave(problem) && (problem.panels() == 1 || !problem.has_tables());
 }
 
 void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t stream) {

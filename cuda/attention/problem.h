@@ -132,11 +132,10 @@ struct Gradients {
 // then has time to spare, and finds far tiles' bias itself, which saves `prepare` a pass.
 bool is_small(const Problem& problem);
 
-// With so few tiles of keys, masks leave too little to skip to pay for `prepare`'s launch.
+// With so few tiles of keys, and one item a block, `prepare` would take a third of the time.
 constexpr int kFewKeyTiles = 2;
 
-// Whether the forward pass does without `prepare`. With tables each block then has one item, and
-// reads them as they are.
+// Whether the forward pass does without `prepare`, and reads any masks and tables as they are.
 bool is_unprepared(const Problem& problem);
 
 // Fills the scratch. `gradients` is null for the forward pass.

@@ -56,13 +56,13 @@ class Producer {
 
   template <class Target>
   __device__ __forceinline__ void copy(Target& to, const void* from, int bytes = sizeof(Target)) {
-    Engine::copy_bytes(&to, from, bytes, stage().ready);
+    Engine::copy_bytes(&to, from, bytes, arrivals());
     bytes_ += bytes;
   }
 
   // Follows `copy_word`, whose bytes the step does not count.
   __device__ __forceinline__ void expect_words() {
-    if constexpr (Engine::kIsHopper) stage().ready.expect_chunks(), __syncwarp();
+    if constexpr (Engine::kIsHopper) arrivals().expect_chunks(), __syncwarp();
   }
 
  private:
@@ -87,9 +87,12 @@ class Producer {
     }
     has_own_tiles_ = false;
     for (; first < end; first += kWarpSize) {
-      const uint32_t flags = plan(args_, item_, first + lane_, distances, window_);
+      const TileSummary summary = other_summary(args_, item_, first + lane_);
+      const uint32_t padded = __ballot_sync(kWholeWarp, summary.has_padding);
+      const uint32_t flags = plan(args_, item_, first + lane_, summary, distances, window_);
       for (uint32_t needed = __ballot_sync(kWholeWarp, flags); needed; needed &= needed - 1) {
         const int index = __ffs(needed) - 1;
+        is_padded_ = padded >> index & 1;
         feed_step({.tile = first + index, .flags = __shfl_sync(kWholeWarp, flags, index)}, loader);
       }
     }
@@ -112,8 +115,32 @@ class Producer {
     step.slots = loader.load(*this, step.tile, flags);
     step.slots.push(slot);
     step.tile = place.tile, step.own_slots = own_slots_;
+    if (is_padded_) clear_padding(slot);
     commit(step);
   }
+
+  // A weight of 0 does not stop a NaN in a matmul, so padding is zeroed wherever weights meet it.
+  __device__ __forceinline__ void clear_padding(int slot) {
+    Engine::finish(shared_.landed, bytes_, [] {});
+    shared_.landed.wait(landed_parity_);
+    landed_parity_ ^= 1, bytes_ = 0, is_padded_ = false;
+#pragma unroll 1
+    for (int row = lane_; row < kTile; row += kWarpSize) {
+      if (stage().text_ids[row] != 0) continue;
+#pragma unroll
+      for (int i = 0; i < 8 * C::kPanels; ++i) {
+        const int at = swizzled_order(row, i % 8 * 8);
+        if (C::kPass != kForward) reinterpret_cast<uint4&>(shared_.pool[slot][0][i / 8][at]) = {};
+        if (C::kPass != kQueryGradients)
+          reinterpret_cast<uint4&>(shared_.pool[slot][1][i / 8][at]) = {};
+      }
+    }
+    Engine::publish();
+    __syncwarp();
+  }
+
+  // Where the step's copies report.
+  __device__ Barrier& arrivals() const { return is_padded_ ? shared_.landed : stage().ready; }
 
   // Last to first, so that tile i is in `own_slots_[i / 2]`.
   __device__ __forceinline__ void copy_own_tiles() {
@@ -181,7 +208,7 @@ class Producer {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
       Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head,
-                         panel * kTile, stage().ready);
+                         panel * kTile, arrivals());
     }
     bytes_ += sizeof to;
   }
@@ -196,7 +223,7 @@ class Producer {
   int idle_steps_ = kSteps;  // lane i knows how many steps ago slot i was last read
   SlotList own_slots_;
   Window window_{};
-  bool has_own_tiles_ = false;
+  bool has_own_tiles_ = false, is_padded_ = false, landed_parity_ = false;
 };
 
 }  // namespace jaxops::attention

@@ -43,40 +43,6 @@ class Scorer : protected C::Bias::template Scores<C> {
     }
   }
 
-  // A weight of 0 does not stop a NaN in a matmul. So where the other side's padding holds one in
-  // these arrays, it is zeroed. Each warpgroup looks for itself, and all would write the same.
-  template <int... kArrays>
-  __device__ __forceinline__ void clear_other_padding() {
-    if (!has(Step::kPadded)) return;
-    const int32_t* ids = stage().text_ids;
-    const int32_t own_ids[] = {ids[thread_.row(0)], ids[thread_.row(1)]};
-    (clear_padding(this->shared_.pool[step_.slots[0]][kArrays], own_ids), ...);
-    thread_.sync_group();
-  }
-
-  // Looks at the thread's share of its two rows of a tile, which have these text ids.
-  __device__ __forceinline__ void clear_padding(typename Shared<C>::Tile& tile,
-                                                const int32_t (&ids)[2]) const {
-    constexpr int kChunks = C::kWidth / 32;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (ids[row] != 0) continue;
-      const auto chunk = [&](int i) -> uint4& {
-        const int at =
-            swizzled_order(thread_.row(row), C::kWidth == 32 ? thread_.lane % 4 * 8
-                                                             : thread_.lane % 4 * 16 + i % 2 * 8);
-        return reinterpret_cast<uint4&>(tile[i / 2][at]);
-      };
-      bool is_finite = true;
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) is_finite &= all_finite<T>(chunk(i));
-      if (is_finite) continue;
-#pragma unroll
-      for (int i = 0; i < kChunks; ++i) chunk(i) = {};
-      Engine::publish();
-    }
-  }
-
   __device__ __forceinline__ void drop(Accumulator& tile) const {
     if (!has(Step::kDrops)) return;
     // The product of two random odd numbers is as good as a hash of the pair, in its high bits.

@@ -107,15 +107,6 @@ __device__ __forceinline__ Fragments round_tile(const Accumulator& tile, float s
           round_part<T>(tile, 2, scale), round_part<T>(tile, 3, scale)};
 }
 
-template <class T>
-__device__ __forceinline__ bool all_finite(uint4 chunk) {
-  using Pair = std::conditional_t<std::is_same_v<T, half>, half2, __nv_bfloat162>;
-  Pair zeros{};  // which only an infinity or a NaN can change
-  for (uint32_t word : {chunk.x, chunk.y, chunk.z, chunk.w})
-    zeros = __hfma2(reinterpret_cast<Pair&>(word), Pair{}, zeros);
-  return __hbeq2(zeros, Pair{});
-}
-
 // Starts to copy 16 bytes, or to write as many zeros without reading.
 __device__ __forceinline__ void copy_chunk(void* to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),

@@ -365,12 +365,7 @@ struct DisentangledBias {
       sums_ = wanted().sums + sums_index(problem_, args_.gradients, group, this->head_, copy);
       first_block_ = TableDistances(problem_, C::kOwn, group).first_block;
       far_sums_[kBefore] = far_sums_[kAfter] = {};
-      if (args_.own_side().mask) {
-        const int group = thread_.group;
-        this->clear_padding(this->shared_.pool[step_.own_slots[group / 2]][group % 2],
-                            this->text_id_);
-        __syncwarp();
-      }
+      clear_own_padding();
     }
 
     template <class Finish>
@@ -400,6 +395,21 @@ struct DisentangledBias {
 
    private:
     __device__ const SideGradients& wanted() const { return args_.gradients.sides[C::kOwn]; }
+
+    // The table's gradient sums over the own tokens, where a factor of 0 would not stop a NaN.
+    __device__ __forceinline__ void clear_own_padding() {
+      const bool has_padding = !this->text_id_[0] || !this->text_id_[1];
+      if (!args_.own_side().mask || !__any_sync(kWholeWarp, has_padding)) return;
+      __syncwarp();
+      auto& tile = this->shared_.pool[step_.own_slots[thread_.group / 2]][thread_.group % 2];
+#pragma unroll
+      for (int i = 0; i < 4 * kPanels; ++i) {
+        const int at = swizzled_order(thread_.row(i % 2), thread_.lane % 4 * 16 + i / 2 % 2 * 8);
+        if (!this->text_id_[i % 2]) reinterpret_cast<uint4&>(tile[i / 4][at]) = {};
+      }
+      Engine::publish();
+      __syncwarp();
+    }
 
     // For the block of the table that the band has just completed.
     __device__ __forceinline__ void use_band(Rows& d_own, Half half) {

@@ -60,26 +60,26 @@ struct DistanceBias : NoBias {
    protected:
     using Base = NoBias::Scores<C>;
     using Base::Base, Base::has, Base::thread_;
-    static constexpr bool kHasRowTerm = true;
 
     template <int kMore, class Own, class StartMore>
     __device__ __forceinline__ Floats<2> find_scores(Accumulator& scores, const Own& own,
                                                      StartMore start_more) {
       const Stage<C>& bias = this->stage().bias;
       const float unscale = this->args_.inverse_scale;
-      const bool is_near = has(Step::kNear);
-      const float far = is_near ? 0 : bias.edges[has(Step::kFarAfter)] * unscale;
-      if (is_near) {
+      if (has(Step::kNear)) {
         const float* corner = bias.by_x + kTile * (C::kGroups - thread_.group) +
                               thread_.first_column() - thread_.row(0);
         scores.each([&](float& element, int row, int column) {
           element = corner[column - 8 * row] * unscale;
         });
+      } else {
+        const float edge = bias.edges[has(Step::kFarAfter)] * unscale;
+        scores.each([&](float& element, int, int) { element = edge; });
       }
-      this->start_scores(scores, own, is_near);
+      this->start_scores(scores, own, true);
       start_more();
       C::Engine::template await<kMore>(scores);
-      return {far, far};
+      return {};
     }
   };
 
