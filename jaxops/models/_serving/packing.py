@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops.core.arguments import is_count
@@ -23,8 +25,57 @@ class Packed(NamedTuple):
     attention_mask: np.ndarray
     spans: np.ndarray
 
+    def spread(self, per_token_lists: Iterable[Any], fill: Any = 0) -> np.ndarray:
+        """`[rows, length]`: each text's values where its tokens are, and `fill` on padding."""
+        lists, (rows, starts, stops) = list(map(np.asarray, per_token_lists)), self.spans.T
+        if len(lists) != len(rows):
+            raise ValueError(f"spread: there are {len(rows)} texts, but {len(lists)} lists.")
+        for index, (values, tokens) in enumerate(zip(lists, stops - starts, strict=True)):
+            if values.shape[:1] != (tokens,):
+                raise ValueError(
+                    f"spread: text {index} has {tokens} tokens, but its list is {values.shape}."
+                )
+        values = np.concatenate(lists) if lists else np.zeros(0, np.int32)
+        spread = _filled(self.input_ids.shape, values, fill)
+        spread[np.repeat(rows, stops - starts), ranges(starts, stops - starts)] = values
+        return spread
 
-def pack(texts: IdLists, length: int) -> Packed:
+    def by_row(self, values: Any, max_texts: int, fill: Any = 0) -> np.ndarray:
+        """`[rows, max_texts, ...]`: a value for each text, where a classifier puts its logits."""
+        values = np.asarray(values)
+        if values.shape[:1] != (len(self.spans),):
+            raise ValueError(
+                f"by_row: there are {len(self.spans)} texts, but got shape {values.shape}."
+            )
+        laid_out = _filled((len(self.input_ids), max_texts), values, fill)
+        laid_out[self._places("by_row", laid_out.shape)] = values
+        return laid_out
+
+    def per_text(self, logits: Any) -> Any:
+        """From `[rows, max_texts, ...]` to `[texts, ...]` in input order. It is differentiable."""
+        places = self._places("per_text", np.shape(logits))
+        if isinstance(logits, np.ndarray) and isinstance(self.spans, np.ndarray):
+            return logits[places]
+        return jnp.asarray(logits).at[places].get(mode="fill")
+
+    def _places(self, subject: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
+        rows, starts, _ = self.spans.T
+        ranks = self.attention_mask[rows, starts] - 1
+        most = 1 if isinstance(ranks, jax.core.Tracer) else int(ranks.max(initial=0)) + 1
+        if len(shape) < 2 or shape[0] != len(self.input_ids) or shape[1] < most:
+            raise ValueError(
+                f"{subject}: {len(self.input_ids)} rows of up to {most} texts do not fit "
+                f"[rows, max_texts, ...] = {shape}."
+            )
+        return rows, ranks
+
+
+def _filled(shape: tuple[int, ...], values: np.ndarray, fill: Any) -> np.ndarray:
+    dtype = np.result_type(np.int8, values.dtype, fill) if fill else values.dtype
+    return np.full((*shape, *values.shape[1:]), fill, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def pack(texts: IdLists, length: int, rows: int | None = None) -> Packed:
     """Packs tokenised texts into few rows of `length` tokens. No text is split.
 
         ids, mask, spans = pack(texts, 512)
@@ -34,20 +85,32 @@ def pack(texts: IdLists, length: int) -> Packed:
     Args:
         texts: a list of ids for each text, with its special tokens and without padding.
         length: the tokens in a row. A longer text is an error.
+        rows: how many there are to be, so that a jitted step compiles once. The last ones may be
+            all padding. Texts that need more are an error.
     """
+    ids = read_for_rows("pack", texts, length)
+    layout = Layout.first_fit(ids.lengths, length, max_texts=length)
+    if rows is not None and not is_count(rows):
+        raise ValueError(f"pack: rows must be a positive integer, but got {rows!r}.")
+    if rows is not None and layout.row_count > rows:
+        raise ValueError(
+            f"pack: the texts need {layout.row_count} rows of {length} tokens, but rows is {rows}. "
+            "Pass fewer texts, or raise either."
+        )
+    return layout.packed(ids, (rows or layout.row_count, length))
+
+
+def read_for_rows(subject: str, texts: IdLists, length: int) -> TokenLists:
     if not is_count(length):
-        raise ValueError(f"pack: length must be a positive integer, but got {length!r}.")
-    ids = TokenLists.read("pack: texts", texts)
+        raise ValueError(f"{subject}: length must be a positive integer, but got {length!r}.")
+    ids = TokenLists.read(f"{subject}: texts", texts)
     if (too_long := ids.lengths > length).any():
         index = too_long.argmax()
         raise ValueError(
-            f"pack: texts[{index}] has {ids.lengths[index]} tokens, but a row holds {length}. "
+            f"{subject}: texts[{index}] has {ids.lengths[index]} tokens, but a row holds {length}. "
             "Truncate it, or raise length."
         )
-    layout = Layout.first_fit(ids.lengths, length, max_texts=length)
-    shape = layout.row_count, length
-    spans = np.stack([layout.rows, layout.starts, layout.starts + layout.lengths], axis=1)
-    return Packed(layout.fill(shape, ids.joined()), layout.mask(shape), spans.astype(np.int32))
+    return ids
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +161,10 @@ class Layout:
         for texts in np.split(order, edges)[1:]:
             rows = self.rows[texts] % row_count
             yield texts, Layout(rows, self.starts[texts], self.lengths[texts], self.ranks[texts])
+
+    def packed(self, ids: TokenLists, shape: tuple[int, int]) -> Packed:
+        spans = np.stack([self.rows, self.starts, self.starts + self.lengths], axis=1)
+        return Packed(self.fill(shape, ids.joined()), self.mask(shape), spans.astype(np.int32))
 
     def fill(self, shape: tuple[int, int], tokens: np.ndarray) -> np.ndarray:
         filled = np.zeros(shape, np.int32)

@@ -4,7 +4,7 @@ import array
 import dataclasses
 import reprlib
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -53,6 +53,15 @@ class TokenLists:
             raise out_of_range(index, tokens[starts[index] :])
         return cls(tokens.view(np.int32), starts, lengths)
 
+    @classmethod
+    def end_to_end(cls, tokens: np.ndarray, lengths: np.ndarray) -> Self:
+        return cls(tokens, lengths.cumsum() - lengths, lengths)
+
+    @classmethod
+    def chained(cls, several: Sequence["TokenLists"]) -> Self:
+        tokens = np.concatenate([lists.joined() for lists in several])
+        return cls.end_to_end(tokens, np.concatenate([lists.lengths for lists in several]))
+
     def __getitem__(self, texts: np.ndarray) -> Self:
         return dataclasses.replace(self, starts=self.starts[texts], lengths=self.lengths[texts])
 
@@ -85,3 +94,23 @@ def _as_list(ids: Any) -> Any:
     if isinstance(ids, tuple | range):
         return list(ids)
     return ids.tolist() if hasattr(ids, "tolist") else ids
+
+
+class Texts(NamedTuple):
+    """Tokenised texts. Without `types`, every token's type is 0."""
+
+    ids: TokenLists
+    types: TokenLists | None = None
+
+    @classmethod
+    def chained(cls, several: Sequence["Texts"]) -> "Texts":
+        if len(several) == 1:
+            return several[0]
+        ids = TokenLists.chained([texts.ids for texts in several])
+        if all(texts.types is None for texts in several):
+            return cls(ids)
+        types = [
+            texts.types or dataclasses.replace(texts.ids, tokens=np.zeros_like(texts.ids.tokens))
+            for texts in several
+        ]
+        return cls(ids, TokenLists.chained(types))

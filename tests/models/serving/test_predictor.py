@@ -195,7 +195,7 @@ def test_bad_shapes_are_refused(shapes):
 def test_bad_options_are_refused():
     with pytest.raises(ValueError, match=r"too_long must be .* but got 'cut'"):
         Predictor(small_classifier(), too_long="cut")
-    with pytest.raises(TypeError, match=r"model must be a DebertaModel .* but got str"):
+    with pytest.raises(TypeError, match=r"model must be one of jaxops.models.* but got str"):
         Predictor("cross-encoder/nli-deberta-v3-xsmall")
 
 
@@ -210,7 +210,7 @@ def test_a_mask_is_not_taken_for_token_types(load, types):
         with pytest.raises(ValueError, match=r"looks like an attention mask.*attention_mask="):
             predictor(PADDED[rows], mask[rows])
     with pytest.warns(UserWarning, match="the texts look padded"):
-        predictor(PADDED)
+        predictor(PADDED[:2])
     results = predictor(PADDED, PADDED == 2, attention_mask=mask)
     texts = [[i for i in row if i] for row in PADDED.tolist()]
     assert_all_close(results, [alone(text, [int(i == 2) for i in text]) for text in texts])
@@ -236,3 +236,33 @@ def test_a_text_that_overflows_is_named_and_spoils_no_other(load, implementation
     with pytest.warns(RuntimeWarning, match=r"texts \[1\] are not finite"):
         first, _, last = Predictor(broken, [(1, 16)])(texts)
     np.testing.assert_allclose([first, last], [alone(texts[0]), alone(texts[2])], atol=tolerance)
+
+
+class Summed(nnx.Module):
+    """A user's own head, which knows nothing of packing."""
+
+    def __init__(self, encoder):
+        self.encoder, self.weight = encoder, nnx.Param(jax.numpy.float32(3))
+
+    def __call__(self, ids, mask):
+        hidden = self.encoder(ids, mask).last_hidden_state
+        return self.weight * hidden.sum(1, where=mask[..., None] != 0)
+
+
+class SummedByText(Summed):
+    def __call__(self, ids, mask, max_texts):
+        members = mask[:, None] == np.arange(1, max_texts + 1)[:, None]
+        return self.weight * members @ self.encoder(ids, mask).last_hidden_state
+
+
+class ByToken(Summed):
+    def __call__(self, ids, mask):
+        return self.weight * self.encoder(ids, mask).last_hidden_state
+
+
+@pytest.mark.parametrize("module", [Summed, SummedByText, ByToken])
+def test_a_users_own_module(load, module):
+    model, alone = load("Model")
+    texts = random_lists([5, 16, 1, 9, 3])
+    expected = [3 * alone(x) if module is ByToken else 3 * alone(x).sum(0) for x in texts]
+    assert_all_close(Predictor(module(model), [(2, 16)])(texts), expected)

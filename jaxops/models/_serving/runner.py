@@ -1,0 +1,188 @@
+"""From tokenised texts to their results, on every device and for many threads."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxops.models._serving.bound import jit_bound
+from jaxops.models._serving.planning import Batch, Planner, Shape
+from jaxops.models._serving.program import Program
+from jaxops.models._serving.sharing import Sharing
+from jaxops.models._serving.token_lists import Texts, TokenLists
+
+T = TypeVar("T")
+Devices = Sequence[Any] | None
+
+# Each device has this many batches queued while the host unpacks one and builds the next.
+_BATCHES_AHEAD = 2
+# Up to here, the host takes as long to launch a batch as a GPU to run it.
+_FEW_TOKENS = 512
+
+
+class Results(NamedTuple):
+    """For each text: a row of an array if the program pools, and otherwise an array of its own."""
+
+    values: np.ndarray
+    is_finite: np.ndarray
+
+
+@dataclasses.dataclass
+class _Chunk:
+    texts: Texts
+    results: Results | None = None
+    done: int = 0
+
+
+class Runner:
+    """`module` is a frozen copy. `shapes` run from the fewest tokens to the most."""
+
+    def __init__(
+        self, module: nnx.Module, program: Program, shapes: list[Shape], devices: Devices
+    ) -> None:
+        self._module, self._program = module, program
+        self._planner = Planner(shapes, program.texts_in_row)
+        self._devices = _read_devices(devices, module)
+        self._bound: dict[tuple[int, bool], Callable[[np.ndarray], jax.Array]] = {}
+        self._copies: dict[int, nnx.Module] = {}
+        self._compiled: set[Shape] = set()
+        self._capacity = shapes[-1].tokens
+        self._share = Sharing(self._run_together, len(self._devices), self._capacity)
+
+    def warmup(self) -> None:
+        texts = Texts(TokenLists.read("warmup", [[0]]))
+        alone = self._planner.alone(0, 1)
+
+        def on(device: int) -> None:
+            for shape in self._planner.shapes:
+                batch = dataclasses.replace(alone, shape=shape)
+                self._launch(batch, texts, device).block_until_ready()
+
+        on(0)  # First, so that the others find its GEMMs tuned.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(on, range(1, len(self._devices))))
+
+    def run(self, texts: Texts, count: Callable[[int], Any] = int) -> Results:
+        """`count` is told how many more texts are done."""
+        if (tokens := int(texts.ids.lengths.sum())) > self._capacity:
+            return next(self.stream([texts], count))
+        results = self._share(texts, tokens)
+        count(texts.ids.lengths.size)
+        return results
+
+    def stream(
+        self, chunks: Iterable[Texts], count: Callable[[int], Any] = int
+    ) -> Iterator[Results]:
+        """Each chunk's results. The devices stay busy from one to the next. None may be empty."""
+        return self._stream(chunks, range(len(self._devices)), count, is_whole_call=False)
+
+    def _run_together(self, requests: list[Texts], device: int) -> list[Results]:
+        results = next(self._stream([Texts.chained(requests)], [device], int, is_whole_call=True))
+        if len(requests) == 1:
+            return [results]
+        edges = itertools.accumulate((texts.ids.lengths.size for texts in requests), initial=0)
+        return [
+            Results(*(x[start:stop] for x in results)) for start, stop in itertools.pairwise(edges)
+        ]
+
+    def _stream(
+        self,
+        chunks: Iterable[Texts],
+        devices: Sequence[int],
+        count: Callable[[int], Any],
+        *,
+        is_whole_call: bool,
+    ) -> Iterator[Results]:
+        turns = itertools.cycle(devices)
+        launched = (
+            (chunk, batch, self._launch(batch, chunk.texts, next(turns)))
+            for chunk in map(_Chunk, chunks)
+            for batch in self._planner.plan(
+                chunk.texts.ids.lengths, self._compiled, is_whole_call=is_whole_call
+            )
+        )
+        for chunk, batch, output in _running_ahead(launched, _BATCHES_AHEAD * len(devices)):
+            results, lengths = self._unpack(chunk, batch, output), chunk.texts.ids.lengths
+            chunk.done += batch.texts.size
+            count(batch.texts.size)
+            if chunk.done < lengths.size:
+                continue
+            # A text that overflows spoils its neighbours too, so each gets a batch to itself.
+            for text in np.flatnonzero(~results.is_finite):
+                alone = self._planner.alone(int(text), lengths[text])
+                self._unpack(chunk, alone, self._launch(alone, chunk.texts, devices[0]))
+            yield results
+
+    def _launch(self, batch: Batch, texts: Texts, device: int) -> jax.Array:
+        """Queues the batch and the copy of its output to the host, and waits for neither."""
+        # One array is one transfer, and one signature with or without token types.
+        inputs = np.zeros((3, *batch.shape), np.int32)
+        inputs[0] = batch.layout.fill(batch.shape, texts.ids[batch.texts].joined())
+        inputs[1] = batch.layout.mask(batch.shape)
+        if texts.types is not None:
+            inputs[2] = batch.layout.fill(batch.shape, texts.types[batch.texts].joined())
+        output = self._function(device, batch.shape.tokens <= _FEW_TOKENS)(inputs)
+        output.copy_to_host_async()
+        self._compiled.add(batch.shape)
+        return output
+
+    def _function(self, device: int, is_small: bool) -> Callable[[np.ndarray], jax.Array]:
+        """A device gets its copy of the model when it first has work."""
+        if (device, is_small) not in self._bound:
+            if device not in self._copies:
+                self._copies[device] = jax.device_put(self._module, self._devices[device])
+            bound = jit_bound(self._program.run, self._copies[device], stacks_vectors=is_small)
+            self._bound.setdefault((device, is_small), bound)
+        return self._bound[device, is_small]
+
+    def _unpack(self, chunk: _Chunk, batch: Batch, output: jax.Array) -> Results:
+        layout, values, size = batch.layout, np.asarray(output), chunk.texts.ids.lengths.size
+        if self._program.pools:
+            found = values[layout.rows, layout.ranks]
+            is_finite = np.isfinite(found).reshape(len(found), -1).all(1)
+        else:
+            # Copied, so that keeping one text's result does not keep its whole batch.
+            spans = zip(layout.rows, layout.starts, layout.starts + layout.lengths, strict=True)
+            found = np.fromiter(
+                (values[row, start:stop].copy() for row, start, stop in spans), object
+            )
+            # Past a norm, a vector with any such element is NaN throughout.
+            is_finite = np.isfinite(values.reshape(*batch.shape, -1)[..., 0]).all()
+            is_finite = is_finite or [np.isfinite(x).all() for x in found]
+        if chunk.results is None:
+            chunk.results = Results(
+                np.empty((size, *found.shape[1:]), found.dtype), np.empty(size, bool)
+            )
+        chunk.results.values[batch.texts], chunk.results.is_finite[batch.texts] = found, is_finite
+        return chunk.results
+
+
+def _read_devices(devices: Devices, module: nnx.Module) -> list[Any]:
+    """None among them stands for wherever a model that spans several devices already lies."""
+    is_spread = any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(module))
+    nodes = (node for _, node in nnx.iter_modules(module) if hasattr(node, "settings"))
+    is_split = any(getattr(node.settings, "sequence_axis", None) for node in nodes)
+    if devices is None:
+        return [None] if is_spread or is_split else jax.local_devices()
+    listed = list(devices) if isinstance(devices, Iterable) else []
+    if not listed or not all(isinstance(device, jax.Device) for device in listed):
+        raise ValueError(
+            f"devices must list some of jax.local_devices(), or be None, but got {devices!r}."
+        )
+    return listed
+
+
+def _running_ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Yields each item only once the next `count` have been made."""
+    queue: collections.deque[T] = collections.deque()
+    for item in items:
+        queue.append(item)
+        if len(queue) > count:
+            yield queue.popleft()
+    yield from queue
