@@ -1,6 +1,7 @@
 """Encoders in Flax NNX, built on the ops."""
 
 from importlib.metadata import version as _version
+from importlib.util import find_spec as _find_spec
 
 try:
     from flax import nnx as _nnx  # noqa: F401
@@ -13,6 +14,13 @@ except (ImportError, AttributeError) as error:
         f"jaxops.models needs Flax, and Flax {_version('flax')} cannot be imported with jax "
         f"{_version('jax')}: {error}. Upgrade Flax or, if it is the newest, install an earlier jax."
     ) from error
+
+for _name in ("filelock", "huggingface_hub", "safetensors", "tokenizers", "tqdm"):
+    if not _find_spec(_name):
+        raise ModuleNotFoundError(
+            f"jaxops.models needs {_name}. Install it with: pip install 'jaxops[models]'",
+            name=_name,
+        )
 
 from jaxops.models._auto import (
     AutoModel,
@@ -30,6 +38,8 @@ from jaxops.models._deberta.heads import (
 )
 from jaxops.models._deberta.layer import DebertaLayer
 from jaxops.models._deberta.model import DebertaModel
+from jaxops.models._layers.lora import add_lora
+from jaxops.models._serving.epoch import Epoch
 from jaxops.models._serving.packing import pack
 from jaxops.models._serving.predictor import Predictor
 
@@ -46,6 +56,8 @@ __all__ = [
     "DebertaForTokenClassification",
     "DebertaLayer",
     "DebertaModel",
+    "Epoch",
     "Predictor",
+    "add_lora",
     "pack",
 ]

@@ -11,7 +11,8 @@ from jax.typing import DTypeLike
 from jaxops.core.call import Implementation
 from jaxops.models import _bert, _deberta, _modernbert
 from jaxops.models._bert.config import VARIANTS
-from jaxops.models._checkpoint.source import CONFIG, SOURCE_OPTIONS, Source, read_json
+from jaxops.models._checkpoint.adapters import read_config
+from jaxops.models._checkpoint.source import SOURCE_OPTIONS, Source
 
 _FAMILIES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(VARIANTS, _bert.MODELS),
@@ -31,13 +32,27 @@ class _Auto:
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
         """A model in eval mode. The keywords are those of `DebertaModel.from_pretrained`."""
         source = Source(name_or_folder, **{n: options[n] for n in SOURCE_OPTIONS if n in options})
-        fields = read_json(source.find(CONFIG))
-        model_class = cls._class_for(
-            fields | {n: options[n] for n in ("model_type", "auto_map") if n in options}
-        )
+        overrides = {name: options[name] for name in ("model_type", "auto_map") if name in options}
+        model_class = cls._class_for(read_config(source) | overrides)
         return model_class.from_pretrained(
             name_or_folder, **options | {"revision": source.revision}
         )
+
+    @classmethod
+    def _trained(cls, source: Source, **options: Any) -> Any:
+        """A model whose head, if it has one, was trained for this very job."""
+        fields = read_config(source)
+        stored = [name for name in fields.get("architectures") or () if "For" in name]
+        if (
+            cls is not AutoModel
+            and stored
+            and not any(n.endswith(cls._architecture) for n in stored)
+        ):
+            raise ValueError(
+                f"{source.name} is a {stored[0]}, so it has no trained head for this job. "
+                f"Name a checkpoint that was fine-tuned as a model {cls._architecture}."
+            )
+        return cls._class_for(fields)._from_source(source, {}, may_start_afresh=False, **options)
 
     @classmethod
     def from_config(

@@ -1,6 +1,6 @@
 """BERT and its relatives under each of the four task heads."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -27,7 +27,7 @@ class _OnBert(heads.WithHead[BertConfig]):
 
 class BertForSequenceClassification(_OnBert, heads.SequenceClassifier[BertConfig]):
     _checkpoint_class = SequenceCheckpoint
-    _heads: Any = ("pre_classifier", "classifier")
+    _heads: ClassVar[tuple[str, ...]] = ("pre_classifier", "classifier")
 
     @classmethod
     def _class_for(cls, config: BertConfig, checkpoint: Checkpoint[BertConfig] | None) -> Any:

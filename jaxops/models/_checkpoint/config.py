@@ -40,6 +40,8 @@ class Config:
 
     # Ignoring one of these would give wrong answers.
     _unsupported: ClassVar[tuple[str, ...]] = ("quantization_config",)
+    # The 16-bit type that suits the family. float16 is the more exact, where it has the range.
+    _half_dtype: ClassVar[str] = "bfloat16"
 
     model_type: str
     vocab_size: int

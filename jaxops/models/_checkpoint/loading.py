@@ -1,31 +1,36 @@
 """From a source to a checkpoint, whose config has the caller's changes and fits its tensors."""
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
+from jaxops.models._checkpoint.adapters import Adapter, base_of, read_config
 from jaxops.models._checkpoint.config import C
-from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, stated_count
-from jaxops.models._checkpoint.source import CONFIG, Source, read_json
+from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, merged, stated_count
+from jaxops.models._checkpoint.source import Source
 from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._checkpoint.weights import read_tensors
 
-_ADAPTER_CONFIG = "adapter_config.json"
-
 
 def open_checkpoint(
-    family: type[Checkpoint[C]], source: Source, overrides: Mapping[str, Any], *, classifies: bool
+    family: type[Checkpoint[C]],
+    source: Source,
+    adapter: Adapter | None,
+    overrides: Mapping[str, Any],
+    *,
+    classifies: bool,
 ) -> tuple[Checkpoint[C], bool]:
     """The checkpoint, and whether the caller wants other labels than its classifier has."""
-    source.get(CONFIG)  # The first file that is found settles the commit.
-    if source.get(_ADAPTER_CONFIG):
-        raise ValueError(
-            f"{source.name} holds a PEFT adapter ({_ADAPTER_CONFIG}), which is not supported. "
-            "Merge it into its model with PEFT's merge_and_unload(), and save that."
-        )
-    stored = read_json(source.find(CONFIG))
+    stored = read_config(source)
     config = family.config_class._overridden(stored, overrides)
-    checkpoint = family(config, read_tensors(source))
-    count = checkpoint.label_count if classifies else None
-    if count not in (None, DEFAULT_LABEL_COUNT) and stated_count(stored) is None:
-        checkpoint.config = config._overridden(stored | {"num_labels": count}, overrides)
+    checkpoint = family(config, read_tensors(base_of(source)))
+    if adapter:
+        replaced = {checkpoint.stored_name(name): x for name, x in adapter.replaced.items()}
+        checkpoint = family(config, collections.ChainMap(replaced, checkpoint.tensors))  # type: ignore[arg-type]
+    count, stated = checkpoint.label_count if classifies else None, stated_count(stored)
+    if count not in (None, stated or DEFAULT_LABEL_COUNT) and (stated is None or adapter):
+        # An adapter's head replaces another, where a config without labels only left them out.
+        labels = {"num_labels": count}
+        counted = merged(stored, labels) if adapter else stored | labels
+        checkpoint.config = config._overridden(counted, overrides)
     return checkpoint, stated_count(overrides) not in (None, count)

@@ -16,6 +16,10 @@ M = TypeVar("M", bound=nnx.Module)
 ShardingRule = Callable[[ParameterPath, tuple[int, ...]], jax.sharding.Sharding | None]
 
 
+class Frozen(nnx.Variable):
+    """A parameter that is not trained. It is no `nnx.Param`, so gradients pass it by."""
+
+
 def restore(
     build: Callable[..., M],
     checkpoint: Checkpoint[Any],
@@ -24,6 +28,7 @@ def restore(
     sharding: ShardingRule | None = None,
     heads: Collection[str] = (),
     discarded: Collection[str] = (),
+    may_start_afresh: bool = True,
 ) -> tuple[M, list[str]]:
     """`build(rngs=rngs)` in eval mode, with the checkpoint's values for its parameters.
 
@@ -39,12 +44,17 @@ def restore(
     # Built without values, since every one of them is about to be replaced.
     module = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
     parameters = parameters_of(module)
-    by_head = {head: [path for path in parameters if _is_under(path, head)] for head in heads}
+    by_head = {head: [path for path in parameters if is_under(path, head)] for head in heads}
     new_heads = [
         head
         for head, paths in by_head.items()
         if paths and (head in discarded or not any(path in checkpoint for path in paths))
     ]
+    if new_heads and not may_start_afresh:
+        raise ValueError(
+            f"The checkpoint has no trained {' or '.join(new_heads)}, so it cannot do this job. "
+            "Name one that was fine-tuned for it."
+        )
     fresh = {path for head in new_heads for path in by_head[head]}
     checkpoint.skip(fresh)
     initial = functools.cache(lambda: _initial_values(build, fresh, rngs))
@@ -87,10 +97,10 @@ def read_rngs(rngs: Any) -> nnx.Rngs:
 
 
 def parameters_of(module: nnx.Module) -> dict[ParameterPath, nnx.Param]:
-    return dict(nnx.to_flat_state(nnx.state(module, nnx.Param)))
+    return dict(nnx.to_flat_state(nnx.state(module, (nnx.Param, Frozen))))
 
 
-def _is_under(path: ParameterPath, head: str) -> bool:
+def is_under(path: ParameterPath, head: str) -> bool:
     return f"{'.'.join(map(str, path))}.".startswith(f"{head}.")
 
 

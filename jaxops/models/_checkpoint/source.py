@@ -35,6 +35,18 @@ class Source:
         if not self._is_local and (not isinstance(name, str) or name.startswith(("/", ".", "~"))):
             raise FileNotFoundError(f"{name} is not a folder. Name the one with {CONFIG} in it.")
 
+    @property
+    def origin(self) -> tuple[str | None, str | None]:
+        """A name and a revision that lead here from anywhere, if there are such."""
+        if self._is_local:
+            return str((self._folder / self._subfolder).resolve()), None
+        return (None, None) if self._subfolder else (str(self.name), self.revision)
+
+    def within(self, folder: str) -> "Source":
+        """A subfolder, at the same commit."""
+        inner = Path(self._subfolder, folder).as_posix()
+        return Source(self.name, self.revision, inner, **self.hub_options) if folder else self
+
     def find(self, *names: str) -> Path:
         """The first of these files that there is."""
         if file := next(filter(None, map(self.get, names)), None):

@@ -36,6 +36,8 @@ class Checkpoint(Generic[C]):
     # The list of layers within the encoder, and a norm that each of them has.
     layers: ClassVar[ParameterPath] = ("encoder", "layer")
     layer_norm: ClassVar[ParameterPath] = ("output", "LayerNorm")
+    # The projections that LoRA adapts by default.
+    lora_targets: ClassVar[tuple[str, ...]] = ("query", "value")
 
     # How names begin: transformers' for the family's classes, the encoder's if it was saved with a
     # head, those of fine-tuned heads, and those of the heads that pretraining leaves behind.
@@ -67,7 +69,7 @@ class Checkpoint(Generic[C]):
     def read(self, path: ParameterPath, shape: tuple[int, ...]) -> np.ndarray:
         if (name := self._find(path)) is None:
             raise ValueError(
-                f"The checkpoint has no tensor {self._stored(self.name_of(path))!r}. Check the "
+                f"The checkpoint has no tensor {self.stored_name(self.name_of(path))!r}. Check the "
                 "prefix and the config: its first tensors are "
                 f"{list(itertools.islice(self.tensors, 3))}."
             )
@@ -117,7 +119,7 @@ class Checkpoint(Generic[C]):
         decoder, words = self._find((*self.decoder, "kernel")), self._find(self.words)
         if decoder is None or words is None:
             return False
-        return not np.array_equal(_as_numpy(self.tensors[decoder]), _as_numpy(self.tensors[words]))
+        return not np.array_equal(as_numpy(self.tensors[decoder]), as_numpy(self.tensors[words]))
 
     @property
     def dtype(self) -> np.dtype:
@@ -136,11 +138,11 @@ class Checkpoint(Generic[C]):
             paths.insert(0, (*self.decoder, "bias"))
         elif path[-len(self.words) :] == self.words and self.config.tie_word_embeddings:
             paths.append((*self.decoder, "kernel"))
-        for name in map(self._stored, map(self.name_of, paths)):
+        for name in map(self.stored_name, map(self.name_of, paths)):
             yield name
             yield from (name.replace(a, b) for a, b in _OLD_SPELLINGS.items() if name.endswith(a))
 
-    def _stored(self, name: str) -> str:
+    def stored_name(self, name: str) -> str:
         if name.startswith(self.task_scopes + self.pretraining_scopes):
             return self.prefix + name
         return self._encoder_prefix + name.removeprefix(self.encoder_scope)
@@ -150,7 +152,7 @@ class Checkpoint(Generic[C]):
         return self.prefix + self.encoder_scope * self.has_scope(self.encoder_scope)
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        tensor = _as_numpy(self.tensors[name])
+        tensor = as_numpy(self.tensors[name])
         if tensor.shape != shape:
             raise ValueError(
                 f"The config gives {name!r} the shape {shape}, but the checkpoint has "
@@ -164,7 +166,7 @@ class Checkpoint(Generic[C]):
         return tensor
 
 
-def _as_numpy(tensor: Any) -> np.ndarray:
+def as_numpy(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "detach"):  # A PyTorch tensor, which has no NumPy form in bfloat16.
         tensor = tensor.detach().cpu()
         if tensor.is_floating_point() and tensor.element_size() < 4:

@@ -17,7 +17,7 @@ TOKENIZER = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
-_MODULES = "modules.json"
+MODULES = "modules.json"
 _SENTENCE_TRANSFORMERS = ("config_sentence_transformers.json", "sentence_bert_config.json")
 
 
@@ -30,19 +30,25 @@ class TextFiles:
     """
 
     contents: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    # The name and the commit of the model's source, which an adapter refers to.
+    origin: tuple[str | None, str | None] = (None, None)
 
     @classmethod
-    def read(cls, source: Source, *, tokenizer_only: bool) -> Self:
+    def read(cls, source: Source, base: Source, *, tokenizer_only: bool) -> Self:
+        """An adapter's `source` may leave these to its `base`."""
+        if source is not base and not any(map(source.get, VOCABULARIES)):
+            source = base
+
         def present(*names: str) -> dict[str, bytes]:
             return {name: file.read_bytes() for name in names if (file := source.get(name))}
 
         contents = present(*TOKENIZER)
-        if not tokenizer_only and (modules := present(_MODULES)):
+        if not tokenizer_only and (modules := present(MODULES)):
             contents |= modules | present(*_SENTENCE_TRANSFORMERS)
-            for folder in _module_folders(modules[_MODULES]):
+            for folder in filter(None, (path for _, path in read_modules(modules[MODULES]))):
                 contents |= present(f"{folder}/{CONFIG}")
                 contents |= present(f"{folder}/{SAFETENSORS}") or present(f"{folder}/{PICKLE}")
-        return cls(contents)
+        return cls(contents, base.origin)
 
     @property
     def vocabulary(self) -> tuple[str, bytes] | None:
@@ -61,12 +67,12 @@ class TextFiles:
         return f"TextFiles({', '.join(self.contents)})"
 
 
-def _module_folders(modules: bytes) -> list[str]:
-    paths = [
-        module.get("path") if isinstance(module, dict) else None
-        for module in parse_json(_MODULES, modules, list)
-    ]
-    for path in paths:
+def read_modules(contents: bytes) -> list[tuple[str, str]]:
+    """The type and the folder of each module that a modules.json lists."""
+    modules = []
+    for module in parse_json(MODULES, contents, list):
+        path = module.get("path") if isinstance(module, dict) else None
         if not isinstance(path, str) or "\\" in path or {"/", ".."} & {*PurePosixPath(path).parts}:
-            raise ValueError(f"{_MODULES} must give paths inside its folder, but has {path!r}.")
-    return [path for path in paths if path and path != "."]
+            raise ValueError(f"{MODULES} must give paths inside its folder, but has {path!r}.")
+        modules.append((str(module.get("type")), "" if path == "." else path))
+    return modules

@@ -15,6 +15,7 @@ from jaxops.models._checkpoint.source import Source, read_json
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
+WEIGHT_FILES = (SAFETENSORS, SAFETENSORS + _INDEX, PICKLE, PICKLE + _INDEX)
 _LARGEST_HEADER = 10**8  # The limit of the safetensors format.
 # safetensors gives NumPy every float dtype but these.
 _FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
@@ -23,7 +24,7 @@ Readers = dict[str, Callable[[], Any]]
 
 
 def read_tensors(source: Source) -> Mapping[str, Any]:
-    file = source.find(SAFETENSORS, SAFETENSORS + _INDEX, PICKLE, PICKLE + _INDEX)
+    file = source.find(*WEIGHT_FILES)
     if not file.name.endswith(_INDEX):
         return open_tensors(file)
     return open_tensors(

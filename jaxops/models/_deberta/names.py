@@ -24,6 +24,7 @@ _LEGACY_LM_HEAD, _LM_HEAD = "cls.predictions.", "lm_predictions.lm_head."
 
 class DebertaCheckpoint(Checkpoint[DebertaConfig]):
     config_class = DebertaConfig
+    lora_targets = ("query_proj", "value_proj")
     encoder_scope = "deberta."
     task_scopes = ("pooler.", "classifier.", "qa_outputs.")
     pretraining_scopes = (_LEGACY_LM_HEAD, _LM_HEAD, "mask_predictions.")

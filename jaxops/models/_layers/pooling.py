@@ -31,3 +31,15 @@ def total(hidden: jax.Array, weights: jax.Array, axis: str | None = None) -> jax
 
     weights = weights.astype(hidden.dtype) if weights.dtype == bool else weights
     return across_slices(axis, add_up, hidden, weights, stays_split=False)
+
+
+def last(hidden: jax.Array, members: jax.Array) -> jax.Array:
+    columns = jnp.where(members, jnp.arange(members.shape[2])[None, None], 0).max(2)
+    return jnp.take_along_axis(hidden, columns[..., None], axis=1)
+
+
+def largest(hidden: jax.Array, members: jax.Array) -> jax.Array:
+    """Of each channel. A text with no tokens gives -inf."""
+    count = members.shape[1]
+    texts = jnp.where(members.any(1), members.argmax(1), count)
+    return jax.vmap(partial(jax.ops.segment_max, num_segments=count))(hidden, texts)

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
-from jaxops.models._checkpoint import saving
+from jaxops.models._checkpoint import adapters, saving
 from jaxops.models._checkpoint.config import C
 from jaxops.models._checkpoint.loading import open_checkpoint
 from jaxops.models._checkpoint.plain_parameters import plain_parameters
@@ -24,6 +24,7 @@ from jaxops.models._checkpoint.source import CONFIG, Source
 from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._checkpoint.text_files import TextFiles
 from jaxops.models._checkpoint.weights import SAFETENSORS
+from jaxops.models._layers import lora
 from jaxops.models._layers.settings import Settings
 
 
@@ -33,6 +34,7 @@ class Pretrained(nnx.Module, Generic[C]):
     # How transformers' name for the class ends, and the attributes that are not the encoder.
     _architecture: ClassVar[str]
     _heads: ClassVar[tuple[str, ...]] = ()
+    _peft_task: ClassVar[str | None] = "FEATURE_EXTRACTION"
 
     def __init__(
         self,
@@ -89,6 +91,7 @@ class Pretrained(nnx.Module, Generic[C]):
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,
+        new_head: bool = False,
         **config_overrides: Any,
     ) -> Self:
         """A model in eval mode, from a transformers checkpoint.
@@ -97,7 +100,8 @@ class Pretrained(nnx.Module, Generic[C]):
         initialised with a warning. Arguments that are not listed here are the constructor's.
 
         Args:
-            name_or_folder: a repository on the Hugging Face Hub, or a folder.
+            name_or_folder: a repository on the Hugging Face Hub, or a folder. If that holds a LoRA
+                adapter, the model that it names is loaded with the adapter in place.
             dtype: as in the constructor, or "auto" for the checkpoint's. So too `param_dtype`.
             sharding: gives each parameter's `Sharding`, from its path, which is a tuple such as
                 `("encoder", "layer", 0, "output", "dense", "kernel")`, and its shape.
@@ -107,25 +111,43 @@ class Pretrained(nnx.Module, Generic[C]):
             token: for a private repository. This and the next two are `huggingface_hub`'s.
             cache_dir: where downloads are kept.
             local_files_only: whether to read from that cache alone.
+            new_head: whether a classifier starts afresh even if the stored one would fit.
             **config_overrides: fields of the config to change, such as `num_labels`.
         """
         hub_options = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-        source = Source(name_or_folder, revision, subfolder, **hub_options)
-        checkpoint, has_new_labels = open_checkpoint(
-            cls._checkpoint_class, source, config_overrides, classifies="classifier" in cls._heads
-        )
-        model, new_heads = cls._restore(
-            checkpoint,
-            sharding,
-            rngs,
-            discarded=("classifier",) if has_new_labels else (),
+        return cls._from_source(
+            Source(name_or_folder, revision, subfolder, **hub_options),
+            config_overrides,
+            new_head=new_head,
+            sharding=sharding,
+            rngs=rngs,
             dtype=dtype,
             param_dtype=param_dtype,
             remat=remat,
             implementation=implementation,
         )
+
+    @classmethod
+    def _from_source(
+        cls, source: Source, overrides: Mapping[str, Any], new_head: bool = False, **options: Any
+    ) -> Self:
+        base, adapter = adapters.base_of(source), adapters.Adapter.read(source)
+        checkpoint, has_new_labels = open_checkpoint(
+            cls._checkpoint_class, source, adapter, overrides, classifies="classifier" in cls._heads
+        )
+        discarded = ("classifier",) if has_new_labels or new_head else ()
+        model, new_heads = cls._restore(checkpoint, discarded=discarded, **options)
         # The rest of a sentence-transformers pipeline does not fit a model with a new head.
-        model._encoder._text_files = TextFiles.read(source, tokenizer_only=bool(new_heads))
+        model._encoder._text_files = TextFiles.read(source, base, tokenizer_only=bool(new_heads))
+        if adapter:
+            replaced = set(map(checkpoint.stored_name, adapter.replaced))
+            trained = [
+                ".".join(map(str, path))
+                for path in parameters_of(model)
+                if checkpoint.stored_name(checkpoint.name_of(path)) in replaced
+            ]
+            factors = adapter.factors(checkpoint, lora.kernels_of(model))
+            lora.adapt(model, factors, (*trained, *new_heads))
         return model
 
     @classmethod
@@ -160,14 +182,15 @@ class Pretrained(nnx.Module, Generic[C]):
     def _restore(
         cls,
         checkpoint: Checkpoint[C],
-        sharding: ShardingRule | None,
-        rngs: nnx.Rngs | None,
+        sharding: ShardingRule | None = None,
+        rngs: nnx.Rngs | None = None,
         discarded: Collection[str] = (),
+        may_start_afresh: bool = True,
         **options: Any,
     ) -> tuple[Self, list[str]]:
         checkpoint.config = config = cls._fitted_config(checkpoint)
         for name in ("dtype", "param_dtype"):
-            if isinstance(options[name], str) and options[name] == "auto":
+            if isinstance(options.get(name), str) and options[name] == "auto":
                 options[name] = checkpoint.dtype
         # Layers take long to build, so a config with too many must fail first.
         last_norm = (*checkpoint.layers, config.num_hidden_layers - 1, *checkpoint.layer_norm)
@@ -181,6 +204,7 @@ class Pretrained(nnx.Module, Generic[C]):
             sharding=sharding,
             heads=fitted._heads,
             discarded=discarded,
+            may_start_afresh=may_start_afresh,
         )
 
     @classmethod
@@ -202,24 +226,81 @@ class Pretrained(nnx.Module, Generic[C]):
         """
         config = self.config
         as_built = nnx.eval_shape(lambda: type(self)(config, rngs=nnx.Rngs(0)))
-        checkpoint = self._checkpoint_class(config, {})
-        tensors = checkpoint.to_tensors(plain_parameters(self, as_built))
-        file_fields = {
-            "architectures": [checkpoint.architecture + self._architecture],
-            "dtype": self.settings.param_dtype.name,
+        parameters = plain_parameters(lora.without_adapters(self), as_built)
+        tensors = self._checkpoint_class(config, {}).to_tensors(parameters)
+        fields = (
+            config.to_dict()
+            | self._architecture_field()
+            | {"dtype": self.settings.param_dtype.name}
+        )
+        self._save(
+            folder, {CONFIG: fields}, SAFETENSORS, tensors, clashes_with=adapters.ADAPTER_CONFIG
+        )
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes what `add_lora` left to be trained, in a folder that PEFT loads too."""
+        if not (factors := lora.factors_of(self)):
+            raise ValueError("save_adapter: the model has no adapters. Call add_lora first.")
+        trained = {
+            path: np.asarray(parameter[...])
+            for path, parameter in parameters_of(self).items()
+            if isinstance(parameter, nnx.Param) and path[-1] not in ("lora_a", "lora_b")
         }
+        names = self._checkpoint_class(self.config, {})
+        base, revision = self._encoder._text_files.origin
+        on_host = jax.device_get(factors)
+        fields, tensors = adapters.to_peft(names, lora.kernels_of(self), on_host, trained)
+        fields |= {
+            "base_model_name_or_path": base,
+            "revision": revision,
+            "task_type": self._peft_task,
+        }
+        head = {n: x for n, x in self.config.to_dict().items() if n in ("id2label", "problem_type")}
+        files = {
+            adapters.ADAPTER_CONFIG: fields,
+            adapters.HEAD_CONFIG: head | self._architecture_field(),
+        }
+        self._save(folder, files, adapters.ADAPTER_WEIGHTS, tensors, clashes_with=SAFETENSORS)
+
+    def _architecture_field(self) -> dict[str, list[str]]:
+        return {
+            "architectures": [
+                self._checkpoint_class(self.config, {}).architecture + self._architecture
+            ]
+        }
+
+    def _trained_heads(self) -> tuple[str, ...]:
+        """Those that are trained along with adapters."""
+        return self._heads
+
+    def _save(
+        self,
+        folder: str | os.PathLike[str],
+        configs: Mapping[str, Any],
+        weights: str,
+        tensors: dict[str, np.ndarray],
+        clashes_with: str,
+    ) -> None:
         folder = Path(folder).expanduser()
-        files = {CONFIG: saving.as_json(config.to_dict() | file_fields)}
+        if (folder / clashes_with).exists():
+            raise ValueError(
+                f"{folder} has {clashes_with}, and an adapter beside whole weights would be added "
+                "to them when they are loaded. Save into another folder."
+            )
+        files = {name: saving.as_json(fields) for name, fields in configs.items()}
         files |= saving.to_write_beside(folder, self._encoder._text_files)
-        saving.write(folder, files, SAFETENSORS, tensors)
+        saving.write(folder, files, weights, tensors)
 
     def resize_token_embeddings(self, n: int, *, rngs: nnx.Rngs) -> None:
         """Gives the vocabulary `n` tokens, in place. New ones start as in a new model."""
         if not is_count(n):
             raise ValueError(f"resize_token_embeddings: n must be at least 1, but got {n!r}.")
         config, rngs = dataclasses.replace(self.config, vocab_size=n), read_rngs(rngs)
+        if lora.factors_of(self):
+            raise ValueError("resize_token_embeddings: resize the model before you add adapters.")
         added = max(n - self.config.vocab_size, 0)
-        names, modules = self._checkpoint_class, dict(nnx.iter_modules(self))
+        names = self._checkpoint_class
+        modules: dict[Any, Any] = dict(nnx.iter_modules(self))
 
         def new_rows(width: int) -> jax.Array:
             return self.settings.initializer(rngs.params(), (added, width), jnp.float32)
@@ -242,7 +323,7 @@ class Pretrained(nnx.Module, Generic[C]):
         later changes to them. Train the original.
         """
         # Buffers are copied even where nothing is cast, since a training step may donate these.
-        graph, parameters, *rest = nnx.split(self, nnx.Param, ...)
+        graph, parameters, *rest = nnx.split(lora.without_adapters(self), nnx.Param, ...)
         cast = jax.tree.map(partial(jnp.array, dtype=self.dtype, copy=True), parameters)
         frozen = nnx.merge(graph, cast, *jax.tree.map(jnp.copy, rest))
         frozen.eval()

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.models._checkpoint.restore import Frozen
 from jaxops.ops._numerics import widen
 
 T = TypeVar("T")
@@ -106,7 +107,7 @@ def gathered(module: T) -> T:
     """The module with `whole` parameters. Its other variables are shared with the original."""
     if not isinstance(module, nnx.Module) or not any(map(_is_split, jax.tree.leaves(module))):
         return module
-    graph, parameters, *rest = nnx.split(module, nnx.Param, ...)
+    graph, parameters, *rest = nnx.split(module, (nnx.Param, Frozen), ...)
     return nnx.merge(graph, jax.tree.map(whole, parameters), *rest)
 
 

@@ -9,6 +9,7 @@ class ModernBertCheckpoint(Checkpoint[ModernBertConfig]):
     words = ("embeddings", "tok_embeddings", "embedding")
     decoder, decoder_bias = ("decoder",), ("decoder", "bias")
     layers, layer_norm = ("layers",), ("mlp_norm",)
+    lora_targets = ("Wqkv",)
 
     architecture = "ModernBert"
     encoder_scope = "model."

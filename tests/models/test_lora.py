@@ -1,0 +1,132 @@
+"""Adapters go to PEFT and come from it, in every family."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from families import IDS, MASK, auto, each_kind, every_family, in_torch, load, saved
+from flax import nnx
+from tiny_deberta import result, run
+
+from jaxops.models import add_lora
+
+CLASSIFIER = "ForSequenceClassification"
+pytestmark = pytest.mark.filterwarnings("ignore:Could not find a config file")
+
+
+@pytest.fixture(scope="module")
+def peft():
+    return pytest.importorskip("peft")
+
+
+def base_in_torch(folder, head, **fields):
+    transformers = pytest.importorskip("transformers")
+    return auto(head, transformers).from_pretrained(folder, attn_implementation="eager", **fields)
+
+
+def assert_same_outputs(ours, theirs):
+    expected = result(in_torch(theirs.eval(), IDS[:2], MASK[:2]))
+    for actual, wanted in zip(result(run(ours, IDS[:2], MASK[:2])), expected, strict=True):
+        real = MASK[:2] != 0 if actual.shape[:2] == (2, 24) else ...
+        np.testing.assert_allclose(actual[real], wanted.detach().numpy()[real], 1e-4, 1e-4)
+
+
+def as_if_trained(model):
+    random = np.random.default_rng(0)
+    trained = nnx.state(model, nnx.Param)
+    nnx.update(model, jax.tree.map(lambda x: x + random.normal(0, 0.05, x.shape), trained))
+
+
+def check_round_trip(peft, folder, family, head, **options):
+    model = load(family, head)
+    add_lora(model, 4, 6, **options, rngs=nnx.Rngs(0))
+    as_if_trained(model)
+    model.save_adapter(folder / "adapter")
+    model.save_pretrained(folder / "merged")
+    base = base_in_torch(saved(family, head)[1], head)
+    theirs = peft.PeftModel.from_pretrained(base, folder / "adapter")
+    loaded = auto(head).from_pretrained(folder / "adapter", implementation="xla")
+    for ours in loaded, model.for_inference():
+        assert_same_outputs(ours, theirs)
+    assert_same_outputs(model, base_in_torch(folder / "merged", head))
+
+
+@every_family
+def test_peft_loads_our_adapter_and_merging_changes_nothing(peft, tmp_path, family):
+    check_round_trip(peft, tmp_path, family, CLASSIFIER)
+
+
+@each_kind
+@pytest.mark.parametrize("head", ["", "ForTokenClassification", "ForQuestionAnswering"])
+def test_other_heads_with_every_projection_adapted(peft, tmp_path, family, head):
+    check_round_trip(peft, tmp_path, family, head, targets=["all-linear"])
+
+
+def adapter_by_peft(peft, folder, family, base_head, **fields):
+    torch = pytest.importorskip("torch")
+    base = base_in_torch(saved(family, base_head)[1], CLASSIFIER, num_labels=3)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", **fields))
+    for parameter in theirs.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, 0, 0.1)
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+@every_family
+def test_we_load_pefts(peft, tmp_path, family):
+    theirs = adapter_by_peft(peft, tmp_path, family, CLASSIFIER, r=3, target_modules="all-linear")
+    assert_same_outputs(auto(CLASSIFIER).from_pretrained(tmp_path, implementation="xla"), theirs)
+
+
+def test_a_new_head_rslora_and_ranks_by_module(peft, tmp_path):
+    patterns = {"rank_pattern": {"value": 2}, "alpha_pattern": {"self.query": 5}}
+    theirs = adapter_by_peft(peft, tmp_path, "bert", "", use_rslora=True, **patterns)
+    ours = auto(CLASSIFIER).from_pretrained(tmp_path, implementation="xla")
+    assert ours.config.num_labels == 3
+    trained = sum(x.size for x in jax.tree.leaves(nnx.state(ours, nnx.Param)))
+    assert trained == theirs.get_nb_trainable_parameters()[0]
+    assert_same_outputs(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"use_dora": True}, {"peft_type": "IA3"}, {"bias": "all"}, {"init_lora_weights": "pissa"}],
+)
+def test_other_kinds_are_refused_by_name(peft, tmp_path, change):
+    adapter_by_peft(peft, tmp_path, "bert", CLASSIFIER)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(ValueError, match=f"has {next(iter(change))} = "):
+        auto(CLASSIFIER).from_pretrained(tmp_path)
+
+
+def test_only_the_adapters_and_the_head_are_trained_and_they_start_as_nothing():
+    model = load("bert", CLASSIFIER)
+    add_lora(model, rngs=nnx.Rngs(0))
+    trained = {path[-2:] for path, _ in nnx.to_flat_state(nnx.state(model, nnx.Param))}
+    factors = {(name, f"lora_{x}") for name in ("query", "value") for x in "ab"}
+    head = {(name, x) for name in ("dense", "classifier") for x in ("kernel", "bias")}
+    assert trained == factors | head
+    assert_same_outputs(model, saved("bert", CLASSIFIER)[0])
+    frozen = model.for_inference()
+    assert jax.tree.structure(frozen) == jax.tree.structure(
+        load("bert", CLASSIFIER).for_inference()
+    )
+
+
+def test_mistakes_are_named(tmp_path):
+    model = load("bert")
+    with pytest.raises(ValueError, match="the model has no adapters"):
+        model.save_adapter(tmp_path)
+    with pytest.raises(ValueError, match=r"targets must name .*'query'.* but got \['q_proj'\]"):
+        add_lora(model, targets=["q_proj"], rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="rank and alpha must be positive"):
+        add_lora(model, 0, rngs=nnx.Rngs(0))
+    add_lora(model, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="has adapters already"):
+        add_lora(model, rngs=nnx.Rngs(0))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Save into another folder"):
+        model.save_adapter(tmp_path)
