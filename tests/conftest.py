@@ -19,6 +19,7 @@ import pytest
 import jaxops
 from jaxops.ops._gemm import fusion
 
+pytest.register_assert_rewrite("text_oracles")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 

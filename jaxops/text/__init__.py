@@ -1,0 +1,21 @@
+"""From texts to answers: embeddings, scores, labels, entities and spans."""
+
+import jaxops.models  # noqa: F401  First, since it says what to install.
+from jaxops.text._classifier import Classifier
+from jaxops.text._embedder import Embedder
+from jaxops.text._entity_tagger import EntityTagger
+from jaxops.text._question_answerer import QuestionAnswerer
+from jaxops.text._reranker import Reranker
+from jaxops.text._training import tokenize, tokenize_words
+from jaxops.text._zero_shot import ZeroShotClassifier
+
+__all__ = [
+    "Classifier",
+    "Embedder",
+    "EntityTagger",
+    "QuestionAnswerer",
+    "Reranker",
+    "ZeroShotClassifier",
+    "tokenize",
+    "tokenize_words",
+]

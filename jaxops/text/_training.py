@@ -1,0 +1,57 @@
+"""Ids for training, from the tokenizer that a model was loaded with."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops.models._checkpoint.warning import warn
+from jaxops.models._serving.token_lists import TokenLists
+from jaxops.text._inputs import CutWarning, read_texts, read_texts_or_pairs
+from jaxops.text._tokenizer import Tokenizer
+
+Lists = list[np.ndarray]
+
+
+def tokenize(
+    model: Any, texts_or_pairs: Iterable[str] | Iterable[Sequence[str]], max_length: int
+) -> tuple[Lists, Lists]:
+    """The ids and the token types of each text or pair, as the text classes make them."""
+    if not (items := read_texts_or_pairs(texts_or_pairs)):
+        return [], []
+    (ids, types), is_long = _tokenizer(model, max_length).encode(items, max_length)
+    if is_long.any():
+        warn(CutWarning(int(is_long.sum()), max_length))
+    return _split(ids), _split(types) if types else list(map(np.zeros_like, _split(ids)))
+
+
+def tokenize_words(
+    model: Any, sentences: Iterable[Sequence[str]], max_length: int
+) -> tuple[Lists, Lists]:
+    """The ids of each list of words, and for each id the word that it starts, or -1."""
+    tokenizer = _tokenizer(model, max_length)
+    lists = [read_texts(f"sentences[{i}]", words) for i, words in enumerate(sentences)]
+    pieces, offsets = tokenizer.located([" ".join(words) for words in lists])
+    room, skipped = tokenizer.room(max_length, 1), tokenizer.special_tokens(1)[0]
+    if cut := int((pieces.lengths > room).sum()):
+        warn(CutWarning(cut, max_length))
+    kept = TokenLists(pieces.tokens, pieces.starts, np.minimum(pieces.lengths, room))
+    ids = _split(tokenizer.framed(kept).ids)
+    starts = [np.full(len(each), -1) for each in ids]
+    for words, spans, started in zip(lists, offsets, starts, strict=True):
+        # A token belongs to the first word that ends after its start.
+        ends = np.cumsum([len(word) + 1 for word in words]) - 1
+        found, firsts = np.unique(ends.searchsorted(spans[:room, 0], "right"), return_index=True)
+        started[skipped + firsts] = np.where(found < len(words), found, -1)
+    return ids, starts
+
+
+def _tokenizer(model: Any, max_length: int) -> Tokenizer:
+    tokenizer = Tokenizer(model)
+    if tokenizer.room(max_length, 2) < 2:
+        raise ValueError(f"max_length leaves no room beside the special tokens: {max_length}.")
+    return tokenizer
+
+
+def _split(lists: TokenLists) -> Lists:
+    return np.split(lists.joined(), lists.lengths.cumsum())[:-1]

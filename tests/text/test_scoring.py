@@ -1,0 +1,83 @@
+"""`Reranker`, `Classifier` and `ZeroShotClassifier`, against their oracles."""
+
+import numpy as np
+import pytest
+import text_oracles
+from text_checkpoints import AWKWARD, LONG, NLI, TEXTS, checkpoint, classifier, each_tokenizer
+from text_oracles import EXACT, assert_same_scores
+
+from jaxops.text import Classifier, Reranker, ZeroShotClassifier
+
+PAIRS = [
+    *(("Where is Paris?", text) for text in TEXTS if text),
+    (LONG, "red cat"),
+    (LONG, LONG + "blue dog"),
+    ("a " + LONG, LONG),
+]
+
+
+@each_tokenizer
+def test_pairs_have_their_types_and_lose_the_longer_text_first(family):
+    folder = classifier("score", family=family)
+    ours = Reranker(folder, **EXACT).predict(PAIRS)
+    np.testing.assert_allclose(ours, text_oracles.relevance(folder, PAIRS), 0, 1e-4, strict=True)
+
+
+def test_ranking_under_the_checkpoints_own_activation():
+    folder = classifier(
+        "score", sbert_ce_default_activation_function="torch.nn.modules.linear.Identity"
+    )
+    documents, reranker = AWKWARD[:6], Reranker(folder, **EXACT)
+    expected = text_oracles.sentence_model(folder, "CrossEncoder").rank("Who?", documents, top_k=3)
+    text_oracles.assert_same_spans(reranker.rank("Who?", documents, top_k=3), expected)
+    assert reranker.rank("Who?", []) == []
+
+
+@pytest.mark.parametrize(
+    ("labels", "problem"),
+    [("abc", None), ("a", None), ("a", "regression"), ("abc", "multi_label_classification")],
+)
+def test_scores_suit_the_problem(labels, problem):
+    folder = classifier(*labels, problem_type=problem)
+    classify = Classifier(folder, **EXACT)
+    for items in TEXTS, PAIRS:
+        assert_same_scores(classify(items), text_oracles.classes(folder, items))
+    assert_same_scores([classify("red")], text_oracles.classes(folder, ["red"]))
+    assert classify([]) == []
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "options"),
+    [
+        (NLI, ["red", "blue cat", "dog"], {}),
+        (NLI, ["red", "blue cat"], {"multi_label": True, "hypothesis_template": "{} is wet"}),
+        (("entailment", "not_entailment"), ["red"], {}),
+    ],
+)
+def test_zero_shot(names, labels, options):
+    folder, texts = classifier(*names), [text for text in TEXTS if text]
+    ours = ZeroShotClassifier(folder, **EXACT)(texts, labels, **options)
+    assert_same_scores(ours, text_oracles.zero_shot(folder, texts, labels, **options))
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        ([], {}, "labels must be one or more different names"),
+        (["a", "a"], {}, "labels must be one or more different names"),
+        (["a"], {"hypothesis_template": "no place"}, "hypothesis_template must have one"),
+        (["a", LONG], {}, r"labels\[1\] leaves no room"),
+    ],
+)
+def test_bad_labels_are_refused(labels, options, message):
+    with pytest.raises(ValueError, match=message):
+        ZeroShotClassifier(classifier(*NLI))("red", labels, **options)
+
+
+def test_a_model_for_another_job_is_refused():
+    with pytest.raises(ValueError, match="A reranker has one logit, but this model has 3"):
+        Reranker(classifier(*NLI))
+    with pytest.raises(ValueError, match="Zero-shot needs an NLI model"):
+        ZeroShotClassifier(classifier(*"abc"))
+    with pytest.raises(ValueError, match="no trained"):
+        Classifier(checkpoint())

@@ -1,0 +1,88 @@
+"""`EntityTagger` and `QuestionAnswerer`, whose results index the user's own string."""
+
+import numpy as np
+import pytest
+import text_oracles
+from text_checkpoints import AWKWARD, ENTITIES, LONG, classifier, each_tokenizer, reader, tagger
+from text_oracles import EXACT, assert_same_spans
+
+from jaxops.text import EntityTagger, QuestionAnswerer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
+
+
+@pytest.fixture(params=["the library's offsets", "our own"])
+def build(request):
+    """tokenizers 1.0 gives no offsets, and then we find them ourselves."""
+
+    def build(job, folder, **options):
+        built = job(folder, **EXACT, **options)
+        built._tokenizer._has_offsets &= request.param != "our own"
+        return built
+
+    return build
+
+
+@each_tokenizer
+def test_entities(build, family):
+    found = build(EntityTagger, tagger(family))(AWKWARD)
+    assert any(found)
+    for ours, theirs in zip(found, text_oracles.entities(tagger(family), AWKWARD), strict=True):
+        assert_same_spans(ours, theirs)
+
+
+@each_tokenizer
+def test_answers(build, family):
+    found = build(QuestionAnswerer, reader(family))("Who?", AWKWARD[:6])
+    expected = [text_oracles.answer(reader(family), "Who?", text) for text in AWKWARD[:6]]
+    assert_same_spans(found, expected)
+
+
+def windows_of(words):
+    """With max_length=26 a window has 24 tokens, and the next starts 12 later."""
+    starts = [*range(0, len(words) - 24, 12), len(words) - 24]
+    return [(start, " ".join(words[start : start + 24])) for start in starts]
+
+
+# Each is one token of one character.
+WORDS = np.random.default_rng(0).choice(list("abcdeilnrst"), 60).tolist()
+
+
+def test_each_word_of_a_long_text_goes_by_the_window_that_it_is_deepest_in():
+    tag, labels = text_oracles.pipeline("token-classification", tagger()), {}
+    for start, window in windows_of(WORDS):
+        for index, token in enumerate(tag(window, ignore_labels=[])):
+            depth = min(index, 23 - index)
+            labels[start + index] = max(labels.get(start + index, (-1,)), (depth, token["entity"]))
+    found = ["O"] * len(WORDS)
+    for entity in EntityTagger(tagger(), max_length=26, **EXACT)(" ".join(WORDS)):
+        for index in range(entity["start"] // 2, entity["end"] // 2 + 1):
+            found[index] = entity["entity_group"]
+    assert found == [labels[index][1].rpartition("-")[2] for index in range(len(WORDS))]
+    assert len(set(found)) > 1 and set(found) <= {x[2:] or x for x in ENTITIES}
+
+
+def test_a_long_context_gives_the_best_answer_of_its_windows():
+    def shifted(start, window):
+        answer = text_oracles.answer(reader(), "a", window)
+        return answer | {end: answer[end] + 2 * start for end in ("start", "end")}
+
+    best = max((shifted(*window) for window in windows_of(WORDS)), key=lambda x: x["score"])
+    ours = QuestionAnswerer(reader(), max_length=28, **EXACT)("a", " ".join(WORDS))
+    assert_same_spans([ours], [best])
+
+
+def test_a_blank_context_has_an_empty_answer_and_a_long_question_is_cut():
+    answerer = QuestionAnswerer(reader())
+    assert answerer("Who?", " ") == {"answer": "", "score": 0.0, "start": 0, "end": 0}
+    with pytest.warns(UserWarning, match="1 text was cut"):
+        answer = answerer(LONG, LONG)
+    assert answer["answer"] == LONG[answer["start"] : answer["end"]] != ""
+    with pytest.raises(ValueError, match="There are 2 questions, but 1 contexts"):
+        answerer(["a", "b"], ["c"])
+
+
+@pytest.mark.parametrize("job", [EntityTagger, QuestionAnswerer])
+def test_another_jobs_head_is_refused_though_it_fits(job):
+    with pytest.raises(ValueError, match="no trained"):
+        job(classifier("a", "b"))
