@@ -4,8 +4,9 @@
     python examples/classify_pairs.py "It rained all night." "The street is dry."
     python examples/classify_pairs.py --file examples/pairs.jsonl > predictions.jsonl
 
-Each line of the file is an object with a "premise" and a "hypothesis". It is printed again with a
-"prediction" and its "probabilities". The sentences and labels of pairs.jsonl are model-written.
+Each record of the file has a "premise" and a "hypothesis". It is printed again with a "prediction"
+and its "probabilities". The sentences and labels of pairs.jsonl are model-written.
+`jaxops classify MODEL FILE --column premise --column hypothesis` does the same for any size.
 """
 
 import argparse
@@ -13,19 +14,20 @@ import json
 import sys
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from text_pairs import MODEL, Pair, encode, read_pairs
+from jaxops.cli import read_records
+from jaxops.text import Classifier
 
-from jaxops.models import DebertaConfig, DebertaForSequenceClassification, Predictor
+MODEL = "cross-encoder/nli-deberta-v3-xsmall"
+TEXTS = ("premise", "hypothesis")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("premise", nargs="?")
     parser.add_argument("hypothesis", nargs="?")
-    parser.add_argument("--file", type=Path, help="JSON Lines, with one pair on each line")
+    parser.add_argument(
+        "--file", type=Path, help=".jsonl, .csv, .tsv or .parquet, with a pair a record"
+    )
     parser.add_argument("--model", default=MODEL, help=f"a hub name or folder; by default {MODEL}")
     arguments = parser.parse_args()
     texts = sum(text is not None for text in (arguments.premise, arguments.hypothesis))
@@ -34,43 +36,27 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def scores(logits: np.ndarray, config: DebertaConfig) -> jax.Array | np.ndarray:
-    """As transformers' pipeline reads a head."""
-    problem = config.to_dict().get("problem_type")
-    if problem == "regression":
-        return logits
-    are_independent = logits.shape[1] == 1 or problem == "multi_label_classification"
-    return jax.nn.sigmoid(logits) if are_independent else jax.nn.softmax(logits)
-
-
 def main() -> None:
     arguments = parse_arguments()
     if arguments.file:
-        pairs = read_pairs(arguments.file)
+        records = list(read_records(arguments.file, TEXTS))
+        rows, pairs = [r.fields for r in records], [tuple(map(r.text, TEXTS)) for r in records]
     else:
-        fields = {"premise": arguments.premise, "hypothesis": arguments.hypothesis}
-        pairs = [Pair("the command line", fields)]
+        pairs = [(arguments.premise, arguments.hypothesis)]
+        rows = [dict(zip(TEXTS, pairs[0], strict=True))]
 
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    try:
-        model = DebertaForSequenceClassification.from_pretrained(arguments.model, dtype=dtype)
-        ids, types = encode(arguments.model, pairs)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Cannot load {arguments.model}: {error}") from error
-
-    logits = np.stack(Predictor(model, progress=sys.stderr.isatty())(ids, types))
-    labels = [model.config.id2label.get(i, f"LABEL_{i}") for i in range(logits.shape[1])]
-
-    lines = []
-    for pair, row in zip(pairs, np.asarray(scores(logits, model.config), float), strict=True):
-        answer = {
-            "prediction": labels[row.argmax()],
-            "probabilities": dict(zip(labels, row.round(4), strict=True)),
-        }
-        lines.append(json.dumps(pair.fields | answer, ensure_ascii=False) + "\n")
-    # JSON Lines is UTF-8, whatever the locale.
-    sys.stdout.buffer.write("".join(lines).encode())
+    classifier = Classifier(arguments.model, progress=sys.stderr.isatty())
+    labels = classifier.model.config.id2label.values()
+    for fields, scores in zip(rows, classifier(pairs), strict=True):
+        probabilities = {label: round(scores[label], 4) for label in labels or sorted(scores)}
+        answer = {"prediction": next(iter(scores)), "probabilities": probabilities}
+        line = json.dumps(fields | answer, ensure_ascii=False, default=str) + "\n"
+        # JSON Lines is UTF-8, whatever the locale.
+        sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (OSError, ValueError) as error:
+        raise SystemExit(str(error)) from error

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
-from text_pairs import read_tokenizer
+from tokenizers import Tokenizer
 
 import jaxops
 from jaxops.models import DebertaConfig, DebertaLayer
@@ -160,9 +160,15 @@ def read_weights(file: Path) -> Weights:
 
 def tokenize(file: Path) -> tuple[jax.Array, jax.Array]:
     try:
-        encodings = read_tokenizer(file)(list(SENTENCES))
-    except ValueError as error:
-        raise SystemExit(str(error)) from error
+        tokenizer = Tokenizer.from_file(str(file))
+    except Exception as error:  # The library raises nothing more exact.
+        raise SystemExit(f"{file} is truncated or damaged: {error}") from error
+    # The file may ask for padding of its own.
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled tokenizer encodes.
+        encodings = tokenizer.compile().encode_batch(list(SENTENCES), padding=None)
+    else:
+        tokenizer.no_padding()
+        encodings = tokenizer.encode_batch(SENTENCES)
     ids, mask = np.zeros((2, len(SENTENCES), LENGTH), np.int32)
     for row, encoding in enumerate(encodings):
         ids[row, : len(encoding.ids)] = encoding.ids

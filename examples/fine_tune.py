@@ -1,167 +1,181 @@
-"""Fine-tunes a classifier of text pairs with Optax, data-parallel over all devices, and saves it.
+"""Fine-tunes a classifier or a regressor on packed batches, over all devices, and saves it.
 
     pip install '.[models]' optax
     python examples/fine_tune.py examples/pairs.jsonl tuned
     python examples/classify_pairs.py --model tuned "It rained all night." "The street is dry."
 
-Each line of the file is an object with a "premise", a "hypothesis" and the name of its "label".
+Each record has a "label", and a "text" or else a "premise" and a "hypothesis". With --checkpoints,
+the same command goes on where a stopped run left off.
 The sentences and labels of pairs.jsonl are model-written, and enough only to try the script.
 """
 
 import argparse
-import tempfile
+import math
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
+import training
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
-from text_pairs import MODEL, Pair, encode, pad, read_pairs
 
-from jaxops.models import DebertaForSequenceClassification as Classifier
-
-
-def read_labels(pairs: list[Pair]) -> list[str]:
-    """Refuses two spellings of one label, which would be trained as two classes."""
-    labels = [pair.text("label").strip() for pair in pairs]
-    spellings: dict[str, str] = {}
-    for pair, label in zip(pairs, labels, strict=True):
-        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if (earlier := spellings.setdefault(plain, label)) != label:
-            raise SystemExit(f"{pair.origin}: label {label!r} was {earlier!r} before. Choose one.")
-    return labels
-
-
-def load(name: str, labels: set[str]) -> Classifier:
-    """The checkpoint, with its own labels if they include these, and otherwise with these."""
-    # Parameters stay in float32, since small updates vanish in bfloat16.
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    model = Classifier.from_pretrained(name, dtype=dtype)
-    if labels <= set(model.config.label2id):
-        return model
-    if len(labels) < 2:
-        raise SystemExit(f"A new classifier needs two labels or more, but got only {labels}.")
-    return Classifier.from_pretrained(name, dtype=dtype, id2label=dict(enumerate(sorted(labels))))
-
-
-def train(
-    model: Classifier,
-    inputs: np.ndarray,
-    targets: np.ndarray,
-    *,
-    steps: int,
-    batch_size: int,
-    learning_rate: float,
-) -> None:
-    """Updates the model in place. `inputs` is `[3, pairs, length]`: ids, mask and token types."""
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
-    schedule = optax.warmup_cosine_decay_schedule(0.0, learning_rate, steps // 10, steps)
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0),
-        optax.adamw(schedule, weight_decay=0.01, mask=matrices),
-    )
-    graph, params, rest = nnx.split(model, nnx.Param, ...)
-
-    def loss_of(
-        params: nnx.State, inputs: jax.Array, targets: jax.Array, key: jax.Array
-    ) -> jax.Array:
-        model = nnx.merge(graph, params, rest)
-        logits = model(*inputs, deterministic=False, rngs=nnx.Rngs(dropout=key)).logits
-        return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
-
-    # Every device holds all parameters and a share of the batch. XLA sums the gradients.
-    whole = NamedSharding(mesh, P())
-    shares = NamedSharding(mesh, P(None, "data")), NamedSharding(mesh, P("data"))
-
-    @jax.jit(
-        in_shardings=(whole, whole, *shares, whole), out_shardings=whole, donate_argnums=(0, 1)
-    )
-    def update(
-        params: nnx.State, state: optax.OptState, inputs: jax.Array, targets: jax.Array, step: int
-    ) -> tuple[nnx.State, optax.OptState, jax.Array]:
-        key = jax.random.fold_in(jax.random.key(0), step)
-        loss, gradients = jax.value_and_grad(loss_of)(params, inputs, targets, key)
-        updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), state, loss
-
-    params, state = jax.device_put((params, optimizer.init(params)), whole)
-    for step, batch in enumerate(shuffled_batches(len(targets), steps, batch_size), start=1):
-        params, state, loss = update(params, state, inputs[:, batch], targets[batch], step)
-        if step % 10 == 0 or step in (1, steps):
-            print(f"step {step} of {steps}: loss {loss:.4f}", flush=True)
-    if not jnp.isfinite(loss):
-        raise SystemExit("Training diverged, so nothing is saved. Lower --learning-rate.")
-    nnx.update(model, params)
-
-
-def matrices(params: nnx.State) -> nnx.State:
-    """Which parameters decay: not biases, and not LayerNorms."""
-    return jax.tree.map(lambda param: param.ndim > 1, params)
-
-
-def shuffled_batches(count: int, steps: int, batch_size: int) -> np.ndarray:
-    """`[steps, batch_size]` indices, which run through one shuffled epoch after another."""
-    random, total = np.random.default_rng(0), steps * batch_size
-    epochs = [random.permutation(count) for _ in range(0, total, count)]
-    return np.concatenate(epochs)[:total].reshape(steps, batch_size)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, but got {text}")
-    return int(text)
+from jaxops.cli import read_records
+from jaxops.models import AutoModelForSequenceClassification, Predictor
+from jaxops.text import tokenize
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", type=Path, help="JSON Lines, with one labelled pair on each line")
-    parser.add_argument("output", type=Path, help="a new folder, for the tuned model")
-    parser.add_argument("--model", default=MODEL, help=f"a hub name or folder; by default {MODEL}")
-    parser.add_argument("--steps", type=positive, default=20)
-    parser.add_argument("--batch-per-device", type=positive, default=8)
-    parser.add_argument("--learning-rate", type=float, default=2e-5)
-    arguments = parser.parse_args()
-    if not arguments.learning_rate > 0:
-        parser.error(f"--learning-rate must be positive, but got {arguments.learning_rate}")
-    if arguments.output.exists():
-        parser.error(f"{arguments.output} exists already: name a new folder")
-    if not arguments.output.parent.is_dir():
-        parser.error(f"{arguments.output.parent} is not a folder")
-    return arguments
+    parser = training.common_arguments(__doc__, "cross-encoder/nli-deberta-v3-xsmall")
+    parser.add_argument("--column", action="append", help="the text's; twice for pairs")
+    parser.add_argument("--label-column", default="label")
+    parser.add_argument("--regression", action="store_true", help="implied by a label such as 0.5")
+    parser.add_argument(
+        "--checkpoints", type=Path, help="a folder in which to keep the run's state"
+    )
+    parser.add_argument("--save-every", type=training.positive, default=500, metavar="STEPS")
+    return training.parse(parser)
+
+
+def read_texts(records: list[Any], columns: list[str] | None) -> list[Any]:
+    has_pairs = bool(records) and "premise" in map(str.lower, records[0].fields)
+    columns = columns or (["premise", "hypothesis"] if has_pairs else ["text"])
+    texts = [tuple(map(record.text, columns)) for record in records]
+    return texts if columns[1:] else [text for (text,) in texts]
+
+
+def as_number(label: Any) -> float | None:
+    try:
+        return float(label) if math.isfinite(float(label)) else None
+    except ValueError:
+        return None
+
+
+def read_labels(records: list[Any], column: str) -> list[str]:
+    """Refuses two spellings of one label, which would be trained as two classes."""
+    labels, spellings = [], {}
+    for record in records:
+        value = record.value(column)
+        label = str(value).strip() if isinstance(value, str | int | float) else ""
+        if label.lower() in ("", "nan"):
+            raise ValueError(
+                f"{record.place}: the label must be a name or a number, but is {value!r}."
+            )
+        if (number := as_number(label)) is not None and number.is_integer():
+            label = str(int(number))
+        plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (earlier := spellings.setdefault(plain, label)) != label:
+            raise ValueError(f"{record.place}: label {label!r} was {earlier!r} before. Choose one.")
+        labels.append(label)
+    return labels
+
+
+def load(arguments: argparse.Namespace, labels: list[str]) -> tuple[Any, np.ndarray]:
+    """The model and each record's target. The checkpoint keeps its head only for its own labels."""
+
+    def with_head(**fields: Any) -> Any:
+        options = {"dtype": training.DTYPE, "new_head": bool(fields)}
+        return AutoModelForSequenceClassification.from_pretrained(
+            arguments.model, **options, **fields
+        )
+
+    numbers = list(map(as_number, labels))
+    if arguments.regression or (None not in numbers and any(n % 1 for n in numbers)):
+        if None in numbers:
+            raise ValueError(
+                f"A regression needs numbers, but got {labels[numbers.index(None)]!r}."
+            )
+        return with_head(id2label={0: "score"}, problem_type="regression"), np.float32(numbers)
+    model = with_head()
+    if not set(labels) <= set(model.config.label2id):
+        names = sorted(set(labels), key=None if None in numbers else float)
+        if len(names) < 2:
+            raise ValueError(f"A new classifier needs two labels or more, but got only {names}.")
+        model = with_head(
+            id2label=dict(enumerate(names)), problem_type="single_label_classification"
+        )
+    label2id = model.config.label2id
+    return model, np.int32([label2id[label] for label in labels])
+
+
+def loss_of(model: Any, batch: Any, rngs: nnx.Rngs) -> jax.Array:
+    *inputs, targets, is_text = batch
+    logits = model(*inputs, max_texts=targets.shape[1], deterministic=False, rngs=rngs).logits
+    if jnp.issubdtype(targets.dtype, jnp.floating):
+        return optax.squared_error(logits[..., 0], targets).mean(where=is_text)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean(where=is_text)
+
+
+def batches(
+    ids: list[Any], types: list[Any], targets: np.ndarray, arguments: argparse.Namespace
+) -> Iterator[Any]:
+    for epoch in training.epochs(ids, arguments):
+        for indices, packed in epoch:
+            yield (
+                packed.input_ids,
+                packed.attention_mask,
+                packed.spread([types[i] for i in indices], 0),
+                packed.by_row(targets[indices], epoch.max_texts),
+                packed.by_row(np.ones(len(indices), bool), epoch.max_texts),
+            )
+
+
+def train_with_checkpoints(
+    run: training.Run, data: Iterator[Any], arguments: argparse.Namespace
+) -> None:
+    free_to_change = ("output", "checkpoints", "save_every")
+    settings = {name: str(x) for name, x in vars(arguments).items() if name not in free_to_change}
+    settings["devices"] = str(jax.device_count())
+    options = ocp.CheckpointManagerOptions(save_interval_steps=arguments.save_every, max_to_keep=1)
+    with ocp.CheckpointManager(
+        arguments.checkpoints.resolve(), options=options, metadata=settings
+    ) as manager:
+        if (step := manager.latest_step()) is not None:
+            if (earlier := manager.metadata().custom_metadata) != settings:
+                raise ValueError(
+                    f"{arguments.checkpoints} is of a run with other settings: {earlier}"
+                )
+            run.step = step
+            run.state = manager.restore(step, args=ocp.args.StandardRestore(run.state))
+            print(f"going on from step {step}")
+        run.train(data, lambda: manager.save(run.step, args=ocp.args.StandardSave(run.state)))
+
+
+def report(logits: np.ndarray, targets: np.ndarray) -> None:
+    if targets.dtype == np.float32:
+        print(
+            f"held-out root mean squared error: {np.mean((logits[:, 0] - targets) ** 2) ** 0.5:.4f}"
+        )
+    else:
+        print(f"held-out accuracy: {np.mean(logits.argmax(1) == targets):.4f}")
 
 
 def main() -> None:
     arguments = parse_arguments()
-    pairs = read_pairs(arguments.file)
-    labels = read_labels(pairs)
-    try:
-        model = load(arguments.model, set(labels))
-        inputs = pad(*encode(arguments.model, pairs))
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"Cannot load {arguments.model}: {error}") from error
-    label2id = model.config.label2id
+    records = list(read_records(arguments.file, [arguments.label_column]))
+    texts = read_texts(records, arguments.column)
+    labels = read_labels(records, arguments.label_column)
+    seen, unseen = training.split(len(records), arguments.held_out)
+    model, targets = load(arguments, labels)
+    ids, types = tokenize(model, texts, training.longest_text(model, arguments))
+    names = ", ".join(model.config.label2id)
+    print(f"{len(records)} records, labels: {names}, devices: {jax.device_count()}")
 
-    print(f"{len(pairs)} pairs, labels: {', '.join(label2id)}, devices: {jax.device_count()}")
-    train(
-        model,
-        inputs,
-        np.array([label2id[label] for label in labels], np.int32),
-        steps=arguments.steps,
-        batch_size=arguments.batch_per_device * jax.device_count(),
-        learning_rate=arguments.learning_rate,
-    )
+    def subset(indices: np.ndarray) -> tuple[list[Any], list[Any]]:
+        return [ids[i] for i in indices], [types[i] for i in indices]
 
-    # The folder appears whole or not at all.
-    with tempfile.TemporaryDirectory(dir=arguments.output.parent) as scratch:
-        folder = Path(scratch, "model")
-        model.save_pretrained(folder)
-        folder.rename(arguments.output)
-    print(f"saved to {arguments.output}")
+    run = training.Run(model, loss_of, arguments, len(seen))
+    data = batches(*subset(seen), targets[seen], arguments)
+    train_with_checkpoints(run, data, arguments) if arguments.checkpoints else run.train(data)
+    training.save(model, arguments)
+    if unseen.size:
+        predictor = Predictor(model, [(8, max(map(len, ids)))])
+        report(np.stack(predictor(*subset(unseen))), targets[unseen])
 
 
 if __name__ == "__main__":
-    main()
+    training.run(main)

@@ -14,10 +14,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from text_pairs import MODEL, encode, pad, read_pairs
 
+from jaxops.cli import read_records
 from jaxops.models import DebertaModel
+from jaxops.text import tokenize
+
+MODEL = "cross-encoder/nli-deberta-v3-xsmall"
+TEXTS = ("premise", "hypothesis")
+LENGTH = 64
 
 
 class Encoder(nn.Module):
@@ -50,15 +56,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL, help=f"a hub name or folder; by default {MODEL}")
     name = parser.parse_args().model
-    pairs = read_pairs(Path(__file__).with_name("pairs.jsonl"))
-    targets = jnp.array([pair.text("label") == "entailment" for pair in pairs], jnp.float32)
+    records = list(read_records(Path(__file__).with_name("pairs.jsonl"), TEXTS))
+    targets = jnp.array([record.text("label") == "entailment" for record in records], jnp.float32)
 
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     try:
-        scorer = Scorer(Encoder(DebertaModel.from_pretrained(name, dtype=dtype)))
-        ids, mask, _ = pad(*encode(name, pairs))
+        pretrained = DebertaModel.from_pretrained(name, dtype=dtype)
+        texts, _ = tokenize(pretrained, [tuple(map(r.text, TEXTS)) for r in records], LENGTH)
     except (OSError, ValueError) as error:
         raise SystemExit(f"Cannot load {name}: {error}") from error
+    ids = np.stack([np.pad(text, (0, LENGTH - len(text))) for text in texts])
+    mask = np.stack([np.arange(LENGTH) < len(text) for text in texts])
+    scorer = Scorer(Encoder(pretrained))
     params = scorer.lazy_init(jax.random.key(0), *jax.eval_shape(lambda: (ids, mask)))["params"]
 
     def loss_of(params: dict[str, Any], key: jax.Array) -> jax.Array:

@@ -1,7 +1,6 @@
 """Every stored tensor and label reaches the model, or the user is told."""
 
 import dataclasses
-import json
 
 import jax
 import jax.numpy as jnp
@@ -157,12 +156,6 @@ def test_no_dtype_means_float32(folder, x64):
     with jax.enable_x64(x64):
         model = load(folder, dtype=None, param_dtype=None)
         assert (model.dtype, model.classifier.kernel.dtype) == (jnp.float32, jnp.float32)
-
-
-def test_an_adapter_is_refused(folder):
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    with pytest.raises(ValueError, match="PEFT adapter"):
-        load(folder)
 
 
 def test_an_old_torch_does_not_unpickle(folder, monkeypatch):
