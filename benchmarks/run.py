@@ -8,6 +8,9 @@ import re
 import jax
 
 SUITES = (
+    "text",
+    "first_answer",
+    "fine_tuning",
     "encoders",
     "serving",
     "model_peers",

@@ -100,11 +100,9 @@ def _modern_layer(
 def modernbert(
     model: Any, length: int
 ) -> tuple[Callable[[torch.Tensor], torch.Tensor], list[Weights]]:
-    config, eps, reach = (
-        model.config,
-        model.config.layer_norm_eps,
-        model.config.local_attention // 2,
-    )
+    config = model.config
+    eps = model.config.layer_norm_eps
+    reach = model.config.local_attention // 2
     first, last, *layers = map(
         weights_of, (model.embeddings, nnx.Dict(norm=model.final_norm), *model.layers)
     )

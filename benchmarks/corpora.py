@@ -1,0 +1,25 @@
+"""Public texts, from the folder of NLTK's data that NLTK_DATA names."""
+
+import os
+from pathlib import Path
+
+
+def _corpus(name: str) -> Path:
+    folder = Path(os.environ.get("NLTK_DATA", Path.home() / "nltk_data"), "corpora", name)
+    if not folder.is_dir():
+        raise SystemExit(f"{folder} is missing. Install nltk_data, and name it in NLTK_DATA.")
+    return folder
+
+
+def sentences() -> tuple[list[str], list[int]]:
+    """Pang and Lee's 10,662 sentences from film reviews, with 1 for those that are positive."""
+    folder = _corpus("sentence_polarity")
+    both = [(folder / f"rt-polarity.{side}").read_bytes().splitlines() for side in ("neg", "pos")]
+    texts = [line.decode().strip() for lines in both for line in lines]
+    return texts, [label for label, lines in enumerate(both) for _ in lines]
+
+
+def articles() -> list[str]:
+    """The first 5,000 of Reuters-21578's training set."""
+    files = sorted((_corpus("reuters") / "training").iterdir())[:5000]
+    return [file.read_text("latin-1") for file in files]
