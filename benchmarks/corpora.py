@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from xml.etree import ElementTree
 
 
 def _corpus(name: str) -> Path:
@@ -23,3 +24,20 @@ def articles() -> list[str]:
     """The first 5,000 of Reuters-21578's training set."""
     files = sorted((_corpus("reuters") / "training").iterdir())[:5000]
     return [file.read_text("latin-1") for file in files]
+
+
+def entailments() -> tuple[list[tuple[str, str]], list[bool]]:
+    """The 1,600 pairs of the third PASCAL RTE challenge, and whether each is an entailment."""
+    files = (_corpus("rte") / f"rte3_{part}.xml" for part in ("dev", "test"))
+    pairs = [pair for file in files for pair in ElementTree.parse(file).getroot()]
+    texts = [(pair.findtext("t", ""), pair.findtext("h", "")) for pair in pairs]
+    return texts, [pair.get("entailment") == "YES" for pair in pairs]
+
+
+def tagged_sentences() -> tuple[list[list[str]], list[list[str]]]:
+    """The words and entity labels of CoNLL-2002's Dutch test set."""
+    blocks = (_corpus("conll2002") / "ned.testb").read_text().split("\n\n")
+    sentences = [[line.split() for line in block.strip().split("\n")] for block in blocks[:-1]]
+    return [[x[0] for x in each] for each in sentences], [
+        [x[-1] for x in each] for each in sentences
+    ]

@@ -24,6 +24,20 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "intermediate_size": 1536,
     },
     "ModernBERT-base": {"model_type": "modernbert"},
+    "DeBERTa-v3-base": {
+        "model_type": "deberta-v2",
+        "vocab_size": 30522,
+        "hidden_size": 768,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "intermediate_size": 3072,
+        "position_biased_input": False,
+        "relative_attention": True,
+        "pos_att_type": "p2c|c2p",
+        "position_buckets": 256,
+        "share_att_key": True,
+        "norm_rel_ebd": "layer_norm",
+    },
 }
 # Each with whether it takes gradients.
 ROWS = [

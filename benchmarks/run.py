@@ -12,6 +12,8 @@ SUITES = (
     "first_answer",
     "fine_tuning",
     "encoders",
+    "fp8",
+    "fp8_accuracy",
     "serving",
     "model_peers",
     "memory_bound",

@@ -25,6 +25,9 @@ def describe() -> None:
         if any(op is fused.op for fused in fusion.FUSIONS):
             continue
         limits = " and ".join(str(limit.that) for limit in op.spec.kernel_limits)
+        if name.startswith("fp8") and path == "cuda" and not fusion.is_on_hopper():
+            print(f"{name}: refused, because FP8 needs an H100 or H200 and a build for it")
+            continue
         print(f"{name}: {path}" + (f" if {limits}, else xla" if path == "cuda" and limits else ""))
     for fused in fusion.FUSIONS:
         print(f"{fused.op.spec.name}, for {fused.purpose}: {_fusion_path(fused)}")

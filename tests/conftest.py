@@ -85,6 +85,13 @@ def implementation(request):
     return request.param
 
 
+@pytest.fixture
+def fp8_implementation(implementation):
+    if implementation == "cuda" and not fusion.is_on_hopper():
+        pytest.skip("needs an H100 or H200")
+    return implementation
+
+
 @pytest.fixture(params=["xla", "cuda-wgmma", "cuda-mma"])
 def flash(request):
     """`flash_disentangled_attention` on each of its three paths."""

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_int, c_int64, c_size_t, c_void_p
 
 DTYPES = {"bool": 1, "int8": 2, "int32": 4, "int64": 5, "uint8": 6, "uint32": 8}
-DTYPES |= {"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16}
+DTYPES |= {"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16, "float8_e4m3fn": 20}
 SCALAR_ATTRIBUTE, STRING_ATTRIBUTE = 3, 4
 
 

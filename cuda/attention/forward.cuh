@@ -5,6 +5,7 @@
 
 #include "attention/launch.cuh"
 #include "attention/scores.cuh"
+#include "common/fp8.cuh"
 
 namespace jaxops::attention {
 
@@ -111,7 +112,38 @@ class Forward : Scorer<C> {
       }
     }
     this->scale(out, factors);
-    problem_.out.dtype == Dtype::kFloat32 ? write_unrounded(out) : this->write(0, out);
+    if (problem_.out.dtype == kDtypeOf<T>) return this->write(0, out);
+    Engine::kIsHopper&& problem_.out.dtype == Dtype::kFloat8 ? write_float8(out)
+                                                             : write_unrounded(out);
+  }
+
+  // By way of shared memory, so that each lane has 16 bytes of a row to store.
+  __device__ __forceinline__ void write_float8(Rows& out) {
+    constexpr int kChunks = std::min(C::kWidth, kTile) / 16, kStride = 5;  // clear of conflicts
+    const int length = problem_.sides[kQueries].length, lane = thread_.lane;
+    uint16_t* pairs = this->shared_.outgoing[thread_.group][thread_.warp];
+#pragma unroll
+    for (int panel = 0; panel < C::kPanels; ++panel) {
+      Engine::await_stores();
+#pragma unroll
+      for (int i = 0; i < 4 * kChunks; ++i) {
+        const int row = i % 2, column = i / 2 * 8;
+        pairs[(lane / 4 + 8 * row) * 8 * kStride + column / 2 + lane % 4] =
+            pack_float8(out[panel].at(row, column), out[panel].at(row, column + 1));
+      }
+      __syncwarp();
+#pragma unroll
+      for (int first = 0; first < kWarpRows * kChunks; first += kWarpSize) {
+        const int row = (first + lane) / kChunks, chunk = lane % kChunks;
+        const int query = this->tile_ * kTile + kWarpRows * thread_.warp + row,
+                  channel = panel * kTile + 16 * chunk;
+        if (query >= length || channel >= problem_.head_dim) continue;
+        const Array to =
+            problem_.out + row_index(problem_, length, this->entry_, query, this->head_);
+        store_whole(to.as<float8>() + channel,
+                    reinterpret_cast<uint4*>(pairs)[row * kStride + chunk]);
+      }
+    }
   }
 
   __device__ __forceinline__ void write_unrounded(Rows& out) {
@@ -145,7 +177,8 @@ void forward(const Problem& problem, cudaStream_t stream) {
           {.own = {{problem, queries.tokens, queries.length, problem.joined}},
            .other = {{problem, keys.tokens, keys.length, problem.joined},
                      {problem, problem.values, keys.length, problem.joined}},
-           .outputs = {{problem, problem.out, queries.length, 1, kWarpRows}},
+           .outputs = {{problem, problem.out.dtype == kDtypeOf<T> ? problem.out : Array{},
+                        queries.length, 1, kWarpRows}},
            .problem = problem},
           stream);
     };

@@ -106,7 +106,6 @@ void read_distance_bias(const Call& call, Problem& problem) {
 
 void read_tables(const Call& call, Problem& problem) {
   const Dtype dtype = problem.values.dtype;
-  require(problem.joined == 1, "the tables need q, k and v apart");
   read_reach(call["slot_table"], problem);
   problem.slot_table = call["slot_table"].array(2 * problem.reach + 1, Dtype::kInt32).as<int32_t>();
   problem.slots = call[call.has("pos_q") ? "pos_q" : "pos_k"].dim(-2);
@@ -133,14 +132,15 @@ int64_t lse_size(const Problem& problem) {
   return problem.entries.size() * problem.sides[kQueries].length * problem.heads;
 }
 
-Problem read_problem(const Call& call) {
+// `is_fp8` is for the op that has no options but for the bias.
+Problem read_problem(const Call& call, bool is_fp8 = false) {
   const Tokens tokens(call);
   const Buffer& q = tokens.buffer(kQueries);
   require(q.dim(-1) == 32 || q.dim(-1) == 64 || q.dim(-1) == 128,
           "the head dim must be 32, 64 or 128");
   require(tokens.heads() <= 1 << 16, q.name(), " has too many heads");
   const int tables = call.has("pos_q") + call.has("pos_k");
-  const float rate = call.attribute<float>("dropout_rate");
+  const float rate = is_fp8 ? 0 : call.attribute<float>("dropout_rate");
   require(0 <= rate && rate < 1, "dropout_rate must be at least 0 and below 1");
   const int64_t window = call.attribute<int64_t>("window", kNoWindow);
   require(kNoWindow <= window && window <= INT32_MAX, "window must be an int32 of at least 0");
@@ -165,9 +165,13 @@ Problem read_problem(const Call& call) {
   require(problem.seeds || rate == 0, "the buffer seeds is missing");
   problem.dropout_threshold = std::ldexp(double{rate}, 32);
   problem.dropout_boost = 1 / (1 - double{rate});
-  problem.out = read_output(call, problem, "out");
+  problem.out =
+      is_fp8 ? call["out"].exactly(size_of(problem, problem.sides[kQueries].length), Dtype::kFloat8)
+             : read_output(call, problem, "out");
   problem.lse = call["lse"].exactly(lse_size(problem), Dtype::kFloat32).as<float>();
-  problem.use_wgmma = call.attribute<bool>("use_wgmma") && JAXOPS_SM90A && is_on_hopper();
+  problem.use_wgmma =
+      (is_fp8 || call.attribute<bool>("use_wgmma")) && JAXOPS_SM90A && is_on_hopper();
+  require(problem.use_wgmma || !is_fp8, "FP8 needs a Hopper, and a build for it");
   return problem;
 }
 
@@ -216,8 +220,7 @@ void with_kernels(const Problem& problem, Body body) {
                     : with_engine.template operator()<Ampere>();
 }
 
-void handle_forward(const Call& call) {
-  Problem problem = read_problem(call);
+void run_forward(Problem problem, const Call& call) {
   if (is_unprepared(problem)) {
     for (Side& side : problem.sides) side.summaries = nullptr, side.work_counter = nullptr;
   } else {
@@ -226,6 +229,10 @@ void handle_forward(const Call& call) {
   with_kernels(problem,
                [&]<class Engine, class Bias>() { forward<Engine, Bias>(problem, call.stream()); });
 }
+
+void handle_forward(const Call& call) { run_forward(read_problem(call), call); }
+
+void handle_fp8(const Call& call) { run_forward(read_problem(call, /*is_fp8=*/true), call); }
 
 void handle_backward(const Call& call) {
   const Problem problem = read_problem(call);
@@ -249,6 +256,7 @@ struct Handlers {
   Handlers(const char* forward, const char* backward) : forward(forward), backward(backward) {}
 };
 
+const Registered<aligned<handle_fp8>> kFp8("fp8_attention_forward");
 const Handlers<0> kPlain("flash_attention_forward", "flash_attention_backward");
 const Handlers<1> kJoined("joined_flash_attention_forward", "joined_flash_attention_backward");
 const Handlers<2> kDisentangled("flash_disentangled_attention_forward",

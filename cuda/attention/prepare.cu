@@ -94,7 +94,7 @@ __device__ __forceinline__ void find_far_bias(const Problem& problem, const T* t
                                               const T* before, const T* after,
                                               TokenStatistics& to) {
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
-  const int stride = problem.heads * problem.head_dim;
+  const int stride = problem.joined * problem.heads * problem.head_dim;
   float sums[4][4] = {};
   // Channels may be in any order, so each lane loads whole chunks.
 #pragma unroll 2
@@ -190,8 +190,9 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
     const auto last_row = [&](Edge edge) {
       return last_row_of<T>(problem, index, group, head, edge);
     };
-    find_far_bias(problem, side.tokens.as<T>() + corner, rows, last_row(kBefore), last_row(kAfter),
-                  to);
+    const T* tokens = side.tokens.as<T>() + row_index(problem, problem.joined * side.length, entry,
+                                                      problem.joined * first_token, head);
+    find_far_bias(problem, tokens, rows, last_row(kBefore), last_row(kAfter), to);
   }
   const bool has_cotangent = gradients.d_out && index == kQueries;
   if (has_cotangent)

@@ -86,7 +86,7 @@ struct Problem {
   const uint32_t* seeds;  // [entries, heads, 4], or null without dropout
   uint32_t dropout_threshold;
   float dropout_boost;  // 1 / (1 - rate)
-  Array out;            // [entries, queries, heads, head_dim]
+  Array out;            // [entries, queries, heads, head_dim]; float32, or with wgmma e4m3, will do
   float* lse;           // [entries, queries, heads]
   bool use_wgmma;
 

@@ -10,6 +10,7 @@ namespace jaxops {
 // The low two bits hold the logarithm of the size in bytes.
 enum class Dtype : int32_t {
   kInt8 = 0,
+  kFloat8 = 4,  // e4m3
   kFloat16 = 1,
   kBfloat16 = 5,
   kFloat32 = 2,

@@ -46,9 +46,18 @@ __device__ __forceinline__ auto centre(const Team& team, const LayerNorm& norm, 
   return std::pair(team.hold([=](Column at) { return z(at) - first - mean; }), mean);
 }
 
-template <class Team, class Source>
+// Where a row's results go. `values` is a function of a column.
+struct Plainly {
+  template <class Team, class Values>
+  __device__ __forceinline__ void write(const Team& team, Array row, Values values) const {
+    team.each([&](Column at) { store(row, at.index, values(at)); });
+  }
+};
+
+template <class Team, class Source, class Writer = Plainly>
 __device__ __forceinline__ void normalise(const Team& team, const Source& source,
-                                          const LayerNorm& norm, int64_t index, Array out) {
+                                          const LayerNorm& norm, int64_t index, Array out,
+                                          Writer writer = {}) {
   constexpr int N = Team::kVector;
   const int64_t group = norm.rows.group_of(index);
   out = out + index * norm.width;
@@ -58,9 +67,8 @@ __device__ __forceinline__ void normalise(const Team& team, const Source& source
   const auto beta = team.early([&](Column at) { return fetch<N>(betas, at.index); });
   const auto row = source.row(index, group);
   if (!row.is_present()) {
-    team.each(
-        [&](Column at) { store(out, at.index, generate<N>([&](int) { return row.filler(); })); });
-    return;
+    return writer.write(team, out,
+                        [&](Column) { return generate<N>([&](int) { return row.filler(); }); });
   }
   const auto terms = team.hold([&](Column at) { return row.template fetch<N>(at.index); });
   const auto first = row.template fetch<1>(0);
@@ -72,9 +80,8 @@ __device__ __forceinline__ void normalise(const Team& team, const Source& source
   const float scale = rsqrtf(row_mean<1>(team, norm, squares) + norm.eps);
   const bool residue_shows = out.dtype == Dtype::kFloat32 && fabsf(distance) * scale > 8;
   const float residue = residue_shows ? row_mean<0>(team, norm, centred) : 0;
-  team.each([&](Column at) {
-    const auto normal = centred(at) * scale - residue * scale;
-    store(out, at.index, normal * gamma(at).floats() + beta(at).floats());
+  writer.write(team, out, [&](Column at) {
+    return (centred(at) * scale - residue * scale) * gamma(at).floats() + beta(at).floats();
   });
 }
 

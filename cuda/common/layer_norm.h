@@ -13,6 +13,13 @@ struct LayerNorm {
   float share = 1.f / width;  // of each element in a mean
 };
 
+// A second result, for a GEMM in FP8: e4m3 rows, each of which is to be multiplied by its scale.
+struct RoundedRows {
+  static constexpr int kWidest = 2048;
+  Array values;
+  float* scales;
+};
+
 struct LayerNormGradients {
   Array d_out;
   // Sums over each group's rows. Those that are not wanted are absent.

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "common/fp8.cuh"
 #include "common/fragment.cuh"
 
 namespace jaxops::wgmma {
@@ -79,21 +80,24 @@ __device__ __forceinline__ void grow_registers() {
   JAXOPS_N128                                                         \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
   "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define JAXOPS_WGMMA(type, n, operands, accumulates, ...)                           \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates                         \
-               ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-               " {" JAXOPS_N##n "}, " operands ";}"                                 \
+#define JAXOPS_WGMMA(type, k, n, operands, accumulates, ...)                            \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates                             \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type \
+               " {" JAXOPS_N##n "}, " operands ";}"                                     \
                : __VA_ARGS__)
-#define JAXOPS_WGMMA_IF(n, ...)                                                                  \
-  if constexpr (2 * kCount == n && std::is_same_v<T, half>) JAXOPS_WGMMA("f16", n, __VA_ARGS__); \
-  if constexpr (2 * kCount == n && std::is_same_v<T, bfloat16>) JAXOPS_WGMMA("bf16", n, __VA_ARGS__)
+#define JAXOPS_WGMMA_IF(n, ...)                                 \
+  if constexpr (2 * kCount == n && std::is_same_v<T, half>)     \
+    JAXOPS_WGMMA("f16", 16, n, __VA_ARGS__);                    \
+  if constexpr (2 * kCount == n && std::is_same_v<T, bfloat16>) \
+  JAXOPS_WGMMA("bf16", 16, n, __VA_ARGS__)
 #define JAXOPS_INPUTS(...) "r"(int(accumulate)), "l"(b), "n"(int(kOrder)), __VA_ARGS__
 
 // How the right operand of a matmul lies in shared memory.
 enum Order { kColumnMajor, kRowMajor };
 
 // Starts d (+)= a b, for row-major a [64, 16] and b [16, 2 kCount]. Each warp has 16 rows of d. A
-// thread has two of those, 8 apart, and in each a pair of columns out of every 8.
+// thread has two of those, 8 apart, and in each a pair of columns out of every 8. In 8 bits the
+// depth is 32, and the sums keep only about 14 bits.
 template <class T, Order kOrder, int kCount>
 __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_t b,
                                          bool accumulate) {
@@ -101,6 +105,15 @@ __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_
   JAXOPS_WGMMA_IF(64, "%35, %33, p, 1, 1, 0, %34", "%32", JAXOPS_32(0) : JAXOPS_INPUTS("l"(a)));
   JAXOPS_WGMMA_IF(128, "%67, %65, p, 1, 1, 0, %66", "%64", JAXOPS_64 : JAXOPS_INPUTS("l"(a)));
   JAXOPS_WGMMA_IF(192, "%99, %97, p, 1, 1, 0, %98", "%96", JAXOPS_96 : JAXOPS_INPUTS("l"(a)));
+  if constexpr (std::is_same_v<T, float8>) {
+    static_assert(kOrder == kColumnMajor && kCount <= 64, "wgmma cannot transpose bytes");
+    if constexpr (kCount == 32) {
+      JAXOPS_WGMMA("e4m3", 32, 64, "%35, %33, p, 1, 1", "%32",
+                   JAXOPS_32(0) : JAXOPS_INPUTS("l"(a)));
+    } else {
+      JAXOPS_WGMMA("e4m3", 32, 128, "%67, %65, p, 1, 1", "%64", JAXOPS_64 : JAXOPS_INPUTS("l"(a)));
+    }
+  }
 }
 
 // The same with each warp's rows of a in registers.

@@ -1,6 +1,6 @@
 #include "embed_layer_norm/handler.h"
 
-#include "ffi/registry.h"
+#include "ffi/staging.h"
 
 namespace jaxops::embed_layer_norm {
 namespace {
@@ -25,6 +25,14 @@ void handle_forward(const Call& call) {
   forward(read_embeddings(call, norm), norm, out, call.stream());
 }
 
+void handle_fp8(const Call& call) {
+  const LayerNorm norm = read_token_norm(call, call["token_ids"]);
+  const Embeddings embeddings = read_embeddings(call, norm);
+  const Dtype dtype = embeddings.word.table.first.dtype;
+  const Array out = call["out"].exactly(norm.rows.size() * norm.width, dtype);
+  forward_and_round(embeddings, norm, out, read_rounded_rows(call, norm, dtype), call.stream());
+}
+
 void handle_backward(const Call& call) {
   const LayerNorm norm = read_token_norm(call, call["token_ids"]);
   const Embeddings embeddings = read_embeddings(call, norm);
@@ -34,6 +42,7 @@ void handle_backward(const Call& call) {
 }
 
 const Registered<handle_forward> kForward("embed_layer_norm_forward");
+const Registered<aligned<handle_fp8>> kFp8("fp8_embed_layer_norm_forward");
 const Registered<handle_backward> kBackward("embed_layer_norm_backward");
 
 }  // namespace

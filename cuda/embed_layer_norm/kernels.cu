@@ -1,4 +1,4 @@
-#include "common/layer_norm.cuh"
+#include "common/rounded_layer_norm.cuh"
 #include "embed_layer_norm/kernels.h"
 
 namespace jaxops::embed_layer_norm {
@@ -115,6 +115,13 @@ struct Source {
 void forward(const Embeddings& embeddings, const LayerNorm& norm, Array out, cudaStream_t stream) {
   with_float_type(embeddings.word.table.first.dtype, [&]<class T>() {
     layer_norm::launch_forward(Source<T>{embeddings, norm.width}, norm, out, stream);
+  });
+}
+
+void forward_and_round(const Embeddings& embeddings, const LayerNorm& norm, Array out,
+                       RoundedRows rounded, cudaStream_t stream) {
+  with_half_type(out.dtype, [&]<class T>() {
+    layer_norm::launch_and_round(Source<T>{embeddings, norm.width}, norm, out, rounded, stream);
   });
 }
 

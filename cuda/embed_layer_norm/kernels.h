@@ -21,6 +21,10 @@ struct Embeddings {
 
 void forward(const Embeddings& embeddings, const LayerNorm& norm, Array out, cudaStream_t stream);
 
+// With all arrays aligned.
+void forward_and_round(const Embeddings& embeddings, const LayerNorm& norm, Array out,
+                       RoundedRows rounded, cudaStream_t stream);
+
 void backward(const Embeddings& embeddings, const LayerNorm& norm,
               const LayerNormGradients& gradients, cudaStream_t stream);
 

@@ -31,6 +31,8 @@ Dtype Buffer::dtype() const {
       return Dtype::kFloat16;
     case ffi::BF16:
       return Dtype::kBfloat16;
+    case ffi::F8E4M3FN:
+      return Dtype::kFloat8;
     case ffi::S8:
       return Dtype::kInt8;
     case ffi::S32:

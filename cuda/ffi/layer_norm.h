@@ -23,6 +23,19 @@ inline LayerNorm read_layer_norm(const Call& call, Batch rows) {
           .eps = read_eps(call)};
 }
 
+// The norm's rows and weights must all have the 16-bit `dtype`.
+inline RoundedRows read_rounded_rows(const Call& call, const LayerNorm& norm, Dtype dtype) {
+  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
+  require(norm.rows.groups == 1, "the kernel takes one set of weights, but got ", norm.rows.groups);
+  require(norm.width % 8 == 0 && norm.width <= RoundedRows::kWidest,
+          "the width must be a multiple of 8, and at most ", RoundedRows::kWidest);
+  require(
+      dtype != Dtype::kFloat32 && norm.gamma.first.dtype == dtype && norm.beta.first.dtype == dtype,
+      "gamma and beta must have the rows' dtype, which must be of 16 bits");
+  return {call["rounded"].exactly(norm.rows.size() * norm.width, Dtype::kFloat8),
+          call["scales"].exactly(norm.rows.size(), Dtype::kFloat32).as<float>()};
+}
+
 inline LayerNormGradients read_gradients(const Call& call, const LayerNorm& norm,
                                          std::string_view d_out) {
   const Buffer& scratch = call["partial_sums"];

@@ -61,10 +61,35 @@ void handle_rotary(const Call& call) {
   if constexpr (JAXOPS_SM90A) rotary(problem, call.stream());
 }
 
+void handle_fp8(const Call& call) {
+  require(JAXOPS_SM90A, "this build has no kernels for Hopper");
+  const Batch rows = call.batch(call["x"].with_own_dims(1));
+  const int64_t depth = call["x"].dim(-1), width = call["out"].dim(-1);
+  require(rows.groups == 1, "the kernel takes one set of weights, but got ", rows.groups);
+  require(depth % 16 == 0 && width % 16 == 0,
+          "x and out must have widths that are multiples of 16");
+  const Array bias = call.weight("bias", rows, width).first;
+  require(bias.dtype != Dtype::kFloat32, "bias has the wrong dtype");
+  const Dtype result = call.attribute<bool>("gelu") ? Dtype::kFloat8 : bias.dtype;
+  const Problem problem{
+      .rows = rows.size(),
+      .depth = depth,
+      .width = width,
+      .x = call["x"].exactly(rows.size() * depth, Dtype::kFloat8),
+      .kernel = call.weight("kernel", rows, width * depth, Dtype::kFloat8).first,
+      .out = call["out"].exactly(rows.size() * width, result),
+      .bias = bias,
+      .x_scales = call.optional("x_scales", rows.size(), Dtype::kFloat32).as<float>(),
+      .kernel_scales =
+          call.weight("kernel_scales", rows, width, Dtype::kFloat32).first.as<float>()};
+  if constexpr (JAXOPS_SM90A) fp8_forward(problem, call.stream());
+}
+
 // The copy engine takes only addresses that are multiples of 16 bytes.
 const Registered<aligned<handle_gelu>> kGelu("dense_gelu_forward");
 const Registered<aligned<handle_gelu_backward>> kGeluBackward("dense_gelu_backward_forward");
 const Registered<aligned<handle_gated_gelu>> kGatedGelu("dense_gated_gelu_forward");
+const Registered<aligned<handle_fp8>> kFp8("fp8_dense_forward");
 const Registered<aligned<handle_rotary>> kRotary("dense_rotary_forward");
 
 }  // namespace

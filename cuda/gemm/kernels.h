@@ -6,7 +6,7 @@
 namespace jaxops::gemm {
 
 // The arrays are row-major and have one 16-bit dtype, but `bias` may be float32. Widths and `depth`
-// are multiples of 8, and all addresses multiples of 16 bytes.
+// are multiples of 8, or for `fp8_forward` of 16, and all addresses multiples of 16 bytes.
 struct Problem {
   int64_t rows, depth, width;
   Array x;  // [rows, depth]
@@ -21,6 +21,9 @@ struct Problem {
   // For `rotary`: each row's cosine and sine of each angle, [rows, head_dim / 2, 2].
   const float* rotation;
   int head_dim;
+
+  // For `fp8_forward`: one for each row, or null for ones, and one for each column.
+  const float *x_scales, *kernel_scales;
 };
 
 constexpr int64_t partial_rows(int64_t rows) { return 8 * ceil_div(rows, 256); }
@@ -36,5 +39,9 @@ void gated_gelu(const Problem& problem, cudaStream_t stream);
 
 // out = x @ kernel, with each head in its first two thirds, q and k, rotated by halves.
 void rotary(const Problem& problem, cudaStream_t stream);
+
+// out = (x @ kernel^T) * scales + bias in the dtype of `bias`, or else the GELU of that in e4m3.
+// x and kernel are e4m3.
+void fp8_forward(const Problem& problem, cudaStream_t stream);
 
 }  // namespace jaxops::gemm

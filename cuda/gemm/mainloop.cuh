@@ -6,6 +6,8 @@
 //
 // Blocks work in clusters of two, on tiles that lie above one another. Each fetches half of the
 // kernel's columns that they share, for both.
+//
+// 8-bit operands move in pairs, as if they were of 16 bits and half as deep.
 #pragma once
 
 #include <algorithm>
@@ -120,7 +122,7 @@ __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
 
 template <class Epilogue>
 class Consumer {
-  using T = typename Epilogue::T;
+  using Operand = typename Epilogue::Operand;
   using Tiles = typename Epilogue::Tiles;
 
  public:
@@ -179,11 +181,11 @@ class Consumer {
     for (int k = 0; k < kPanel; k += 16) {
       constexpr wgmma::Order kOrder = Epilogue::kKernelOrder;
       const uint64_t right = wgmma::descriptor(
-          kernel, k * (kOrder == wgmma::kRowMajor ? sizeof(Row) : sizeof(T)), sizeof(Panel));
+          kernel, k * (kOrder == wgmma::kRowMajor ? sizeof(Row) : sizeof(uint16_t)), sizeof(Panel));
 #pragma unroll
       for (int down = 0; down < Tiles::kDown; ++down) {
-        const uint64_t left = wgmma::descriptor(x, down * sizeof(Panel) + k * sizeof(T));
-        wgmma::multiply<T, kOrder>(sums_[down], left, right, accumulate || k > 0);
+        const uint64_t left = wgmma::descriptor(x, down * sizeof(Panel) + k * sizeof(uint16_t));
+        wgmma::multiply<Operand, kOrder>(sums_[down], left, right, accumulate || k > 0);
       }
     }
     wgmma::commit();
@@ -232,7 +234,8 @@ inline int clusters() { return multiprocessors() / kCluster; }
 template <class Epilogue>
 void launch_gemm(const Problem& problem, cudaStream_t stream) {
   using Tiles = typename Epilogue::Tiles;
-  const int64_t rows = problem.rows, depth = problem.depth, width = problem.width;
+  const int64_t rows = problem.rows, width = problem.width,
+                depth = bytes_of(problem.depth, problem.x.dtype) / 2;
   require(is_on_hopper(), "the GPU is not a Hopper");
   require(std::max({rows, depth, width}) <= INT_MAX / 2,
           "TMA cannot address more than 2^30 rows or columns");

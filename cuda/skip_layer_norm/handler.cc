@@ -1,5 +1,5 @@
 #include "ffi/layer_norm.h"
-#include "ffi/registry.h"
+#include "ffi/staging.h"
 #include "skip_layer_norm/kernels.h"
 
 namespace jaxops::skip_layer_norm {
@@ -22,12 +22,21 @@ void handle_forward(const Call& call) {
   forward(read_residual(call, norm), norm, out, call.stream());
 }
 
+void handle_fp8(const Call& call) {
+  const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
+  const Residual residual = read_residual(call, norm);
+  const Dtype dtype = residual.x.dtype;
+  const Array out = call["out"].exactly(norm.rows.size() * norm.width, dtype);
+  forward_and_round(residual, norm, out, read_rounded_rows(call, norm, dtype), call.stream());
+}
+
 void handle_backward(const Call& call) {
   const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
   backward(read_residual(call, norm), norm, read_gradients(call, norm, "d_out"), call.stream());
 }
 
 const Registered<handle_forward> kForward("skip_layer_norm_forward");
+const Registered<aligned<handle_fp8>> kFp8("fp8_skip_layer_norm_forward");
 const Registered<handle_backward> kBackward("skip_layer_norm_backward");
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "common/layer_norm.cuh"
+#include "common/rounded_layer_norm.cuh"
 #include "skip_layer_norm/kernels.h"
 
 namespace jaxops::skip_layer_norm {
@@ -144,6 +144,14 @@ void forward(const Residual& residual, const LayerNorm& norm, Array out, cudaStr
       }
     }
     layer_norm::launch_forward(source, norm, out, stream);
+  });
+}
+
+void forward_and_round(const Residual& residual, const LayerNorm& norm, Array out,
+                       RoundedRows rounded, cudaStream_t stream) {
+  with_half_type(out.dtype, [&]<class T>() {
+    layer_norm::launch_and_round(Source<T, false>{residual, norm.width}, norm, out, rounded,
+                                 stream);
   });
 }
 

@@ -16,6 +16,10 @@ struct Residual {
 
 void forward(const Residual& residual, const LayerNorm& norm, Array out, cudaStream_t stream);
 
+// With no bias, and all arrays aligned.
+void forward_and_round(const Residual& residual, const LayerNorm& norm, Array out,
+                       RoundedRows rounded, cudaStream_t stream);
+
 void backward(const Residual& residual, const LayerNorm& norm, const LayerNormGradients& gradients,
               cudaStream_t stream);
 

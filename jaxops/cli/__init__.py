@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from jaxops._describe import describe
 from jaxops.cli._arguments import parse
+from jaxops.cli._checking import check
 from jaxops.cli._reading import read_records
 from jaxops.cli._running import run
 
@@ -19,7 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parse(arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            describe() if options.job == "describe" else run(options)
+            if options.job == "describe":
+                describe()
+            else:
+                (check if options.job == "check" else run)(options)
     except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -1,12 +1,19 @@
 """The command's arguments. Mistakes in them are found before any model is loaded."""
 
 import argparse
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxops._version import __version__
 from jaxops.cli._jobs import JOBS, Job
+
+# `check` reads as the jobs do, and finds out from the checkpoint which one to run.
+_CHECK = dataclasses.replace(
+    JOBS["classify"], summary="what a precision costs and gains", fields=(), first="query"
+)
+_COMMANDS = JOBS | {"check": _CHECK}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,10 +41,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="job", required=True, parser_class=_JobParser)
     parsers = {
         name: commands.add_parser(name, help=job.summary, description=f"Gives {job.summary}.")
-        for name, job in JOBS.items()
+        for name, job in _COMMANDS.items()
     }
     commands.add_parser("describe", help="what is installed, and which kernels will run")
-    for name, job in JOBS.items():
+    for name, job in _COMMANDS.items():
         _add_common(parsers[name], job)
     add = parsers["embed"].add_argument
     add("--prompt", help="goes before each text")
@@ -47,8 +54,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--label", action="append", required=True, help="may be repeated")
     add("--template", default="This example is {}.", help="the hypothesis, with {} for a label")
     add("--multi-label", action="store_true", help="score each label by itself")
+    parsers["check"].add_argument(
+        "--limit", type=int, default=2000, help="how many texts to take, by default 2000"
+    )
+    parsers["check"].set_defaults(output=None, prompt=None, prompt_name=None, normalize=False)
     options = parser.parse_args(arguments)
-    if options.job in JOBS and (mistake := _mistake(options, JOBS[options.job])):
+    if options.job in _COMMANDS and (mistake := _mistake(options, _COMMANDS[options.job])):
         parsers[options.job].error(mistake)
     return options
 
@@ -64,8 +75,10 @@ def _add_common(parser: argparse.ArgumentParser, job: Job) -> None:
         help=".txt, .jsonl, .csv, .tsv or .parquet; by default lines from standard input",
     )
     add("--text", action="append", help="stands in for INPUT, and may be repeated")
-    formats = ".jsonl, .parquet" + " or .npy" * ("embedding" in job.fields)
-    add("-o", "--output", type=Path, help=f"{formats}; by default standard output")
+    if job.fields:
+        formats = ".jsonl, .parquet" + " or .npy" * ("embedding" in job.fields)
+        add("-o", "--output", type=Path, help=f"{formats}; by default standard output")
+        add("--progress", action=argparse.BooleanOptionalAction, help="by default on a terminal")
     add(
         "--column",
         metavar="NAME",
@@ -78,10 +91,10 @@ def _add_common(parser: argparse.ArgumentParser, job: Job) -> None:
         add(f"--{job.first}", dest="first", metavar="TEXT", help="the same for every record")
     add("--skip-bad", action="store_true", help="give a bad record a null result, and go on")
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="by default 16 bits on a GPU")
+    add("--precision", choices=("fp8",), help="faster on an H100, and less exact: see check")
     add("--max-length", type=int, metavar="TOKENS", help="by default the model's own")
     add("--too-long", choices=("truncate", "error"), help="by default what suits the job")
     add("--revision", help="a branch, tag or commit of the repository")
-    add("--progress", action=argparse.BooleanOptionalAction, help="by default on a terminal")
 
 
 def _mistake(options: argparse.Namespace, job: Job) -> str | None:
@@ -95,6 +108,7 @@ def _mistake(options: argparse.Namespace, job: Job) -> str | None:
     allowed = [".jsonl", ".parquet", *[".npy"] * ("embedding" in job.fields)]
     if options.output and options.output.suffix.lower() not in allowed:
         return f"OUTPUT must end in {' or '.join(allowed)}, but is {options.output}"
-    if options.max_length is not None and options.max_length < 1:
-        return f"--max-length must be positive, but is {options.max_length}"
+    for name in "max_length", "limit":
+        if (value := getattr(options, name, None)) is not None and value < 1:
+            return f"--{name.replace('_', '-')} must be positive, but is {value}"
     return None

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,21 +28,22 @@ def run(options: argparse.Namespace) -> None:
         # A file is read twice, so that a bad record is found before any work.
         if options.text or (options.input and not options.input.is_fifo()):
             total = 0
-            for chunk in _chunks(options, job):
+            for chunk in chunks(options, job.fields):
                 output.foresee([record for record, _ in chunk])
                 total += len(chunk)
-        _keep_compiled_programs()
-        _run_chunks(options, job, _load(options, job, output), output, total)
+        keep_compiled_programs()
+        loaded = load(options, job)
+        output.width = loaded.encode([]).shape[1] if "embedding" in job.fields else 0
+        output.labels = getattr(options, "label", None) or getattr(loaded, "_labels", ())
+        _run_chunks(options, job, loaded, output, total)
 
 
-def _load(options: argparse.Namespace, job: Job, output: JsonLines) -> Any:
-    names = "dtype", "max_length", "too_long", "revision"
-    loaded = getattr(importlib.import_module("jaxops.text"), job.class_name)(
-        options.model, **{name: getattr(options, name) for name in names}
+def load(options: argparse.Namespace, job: Job, **changes: Any) -> Any:
+    names = "dtype", "precision", "max_length", "too_long", "revision"
+    keywords = {name: getattr(options, name) for name in names} | changes
+    return getattr(importlib.import_module("jaxops.text"), job.class_name)(
+        options.model, **keywords
     )
-    output.width = loaded.encode([]).shape[1] if "embedding" in job.fields else 0
-    output.labels = getattr(options, "label", None) or getattr(loaded, "_labels", ())
-    return loaded
 
 
 def _run_chunks(
@@ -55,7 +56,7 @@ def _run_chunks(
     bad = cut = 0
     is_shown = sys.stderr.isatty() if options.progress is None else options.progress
     with progress_bar(total, is_shown=is_shown) as count:
-        for chunk in _chunks(options, job):
+        for chunk in chunks(options, job.fields):
             good = [(record, texts) for record, texts in chunk if texts is not None]
             try:
                 with warnings.catch_warnings(record=True) as caught:
@@ -79,7 +80,8 @@ def _run_chunks(
         warnings.warn(f"{bad} bad record{'s' * (bad > 1)} got a null result.", stacklevel=1)
 
 
-def _chunks(options: argparse.Namespace, job: Job) -> Iterator[Chunk]:
+def chunks(options: argparse.Namespace, new_fields: Sequence[str]) -> Iterator[Chunk]:
+    """Each record with its texts, or with None if it is bad and may be skipped."""
     columns = options.column or [None]
     records: Iterable[Record] = read_records(options.input, columns)
     if options.text:
@@ -88,7 +90,7 @@ def _chunks(options: argparse.Namespace, job: Job) -> Iterator[Chunk]:
     chunk: Chunk = []
     size, has_columns, missing = 0, False, None
     for record in records:
-        if taken := [name for name in job.fields if name in record.fields]:
+        if taken := [name for name in new_fields if name in record.fields]:
             raise ValueError(
                 f'{record.place}: the input has "{taken[0]}" already. Rename that field.'
             )
@@ -111,7 +113,7 @@ def _chunks(options: argparse.Namespace, job: Job) -> Iterator[Chunk]:
         yield chunk
 
 
-def _keep_compiled_programs() -> None:
+def keep_compiled_programs() -> None:
     """Unless the user has set JAX's persistent cache up already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jaxops.core.expression import Expression
 from jaxops.core.spec import ANY_DIMS, FLOAT_DTYPES, Constraint, Spec, Tensor
 
-_DTYPE_NAMES = (*FLOAT_DTYPES, "int8", "int32", "uint8", "uint32", "bool")
+_DTYPE_NAMES = (*FLOAT_DTYPES, "float8_e4m3fn", "int8", "int32", "uint8", "uint32", "bool")
 
 
 class Argument(NamedTuple):

@@ -28,7 +28,7 @@ def normalised_sum(
     return jnp.where(valid[..., None], layer_norm(z, gamma, beta, eps), jnp.nan)
 
 
-def _definition(
+def definition(
     *,
     token_ids: jax.Array,
     word_table: jax.Array,
@@ -52,7 +52,7 @@ def _definition(
     return {"out": out if mask is None else jnp.where(mask[..., None] != 0, out, 0)}
 
 
-_op = Op("embed_layer_norm", _definition)
+_op = Op("embed_layer_norm", definition)
 
 
 @_op.public

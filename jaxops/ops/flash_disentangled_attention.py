@@ -18,7 +18,7 @@ from jaxops.ops._attention.positions import FAR, Buckets
 _NAME = "flash_disentangled_attention"
 
 
-def _constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def table_constants(scope: Mapping[str, Any]) -> dict[str, np.ndarray]:
     if not scope["span"]:
         return {"slot_table": np.zeros(1, np.int32), "starts": np.zeros(1, np.int32)}
     buckets = Buckets(scope["span"], scope["max_position"], scope["log_buckets"])
@@ -29,7 +29,7 @@ op = Op(
     _NAME,
     partial(blockwise.forward, DisentangledBias),
     gradients=partial(blockwise.gradients, DisentangledBias),
-    constants=_constants,
+    constants=table_constants,
 )
 
 

@@ -10,7 +10,7 @@ from jaxops.core.op import Op
 from jaxops.ops._numerics import along_last_axis, layer_norm, widen
 
 
-def _definition(
+def definition(
     *,
     x: jax.Array,
     skip: jax.Array,
@@ -26,7 +26,7 @@ def _definition(
     return {"out": layer_norm(z, gamma, beta, eps), "sum": z}
 
 
-_op = Op("skip_layer_norm", _definition)
+_op = Op("skip_layer_norm", definition)
 
 
 @_op.public

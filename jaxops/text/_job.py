@@ -19,6 +19,7 @@ from jaxops.models._auto import AutoModelForSequenceClassification, _Auto
 from jaxops.models._checkpoint.adapters import read_config
 from jaxops.models._checkpoint.source import Source
 from jaxops.models._checkpoint.warning import warn
+from jaxops.models._layers.settings import Precision
 from jaxops.models._serving.planning import ORDINARY_ROW, default_shapes, read_shapes
 from jaxops.models._serving.program import frozen_copy, program_of
 from jaxops.models._serving.progress import progress_bar
@@ -53,6 +54,7 @@ class Job:
     Args:
         name: a repository on the Hugging Face Hub, or a folder.
         dtype: what the model computes in. By default a 16-bit type on a GPU, and float32 elsewhere.
+        precision: "fp8" for GEMMs in 8 bits, as in `for_inference`.
         max_length: the most tokens that the model sees at once, by default the checkpoint's.
         too_long: what to do past that: by default what suits the job, or "truncate" or "error".
         devices: those that each get a copy of the model, by default all local ones.
@@ -74,6 +76,7 @@ class Job:
         name: str | os.PathLike[str],
         *,
         dtype: DTypeLike | None = None,
+        precision: Precision = None,
         max_length: int | None = None,
         too_long: Literal["truncate", "error"] | None = None,
         devices: Devices = None,
@@ -96,7 +99,7 @@ class Job:
         self.model = self._auto._trained(source, dtype=dtype, implementation=implementation)
         self._tokenizer = self._make_tokenizer()
         self.max_length = self._read_max_length(max_length)
-        module = frozen_copy(self._module())
+        module = frozen_copy(self._module(), precision)
         shapes = read_shapes(_shapes_for(self.max_length), self.model.config.longest_text)
         program = program_of(module, self.max_length, self._tokens_per_text)
         self._runner = Runner(module, program, shapes, devices)

@@ -2,14 +2,15 @@ import json
 
 import pytest
 
-from jaxops.cli import _running, main
+from jaxops.cli import _checking, _running, main
 
 
 @pytest.fixture
 def command(capfd, monkeypatch):
     """Runs the command, which must end with this status. Gives its records and its messages."""
     # That would change JAX's settings for the tests that follow.
-    monkeypatch.setattr(_running, "_keep_compiled_programs", lambda: None)
+    for module in _checking, _running:
+        monkeypatch.setattr(module, "keep_compiled_programs", lambda: None)
 
     def command(*arguments, status=0):
         capfd.readouterr()

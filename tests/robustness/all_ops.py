@@ -4,11 +4,10 @@ import jax
 import pytest
 
 from jaxops.core.op import OPS
-from jaxops.ops._gemm.fusion import FUSIONS
+from jaxops.ops._gemm.fusion import FUSIONS, is_on_hopper
 
-# Fused GEMMs have kernels for Hopper alone.
-_IS_OTHER_GPU = getattr(jax.devices()[0], "compute_capability", "9.0") != "9.0"
-_LEFT_OUT = [fusion.op for fusion in FUSIONS if _IS_OTHER_GPU]
+_FOR_HOPPER = [fusion.op for fusion in FUSIONS] + [op for n, op in OPS.items() if "fp8" in n]
+_LEFT_OUT = _FOR_HOPPER if jax.default_backend() == "gpu" and not is_on_hopper() else []
 ALL_OPS = {name: op for name, op in OPS.items() if op not in _LEFT_OUT}
 SPECS = [op.spec for op in ALL_OPS.values()]
 

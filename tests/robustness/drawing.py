@@ -16,6 +16,7 @@ from trials import Trial
 from jaxops.core.expression import Expression
 from jaxops.core.spec import ANY_DIMS
 
+E4M3 = "float8_e4m3fn"
 # Either side of the kernels' vectors, warps, tiles and blocks, and the widths of real models.
 _SIZES = sorted(
     {*range(1, 10), 24, 40, 96, 200, 384, 768, 1000}
@@ -39,7 +40,9 @@ class _Scope(dict):
     """What has been chosen so far. Reading anything else is a KeyError."""
 
     def __init__(self, spec):
-        super().__init__({name: name for name in (*FLOATS, "float64", "int8", "int32", "uint32")})
+        super().__init__(
+            {name: name for name in (*FLOATS, E4M3, "float64", "int8", "int32", "uint32")}
+        )
         self.update(bool="bool")
         self._derived = spec.derived
 
@@ -168,8 +171,8 @@ class _Drawing:
         return np.array(value, dtype) if self.choose(f"{name} is traced", [True, False]) else value
 
     def _array(self, name, shape, dtype, rng):
-        if dtype in FLOATS:
-            # Exact in every float type, as are their sums in float32.
+        if dtype in (*FLOATS, E4M3):
+            # Exact in 16 bits, as are their sums in float32.
             values = np.clip(np.rint(rng.standard_normal(shape) * 64), -255, 255) / 64
         elif dtype == "int8":
             values = rng.integers(-128, 128, shape)

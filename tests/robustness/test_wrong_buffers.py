@@ -9,6 +9,7 @@ import re
 
 import drawing
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from all_ops import SPECS
@@ -155,7 +156,7 @@ def test_a_wrong_rank(handler):
 
 def test_a_pointer_that_is_null_or_inside_an_element(handler):
     for name, buffer in handler.frame.buffers.items():
-        for address in (0, *[buffer.address + 1] * (buffer.dtype != "int8")):
+        for address in (0, *[buffer.address + 1] * (jnp.dtype(buffer.dtype).itemsize > 1)):
             frame = handler.frame.with_buffer(name, address=address)
             handler.assert_refuses(frame, re.escape(name), f"{name} at {address}")
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import flash_oracle
+import fp8_oracles
 import gradient_oracles
 import jax
 import jax.numpy as jnp
@@ -55,6 +56,7 @@ class Trial:
         arguments = self._arguments(self.inputs | replaced)
         function = ATTENTION_OPS.get(self.spec.name) or getattr(jaxops, self.spec.name, None)
         if function is None:
+            arguments = dict.fromkeys(self.spec.inputs) | arguments
             return ALL_OPS[self.spec.name](**arguments, implementation=implementation)
         results = function(**arguments, implementation=implementation)
         return dict(zip(self.outputs, jax.tree.leaves(results), strict=False))
@@ -130,7 +132,8 @@ class Trial:
                 results = attention.out, attention.lse
                 gradients = self.varied and attention.gradients(*cotangents)
             else:
-                results = getattr(oracles, self.spec.name)(**arguments)
+                library = fp8_oracles if self.spec.name.startswith("fp8") else oracles
+                results = getattr(library, self.spec.name)(**arguments)
                 differentiate = self.varied and getattr(gradient_oracles, self.spec.name)
                 gradients = self.varied and differentiate(cotangents, **arguments)
         return dict(zip(self.outputs, jax.tree.leaves(results), strict=True)), gradients

@@ -14,20 +14,28 @@ class BiasedEpilogue : public Epilogue<T, Tiles> {
 
   __device__ __forceinline__ void begin(int2 corner) {
     Base::begin(corner);
-    const BiasType* pairs =
-        opaque(this->args_.problem.bias.template as<BiasType>() + this->lane_ % 4 * 2);
-#pragma unroll
-    for (int i = 0; i < 2 * Base::kSquares; ++i)
-      bias_[i] = fetch<2>(pairs + min(corner.x + 8 * i, this->args_.width - 8));
+    bias_.fetch_from(this->args_.problem.bias.template as<BiasType>(), *this);
   }
 
  protected:
-  __device__ __forceinline__ Floats<8> bias(int square) const {
-    return generate<8>([&](int i) { return bias_[2 * square + i / 4].floats()[i % 2]; });
-  }
+  // A value for each of the tile's columns, as many of them as the thread needs.
+  template <class Value>
+  struct ByColumn {
+    Raw<Value, 2> pairs[2 * Base::kSquares];
 
- private:
-  Raw<BiasType, 2> bias_[2 * Base::kSquares];
+    __device__ __forceinline__ void fetch_from(const Value* vector, const BiasedEpilogue& tile) {
+      const Value* own = opaque(vector + tile.lane_ % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < 2 * Base::kSquares; ++i)
+        pairs[i] = fetch<2>(own + min(tile.corner_.x + 8 * i, tile.args_.width - 8));
+    }
+
+    __device__ __forceinline__ Floats<8> operator()(int square) const {
+      return generate<8>([&](int i) { return pairs[2 * square + i / 4].floats()[i % 2]; });
+    }
+  };
+
+  ByColumn<BiasType> bias_;
 };
 
 // Calls `body.operator()<T, BiasType>()`.

@@ -14,6 +14,7 @@ template <class T_, class Tiles_, int kParts = 1>
 class Epilogue {
  public:
   using T = T_;
+  using Operand = T;
   using Tiles = Tiles_;
   static constexpr wgmma::Order kKernelOrder = wgmma::kRowMajor;
   static_assert(kParts == 1 || kParts == Tiles::kAcross);
@@ -25,7 +26,8 @@ class Epilogue {
 
     explicit Arguments(const Problem& problem) : problem(problem), width(problem.width / kParts) {
       const auto strips_of = [&](Array array) {
-        return tma::tensor_map(array.data, {width, problem.rows}, {kPanel, kWarpRows});
+        return tma::tensor_map(array.data, {bytes_of(width, array.dtype) / 2, problem.rows},
+                               {kPanel, kWarpRows});
       };
       out = strips_of(problem.out);
       if (problem.preactivation) preactivation = strips_of(problem.preactivation);

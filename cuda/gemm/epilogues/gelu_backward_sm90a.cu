@@ -70,7 +70,7 @@ class GeluBackward : public BiasedEpilogue<T, BiasType, Tiles> {
                                                     ColumnSums& of_columns) const {
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
-      const Floats<8> z = strip[square].floats() + this->bias(square);
+      const Floats<8> z = strip[square].floats() + this->bias_(square);
       const Floats<8> dz = Base::square_of(sums, square) *
                            generate<8>([&](int i) { return gelu_slope<Accuracy::kHalf>(z[i]); });
       strip[square] = round_all<8, T>(dz);

@@ -18,7 +18,7 @@ struct Gelu : BiasedEpilogue<T, BiasType, Tiles> {
         });
       }
       this->send(this->args_.out, down, [&](int square) {
-        const Floats<8> z = Base::square_of(sums[down], square) + this->bias(square);
+        const Floats<8> z = Base::square_of(sums[down], square) + this->bias_(square);
         return round_all<8, T>(generate<8>([&](int i) { return gelu<Accuracy::kHalf>(z[i]); }));
       });
     }

@@ -18,6 +18,7 @@ from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.embeddings import Embeddings
 from jaxops.models._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
 from jaxops.models._layers.feed_forward import Intermediate, Output, through_both
+from jaxops.models._layers.fp8 import Fp8Encoder, Fp8Layer
 from jaxops.models._layers.outputs import EncoderOutput
 from jaxops.models._layers.projections import add_bias, is_bare, join, project, whole
 from jaxops.models._layers.sequence import whole_rows
@@ -37,7 +38,7 @@ class BertModel(EncoderModel[BertConfig]):
             self.embeddings_project = settings.linear(
                 config.embedding_width, config.hidden_size, rngs
             )
-        self.encoder = Encoder(settings, remat, rngs)
+        self.encoder: Any = Encoder(settings, remat, rngs)
 
     @classmethod
     def _class_for(cls, config: BertConfig, checkpoint: Checkpoint[BertConfig] | None) -> Any:
@@ -53,6 +54,13 @@ class BertModel(EncoderModel[BertConfig]):
     def _freeze(self) -> None:
         for layer in self.encoder.layer:
             layer.attention.self.freeze()
+
+    def _use_fp8(self) -> None:
+        distance_bias = self.encoder.distance_bias()
+        bias = {} if distance_bias is None else {"distance_bias": distance_bias}
+        self.encoder = Fp8Encoder(
+            Fp8Layer(layer, layer.attention.self.projections, bias) for layer in self.encoder.layer
+        )
 
 
 class PooledBertModel(BertModel):
@@ -88,11 +96,12 @@ class Encoder(nnx.Module):
             buckets = config.relative_attention_num_buckets or _BUCKETS.max() + 1
             self.relative_attention_bias = settings.embed(buckets, config.num_attention_heads, rngs)
 
+    def distance_bias(self) -> jax.Array | None:
+        table = self.relative_attention_bias
+        return None if table is None else widen(whole(table.embedding[...]))[_BUCKETS].T
+
     def __call__(self, embedded: jax.Array, inputs: Inputs) -> EncoderOutput:
-        table, bias = self.relative_attention_bias, None
-        if table is not None:
-            bias = widen(whole(table.embedding[...]))[_BUCKETS].T
-        pattern = Pattern(inputs.mask, inputs.output_attentions, distance_bias=bias)
+        pattern = Pattern(inputs.mask, inputs.output_attentions, distance_bias=self.distance_bias())
 
         def run(layer: Layer, mode: DropoutMode, hidden: jax.Array) -> Any:
             return layer(hidden, pattern, mode)
@@ -141,8 +150,12 @@ class SelfAttention(nnx.Module):
         )
         self.dropout = nnx.Dropout(config.attention_probs_dropout_prob, rngs=rngs)
 
+    @property
+    def projections(self) -> tuple[nnx.Linear, ...]:
+        return self.query, self.key, self.value
+
     def freeze(self) -> None:
-        if joined := join(self.query, self.key, self.value, dtype=self.settings.dtype):
+        if joined := join(*self.projections, dtype=self.settings.dtype):
             self.joined_projection = nnx.Cache(joined)
 
     def __call__(
@@ -156,7 +169,7 @@ class SelfAttention(nnx.Module):
 
     def _project(self, hidden: jax.Array) -> jax.Array:
         """One GEMM, unless a user has replaced a projection."""
-        projections = self.query, self.key, self.value
+        projections = self.projections
         if self.joined_projection is not None and all(map(is_bare, projections)):
             joined = self.joined_projection.get_value()
         elif not (joined := join(*projections, dtype=hidden.dtype)):

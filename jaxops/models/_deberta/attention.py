@@ -49,6 +49,19 @@ class SelfAttention(nnx.Module):
     def needs_table(self) -> bool:
         return bool(self.settings.config.position_terms) and self.frozen_positions is None
 
+    @property
+    def ready_positions(self) -> dict[str, jax.Array]:
+        return {} if self.frozen_positions is None else self.frozen_positions.get_value()
+
+    @property
+    def score_options(self) -> dict[str, Any]:
+        config = self.settings.config
+        return {
+            "scale": score_scale(config),
+            "max_position": config.max_position,
+            "log_buckets": config.log_buckets,
+        }
+
     def freeze_positions(self, table: jax.Array) -> None:
         """Projects the relative table now, for all later calls."""
         projections = self._position_projections()
@@ -90,12 +103,9 @@ class SelfAttention(nnx.Module):
         mask: jax.Array | None,
         mode: DropoutMode,
     ) -> jax.Array:
-        config, drops = self.settings.config, mode.drops(self.dropout)
+        drops = mode.drops(self.dropout)
         axis, key = self.settings.sequence_axis, mode.key(self.dropout) if drops else None
-        options: dict[str, Any] = {
-            "scale": score_scale(config),
-            "max_position": config.max_position,
-            "log_buckets": config.log_buckets,
+        options = self.score_options | {
             "dropout_rate": self.dropout.rate if drops else 0.0,
             "implementation": self.settings.implementation,
         }
@@ -117,7 +127,7 @@ class SelfAttention(nnx.Module):
     ) -> dict[str, jax.Array]:
         """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
         content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
-        ready = {} if self.frozen_positions is None else self.frozen_positions.get_value()
+        ready = self.ready_positions
         are_bare = all(map(is_bare, content.values()))
         tokens = hidden.shape[0] * hidden.shape[1]
         is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS

@@ -1,5 +1,7 @@
 """The DeBERTa encoder, without a head."""
 
+from typing import Any
+
 from flax import nnx
 
 from jaxops.models._deberta.config import DebertaConfig
@@ -7,6 +9,7 @@ from jaxops.models._deberta.encoder import Encoder
 from jaxops.models._deberta.names import DebertaCheckpoint
 from jaxops.models._layers.embeddings import Embeddings
 from jaxops.models._layers.encoder import EncoderModel, Inputs
+from jaxops.models._layers.fp8 import Fp8Encoder, Fp8Layer
 from jaxops.models._layers.outputs import EncoderOutput
 
 
@@ -17,10 +20,18 @@ class DebertaModel(EncoderModel[DebertaConfig]):
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         self.embeddings = Embeddings(self.settings, rngs, projects=True)
-        self.encoder = Encoder(self.settings, remat, rngs)
+        self.encoder: Any = Encoder(self.settings, remat, rngs)
 
     def _encode(self, inputs: Inputs) -> EncoderOutput:
         return self.encoder(self.embeddings(inputs), inputs)
 
     def _freeze(self) -> None:
         self.encoder.freeze()
+
+    def _use_fp8(self) -> None:
+        def in_fp8(layer: Any) -> Fp8Layer:
+            attention = layer.attention.self
+            qkv = attention.query_proj, attention.key_proj, attention.value_proj
+            return Fp8Layer(layer, qkv, attention.ready_positions, **attention.score_options)
+
+        self.encoder = Fp8Encoder(map(in_fp8, self.encoder.layer), self.encoder.conv)

@@ -13,6 +13,7 @@ from jaxops.models._layers.projections import gathered, project, whole
 from jaxops.models._layers.sequence import on_slices, split_rows, whole_rows
 from jaxops.models._layers.settings import Settings
 from jaxops.models._layers.texts import absolute_positions, counted_positions
+from jaxops.ops._fp8.norms import Normed, fp8_embed_layer_norm
 from jaxops.ops._numerics import widen
 from jaxops.ops.embed_layer_norm import embed_layer_norm
 
@@ -54,7 +55,7 @@ class Parts(NamedTuple):
 
 
 def embed(parts: Parts, inputs: Inputs) -> jax.Array:
-    """The norm of the sum of the tables' rows, and zeros for padding."""
+    """The norm of the sum of the tables' rows, and zeros for padding. In FP8 maybe `Normed`."""
     settings, tokens = parts.norm.settings, inputs.tokens
     axis = settings.sequence_axis
     type_ids = None if parts.types is None else inputs.type_ids
@@ -92,21 +93,25 @@ def _in_one_kernel(
     mask: jax.Array | None,
     type_ids: jax.Array | None,
     position_ids: jax.Array | None,
-) -> jax.Array:
+) -> Any:
     settings = parts.norm.settings
-    return embed_layer_norm(
-        ids,
-        parts.words.embedding[...],
-        *parts.norm.weights(),
-        type_ids=type_ids,
-        type_table=None if parts.types is None else parts.types.embedding[...],
-        position_ids=position_ids,
-        position_table=None if parts.positions is None else parts.positions.embedding[...],
-        mask=mask,
-        eps=settings.config.layer_norm_eps,
-        dtype=settings.dtype,
-        implementation=settings.implementation,
-    )
+    gamma, beta = parts.norm.weights()
+    arguments: dict[str, Any] = {
+        "token_ids": ids,
+        "word_table": parts.words.embedding[...],
+        "gamma": gamma,
+        "beta": beta,
+        "type_ids": type_ids,
+        "type_table": None if parts.types is None else parts.types.embedding[...],
+        "position_ids": None if position_ids is None else jnp.broadcast_to(position_ids, ids.shape),
+        "position_table": None if parts.positions is None else parts.positions.embedding[...],
+        "mask": mask,
+        "eps": settings.config.layer_norm_eps,
+        "implementation": settings.implementation,
+    }
+    if settings.precision and settings.config.embedding_width == settings.config.hidden_size:
+        return Normed(**fp8_embed_layer_norm(**arguments))
+    return embed_layer_norm(**arguments, dtype=settings.dtype)
 
 
 def _step_by_step(

@@ -77,6 +77,9 @@ class EncoderModel(Pretrained[C]):
         tokens = self._read_tokens(input_ids, inputs_embeds)
         shape = tokens.shape[:2]
         check_split(self.settings.sequence_axis, shape[1], output_attentions)
+        needs_more = output_attentions or deterministic is False or self.settings.sequence_axis
+        if self.settings.precision and needs_more:
+            raise ValueError("An FP8 copy has no dropout, output_attentions or split_sequence.")
         mask = read_mask("attention_mask", attention_mask, shape)
         types = positions = None
         if token_type_ids is not None:
@@ -89,6 +92,13 @@ class EncoderModel(Pretrained[C]):
 
     def _encode(self, inputs: Inputs) -> EncoderOutput:
         raise NotImplementedError
+
+    def _use_fp8(self) -> None:
+        """Replaces the layers of a frozen copy."""
+        raise ValueError(
+            f'precision="fp8" does not suit {self.config.model_type}, whose activations lie far '
+            "outside that range. Use bfloat16."
+        )
 
     def _read_tokens(self, ids: ArrayLike | None, vectors: ArrayLike | None) -> jax.Array:
         if ids is not None and vectors is None:

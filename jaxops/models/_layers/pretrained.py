@@ -25,7 +25,7 @@ from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._checkpoint.text_files import TextFiles
 from jaxops.models._checkpoint.weights import SAFETENSORS
 from jaxops.models._layers import lora
-from jaxops.models._layers.settings import Settings
+from jaxops.models._layers.settings import Precision, Settings
 
 
 class Pretrained(nnx.Module, Generic[C]):
@@ -224,6 +224,10 @@ class Pretrained(nnx.Module, Generic[C]):
         An `nnx.LoRALinear` is saved as the one kernel that it amounts to. If saving fails, the
         folder's old files stay as they were.
         """
+        if self.settings.precision:
+            raise ValueError(
+                "save_pretrained: an FP8 copy has lost its weights. Save the original."
+            )
         config = self.config
         as_built = nnx.eval_shape(lambda: type(self)(config, rngs=nnx.Rngs(0)))
         parameters = plain_parameters(lora.without_adapters(self), as_built)
@@ -316,12 +320,19 @@ class Pretrained(nnx.Module, Generic[C]):
                 _resize(parameter, jnp.zeros(added), n)
         self._change_settings(config=config)
 
-    def for_inference(self) -> Self:
+    def for_inference(self, *, precision: Precision = None) -> Self:
         """A copy with its parameters cast to `dtype` and all else done that can be, once.
 
         The copy has no dropout keys, and what it has derived from its parameters does not follow
         later changes to them. Train the original.
+
+        Args:
+            precision: "fp8" gives the layers' GEMMs 8-bit operands, which is faster on an H100 and
+                less exact. Such a copy can only be called.
         """
+        self.settings.check_precision(precision)
+        if self.settings.precision:
+            return jax.tree.map(jnp.copy, self)
         # Buffers are copied even where nothing is cast, since a training step may donate these.
         graph, parameters, *rest = nnx.split(lora.without_adapters(self), nnx.Param, ...)
         cast = jax.tree.map(partial(jnp.array, dtype=self.dtype, copy=True), parameters)
@@ -332,6 +343,9 @@ class Pretrained(nnx.Module, Generic[C]):
             if isinstance(node, nnx.Dropout):
                 node.rngs = None
         frozen._freeze()
+        if precision:
+            frozen._encoder._use_fp8()
+            frozen._change_settings(precision=precision)
         return frozen
 
     def _freeze(self) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any, Generic, Self
+from typing import Any, Generic, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
 from jaxops.core.spec import FLOAT_DTYPES
 from jaxops.models._checkpoint.config import C
+from jaxops.ops._gemm import fusion
+
+Precision = Literal["fp8"] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Settings(Generic[C]):
     param_dtype: jnp.dtype
     implementation: Implementation
     sequence_axis: str | None = None
+    precision: Precision = None
 
     @classmethod
     def read(
@@ -52,6 +56,22 @@ class Settings(Generic[C]):
     @property
     def initializer(self) -> nnx.Initializer:
         return self.config._initializer(self.config.initializer_range)
+
+    def check_precision(self, precision: Precision) -> None:
+        """Off a GPU, or if asked for, the portable path stands in with the same roundings."""
+        if precision not in (None, "fp8"):
+            raise ValueError(f'precision must be None or "fp8", but got {precision!r}.')
+        if precision is None or self.implementation == "xla" or jax.default_backend() != "gpu":
+            return
+        if not fusion.is_on_hopper():
+            raise ValueError(
+                'precision="fp8" needs an H100 or H200 and a build for it, but this is an '
+                f'{jax.devices()[0].device_kind}. implementation="xla" gives its results, slowly.'
+            )
+        if self.dtype.itemsize != 2:
+            raise ValueError(
+                f'precision="fp8" needs a dtype of bfloat16 or float16, but it is {self.dtype}.'
+            )
 
     def linear(self, inputs: int, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
         options = {"kernel_init": self.initializer} | options

@@ -8,6 +8,7 @@ from flax import nnx
 
 from jaxops.models._checkpoint.warning import warn
 from jaxops.models._layers.heads import MaskedLM
+from jaxops.models._layers.settings import Precision
 from jaxops.models._serving.arguments import read_texts
 from jaxops.models._serving.planning import default_shapes, read_shapes
 from jaxops.models._serving.program import encoders_in, frozen_copy, program_of
@@ -41,6 +42,7 @@ class Predictor:
         progress: whether calls show a progress bar on standard error.
         devices: those that each get a copy of the model, by default all local ones. A model that
             is sharded stays as it is.
+        precision: as in `for_inference`.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Predictor:
         too_long: Literal["error", "truncate"] = "error",
         progress: bool = False,
         devices: Devices = None,
+        precision: Precision = None,
     ) -> None:
         self._config = encoders_in(model)[0].config
         if too_long not in ("error", "truncate"):
@@ -63,7 +66,7 @@ class Predictor:
         self._max_length = max(shape.length for shape in self._shapes)
         self._truncates = too_long == "truncate"
         self._progress = progress
-        frozen = frozen_copy(model)
+        frozen = frozen_copy(model, precision)
         self._runner = Runner(frozen, program_of(frozen, self._max_length), self._shapes, devices)
 
     def warmup(self) -> None:

@@ -12,6 +12,7 @@ from flax import nnx
 from jaxops.models._layers.encoder import EncoderModel
 from jaxops.models._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
 from jaxops.models._layers.pretrained import Pretrained
+from jaxops.models._layers.settings import Precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +38,16 @@ def encoders_in(module: Any) -> list[EncoderModel[Any]]:
     return encoders
 
 
-def frozen_copy(module: nnx.Module, **options: Any) -> nnx.Module:
+def frozen_copy(module: nnx.Module, precision: Precision) -> nnx.Module:
     """`for_inference`, for any module."""
     if isinstance(module, Pretrained):
-        return module.for_inference(**options)
+        return module.for_inference(precision=precision)
 
     def is_model(node: Any) -> bool:
         return isinstance(node, Pretrained)
 
     frozen = jax.tree.map(
-        lambda node: node.for_inference(**options) if is_model(node) else jnp.copy(node),
+        lambda node: node.for_inference(precision=precision) if is_model(node) else jnp.copy(node),
         module,
         is_leaf=is_model,
     )

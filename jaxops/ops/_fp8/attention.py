@@ -1,0 +1,29 @@
+"""Attention in 16 bits, whose result is the e4m3 operand of the output projection."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.core.op import Op
+from jaxops.ops._attention import blockwise
+from jaxops.ops._attention.biases import DisentangledBias, DistanceBias, Named
+from jaxops.ops._fp8.rounding import saturated
+from jaxops.ops.flash_disentangled_attention import table_constants
+
+
+def _definition(*, qkv: jax.Array, **rest: Any) -> Named:
+    q, k, v = jnp.unstack(qkv, axis=2)
+    bias = DistanceBias if "distance_bias" in rest else DisentangledBias
+    results = blockwise.forward(bias, q=q, k=k, v=v, dropout_rate=0.0, **rest)
+    return results | {"out": saturated(results["out"])}
+
+
+_op = Op("fp8_attention", _definition, constants=table_constants)
+_DEFAULTS = dict.fromkeys(_op.spec.inputs) | {n: a.default for n, a in _op.spec.attributes.items()}
+
+
+def fp8_attention(qkv: jax.Array, mask: jax.Array | None, **options: Any) -> jax.Array:
+    """`qkv` is `[B, S, 3, H, D]`. `options` may hold a bias by distance, or DeBERTa's tables."""
+    given = {"qkv": qkv, "query_mask": mask, "key_mask": mask} | options
+    return _op(**_DEFAULTS | given)["out"]

@@ -1,0 +1,20 @@
+"""How values become e4m3, which has 4 significant bits, no infinity, and ends at 448."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.ops._numerics import widen
+
+_LARGEST = 448.0
+# Rows that are all smaller than this count as having it, so that no scale is 0 or infinite.
+_TINY = 2.0**-100
+
+
+def saturated(x: jax.Array) -> jax.Array:
+    return jnp.clip(widen(x), -_LARGEST, _LARGEST).astype(jnp.float8_e4m3fn)
+
+
+def round_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row in e4m3 with its largest element at 448, and the scale that brings it back."""
+    largest = jnp.abs(widen(x)).max(-1, initial=_TINY)
+    return saturated(widen(x) * (_LARGEST / largest[..., None])), largest / _LARGEST

@@ -1,0 +1,125 @@
+"""The FP8 ops round as their oracles do, at shapes that cross the edges of their tiles."""
+
+import fp8_oracles
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import sanitized
+from flash_checks import runs
+from oracles import as_float64
+
+from jaxops.core.op import OPS
+
+DTYPES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+_random = np.random.default_rng(0)
+
+
+@pytest.fixture
+def run(fp8_implementation):
+    """An op's results in the order of its spec, and its oracle's."""
+
+    def run(name, **arguments):
+        spec = OPS[name].spec
+        unsaid = dict.fromkeys(spec.inputs) | {n: a.default for n, a in spec.attributes.items()}
+        results = OPS[name](**unsaid | arguments, implementation=fp8_implementation)
+        return [results[n] for n in spec.outputs], getattr(fp8_oracles, name)(**arguments)
+
+    return run
+
+
+def normal(shape, dtype, scale=1.0):
+    values = _random.standard_normal(shape) * scale
+    return fp8_oracles.rounded(values) if dtype == "e4m3" else values.astype(jnp.dtype(dtype))
+
+
+def assert_rounded(actual, expected, slack):
+    """`actual` is the rounding of something within `slack` of `expected`."""
+    nearest = (
+        fp8_oracles.rounded if actual.dtype.itemsize == 1 else lambda x: x.astype(actual.dtype)
+    )
+    low, high = (as_float64(nearest(expected + sign * slack)) for sign in (-1, 1))
+    np.testing.assert_array_equal(as_float64(actual), np.clip(as_float64(actual), low, high))
+    np.testing.assert_array_equal(np.isnan(as_float64(actual)), np.isnan(expected))
+
+
+@DTYPES
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [
+        sanitized((3, 43), 48, 80),
+        sanitized((1,), 144, 16),
+        ((5, 999), 272, 1168),
+        ((70,), 4096, 128),
+    ],
+)
+def test_dense(run, dtype, gelu, rows, depth, width):
+    x, kernel = normal((*rows, depth), "e4m3", 100), normal((width, depth), "e4m3", 100)
+    x.reshape(-1, depth)[1::7] = 0
+    # From far below what e4m3 holds to far above.
+    x_scales = np.float32(10 ** _random.uniform(-8, 1, rows))
+    kernel_scales = np.float32(_random.uniform(0.5, 2, width) / 20 / depth**0.5)
+    arguments = {"x": x, "kernel": kernel, "kernel_scales": kernel_scales, "gelu": gelu}
+    for scales in {"x_scales": x_scales}, {}:
+        (out,), expected = run("fp8_dense", **arguments, **scales, bias=normal(width, dtype))
+        # Hopper's 8-bit sums keep about 14 bits, and lose the rest at each step of 32.
+        typical = 500 * scales.get("x_scales", np.float32(1))[..., None]
+        assert_rounded(out, expected, 1e-5 + typical * 2**-11 * (2 + depth / 128))
+        assert not gelu or np.size(out) < 99 or as_float64(out).max() == 448
+
+
+def check_norm(results, expected):
+    (out, rounded, scales), size = results, np.abs(expected[0]).max(-1, keepdims=True)
+    assert_rounded(out, expected[0], 1e-5 * size)
+    assert_rounded(rounded, expected[1], 1e-5 * 448)
+    np.testing.assert_allclose(scales, expected[2], 1e-5)
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [sanitized(8), sanitized(392), 768, 1024, sanitized(1544)])
+@pytest.mark.parametrize("size", [0, 1e-4, 1, 3000])
+def test_skip_layer_norm(run, dtype, width, size):
+    x, skip = normal((2, 3, 7, width), dtype)
+    gamma, beta = normal((2, width), dtype, size)
+    x[0, 1] = np.nan
+    check_norm(*run("fp8_skip_layer_norm", x=x, skip=skip, gamma=gamma, beta=beta))
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [sanitized(72), 768])
+def test_embed_layer_norm(run, dtype, width):
+    ids = dict(
+        zip(
+            ("token_ids", "type_ids", "position_ids"),
+            _random.integers(9, size=(3, 2, 11)),
+            strict=True,
+        )
+    )
+    tables = {f"{name}_table": normal((9, width), dtype) for name in ("word", "type", "position")}
+    gamma, beta = normal((2, width), dtype)
+    mask = runs([(1, 11)], [(1, 4), (0, 7)])
+    check_norm(*run("fp8_embed_layer_norm", **ids, **tables, gamma=gamma, beta=beta, mask=mask))
+
+
+@DTYPES
+@pytest.mark.parametrize("bias", ["none", "distance", "tables"])
+@pytest.mark.parametrize(
+    ("batch", "length", "width"),
+    [sanitized(1, 70, 32), sanitized(2, 200, 64), (2, 130, 128), (50, 60, 32), (9, 600, 64)],
+)
+def test_attention(run, dtype, bias, batch, length, width):
+    qkv = normal((batch, length, 3, 3, width), dtype)
+    qkv[:, :, 2, 0] *= 2000
+    mask = np.tile(runs([(1, length // 4), (2, length - length // 4 - 9), (0, 9)]), (batch, 1))
+    arguments = {
+        "none": {},
+        "distance": {"distance_bias": normal((3, 41), "float32")},
+        "tables": {name: normal((16, 3, width), dtype) for name in ("pos_q", "pos_k")},
+    }[bias]
+    (out, _), (expected, _) = run(
+        "fp8_attention", qkv=qkv, query_mask=mask, key_mask=mask, **arguments
+    )
+    # The kernel rounds attention's weights to 16 bits.
+    sizes = np.array([2000, 1, 1])[:, None]
+    assert_rounded(out, expected, 4 * float(jnp.finfo(dtype).eps) * sizes)
+    assert as_float64(out).max() == 448
