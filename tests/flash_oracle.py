@@ -75,7 +75,7 @@ class Attention:
         self._inputs = q, k, v, pos_q, pos_k = [_heads_first(x) for x in (q, k, v, pos_q, pos_k)]
         (batch, heads, queries, width), keys = q.shape, k.shape[2]
         tables = [table for table in (pos_q, pos_k) if table is not None]
-        self._scale = scale or 1 / math.sqrt(width * (1 + len(tables)))
+        self._scale = scale or 1 / math.sqrt(max(width, 1) * (1 + len(tables)))
         i, j = np.arange(queries)[:, None], np.arange(keys)[None, :]
 
         scores = self._round(q @ k.mT)

@@ -113,8 +113,8 @@ class Forward : Scorer<C> {
     }
     this->scale(out, factors);
     if (problem_.out.dtype == kDtypeOf<T>) return this->write(0, out);
-    Engine::kIsHopper&& problem_.out.dtype == Dtype::kFloat8 ? write_float8(out)
-                                                             : write_unrounded(out);
+    if (Engine::kIsHopper && problem_.out.dtype == Dtype::kFloat8) return write_float8(out);
+    write_unrounded(out);
   }
 
   // By way of shared memory, so that each lane has 16 bytes of a row to store.

@@ -24,6 +24,7 @@ __global__ __launch_bounds__(C::kThreads, C::kSizes.blocks_per_multiprocessor) v
   } else {
     if constexpr (C::kMovesRegisters) wgmma::shrink_registers<C::kProducerRegisters>();
     if (warp == 4 * C::kGroups) Producer<C>(arguments, shared).run();
+    if (C::kMovesRegisters && warp == 4 * C::kGroups + 1) clean_steps(shared);
   }
 }
 

@@ -182,13 +182,17 @@ struct Shared {
   uint16_t outgoing[C::kGroups][4][kWarpRows * kTile];
   typename C::Bias::template Shared<C> bias;
   StageMetadata<C> stages[C::kSizes.steps];
-  Barrier landed;  // in place of `ready`, for a step that the producer must see first
+  // Steps with padding take these in turn. padding.cuh says why.
+  struct {
+    Barrier landed;
+    uint32_t step;
+  } padded_steps[C::kSizes.steps];
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
       stages[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
       stages[threadIdx.x].done.init(C::kGroups * kGroupThreads);
-      if (threadIdx.x == 0) landed.init(C::Engine::kProducerArrivals);
+      padded_steps[threadIdx.x].landed.init(C::Engine::kProducerArrivals);
       C::Engine::publish();
     }
     __syncthreads();
@@ -196,6 +200,7 @@ struct Shared {
 
   // Steps are numbered from 0 in each block, and take the stages in turn.
   __device__ StageMetadata<C>& stage(uint32_t step) { return stages[step % C::kSizes.steps]; }
+  __device__ auto& padded_step(uint32_t number) { return padded_steps[number % C::kSizes.steps]; }
   __device__ static int lap_parity(uint32_t step) { return step / C::kSizes.steps % 2; }
 };
 

@@ -5,14 +5,22 @@
 
 namespace jaxops::attention {
 
+// It has no branch, so that the loads of several can be in flight together.
 template <class C>
 __device__ __forceinline__ TileSummary summary_of(const Arguments<C>& args, const Item& item,
                                                   const Side& side, int index) {
-  constexpr TileSummary kNoText{.lowest = 1, .highest = 0}, kAnyTexts{INT_MIN, INT_MAX};
   const auto [entry, tile] = args.place(item, index);
-  if (tile >= side.tiles) return kNoText;
-  if (!side.mask) return {1, 1, (tile + 1) * kTile <= side.length};
-  return side.summaries ? side.summaries[entry * side.tiles + tile] : kAnyTexts;
+  const bool exists = tile < side.tiles;
+  // Until it is known better, a masked tile may hold any texts.
+  TileSummary summary{.lowest = exists && side.mask ? INT_MIN : 1,
+                      .highest = exists && side.mask ? INT_MAX : exists,
+                      .is_one_text = !side.mask && (tile + 1) * kTile <= side.length};
+  asm("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%4];}"
+      : "+r"(summary.lowest), "+r"(summary.highest), "+r"(summary.is_one_text),
+        "+r"(summary.has_padding)
+      : "l"(side.summaries + (entry * side.tiles + tile)),
+        "r"(int(exists && side.mask && side.summaries)));
+  return summary;
 }
 
 // That of the other side's tile. A warp asks for neighbouring ones.

@@ -1,6 +1,7 @@
 // The warp that schedules a block's work and copies what it needs into shared memory.
 #pragma once
 
+#include "attention/padding.cuh"
 #include "attention/plan.cuh"
 
 namespace jaxops::attention {
@@ -25,6 +26,7 @@ class Producer {
       feed_item();
     }
     begin_step();
+    is_padded_ = C::kMovesRegisters;  // so that the cleaning warp stops too
     commit({.tile = Step::kStop});
     // A warp's cp.async operations must not outlive it.
     await_chunks();
@@ -88,8 +90,8 @@ class Producer {
     has_own_tiles_ = false;
     for (; first < end; first += kWarpSize) {
       const TileSummary summary = other_summary(args_, item_, first + lane_);
-      const uint32_t padded = __ballot_sync(kWholeWarp, summary.has_padding);
       const uint32_t flags = plan(args_, item_, first + lane_, summary, distances, window_);
+      const uint32_t padded = __ballot_sync(kWholeWarp, summary.has_padding);
       for (uint32_t needed = __ballot_sync(kWholeWarp, flags); needed; needed &= needed - 1) {
         const int index = __ffs(needed) - 1;
         is_padded_ = padded >> index & 1;
@@ -115,32 +117,13 @@ class Producer {
     step.slots = loader.load(*this, step.tile, flags);
     step.slots.push(slot);
     step.tile = place.tile, step.own_slots = own_slots_;
-    if (is_padded_) clear_padding(slot);
     commit(step);
   }
 
-  // A weight of 0 does not stop a NaN in a matmul, so padding is zeroed wherever weights meet it.
-  __device__ __forceinline__ void clear_padding(int slot) {
-    Engine::finish(shared_.landed, bytes_, [] {});
-    shared_.landed.wait(landed_parity_);
-    landed_parity_ ^= 1, bytes_ = 0, is_padded_ = false;
-#pragma unroll 1
-    for (int row = lane_; row < kTile; row += kWarpSize) {
-      if (stage().text_ids[row] != 0) continue;
-#pragma unroll
-      for (int i = 0; i < 8 * C::kPanels; ++i) {
-        const int at = swizzled_order(row, i % 8 * 8);
-        if (C::kPass != kForward) reinterpret_cast<uint4&>(shared_.pool[slot][0][i / 8][at]) = {};
-        if (C::kPass != kQueryGradients)
-          reinterpret_cast<uint4&>(shared_.pool[slot][1][i / 8][at]) = {};
-      }
-    }
-    Engine::publish();
-    __syncwarp();
-  }
-
   // Where the step's copies report.
-  __device__ Barrier& arrivals() const { return is_padded_ ? shared_.landed : stage().ready; }
+  __device__ Barrier& arrivals() const {
+    return is_padded_ ? shared_.padded_step(padded_steps_).landed : stage().ready;
+  }
 
   // Last to first, so that tile i is in `own_slots_[i / 2]`.
   __device__ __forceinline__ void copy_own_tiles() {
@@ -161,11 +144,14 @@ class Producer {
   }
 
   __device__ __forceinline__ void commit(const Step& step) {
-    StageMetadata<C>& to = shared_.stage(step_number_++);
-    Engine::finish(to.ready, bytes_, [&] {
+    StageMetadata<C>& to = stage();
+    Engine::finish(arrivals(), bytes_, [&] {
+      if (is_padded_) shared_.padded_step(padded_steps_).step = step_number_;
       to.step = step, to.item = item_;
       if constexpr (!C::Bias::kHasTables) to.window = window_;
     });
+    if (is_padded_ && !C::kMovesRegisters) clean_step(shared_, padded_steps_);
+    ++step_number_, padded_steps_ += is_padded_, is_padded_ = false;
   }
 
   // Returns at once for the steps before the first.
@@ -218,12 +204,12 @@ class Producer {
   Shared<C>& shared_;
   const int lane_ = threadIdx.x % kWarpSize;
   Item item_{};
-  uint32_t step_number_ = 0;
+  uint32_t step_number_ = 0, padded_steps_ = 0;
   int bytes_;                // that the step has begun to copy
   int idle_steps_ = kSteps;  // lane i knows how many steps ago slot i was last read
   SlotList own_slots_;
   Window window_{};
-  bool has_own_tiles_ = false, is_padded_ = false, landed_parity_ = false;
+  bool has_own_tiles_ = false, is_padded_ = false;
 };
 
 }  // namespace jaxops::attention

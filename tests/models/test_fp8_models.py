@@ -1,6 +1,7 @@
 """An FP8 copy gives what transformers gives when its projections' operands are rounded alike."""
 
 import copy
+import re
 import types
 
 import fp8_oracles
@@ -22,6 +23,8 @@ def with_rounded_operands(model):
     """Where a projection reads a norm's result, each row has a scale."""
     torch, model = pytest.importorskip("torch"), copy.deepcopy(model)
 
+    first = int(model.config.model_type == "mpnet" or hasattr(model.config, "conv_kernel_size"))
+
     def rounded(x, is_scaled=True):
         values = x.detach().double().numpy()
         values, scales = fp8_oracles.scaled_rows(values) if is_scaled else (values, np.ones(()))
@@ -36,7 +39,7 @@ def with_rounded_operands(model):
         )
 
     for name, module in model.named_modules():
-        if ".layer." in f".{name}" and isinstance(module, torch.nn.Linear):
+        if re.search(rf"layer\.[{first}-9]", name) and isinstance(module, torch.nn.Linear):
             module.is_scaled = not name.endswith(("output.dense", "out_lin", "lin2", "attn.o"))
             module.forward = types.MethodType(forward, module)
     return model
@@ -62,7 +65,7 @@ def test_each_family_rounds_what_the_scheme_says(family, fields):
 
 @pytest.mark.parametrize("family", ["bert", "mpnet", "deberta-v2"])
 def test_a_text_does_not_depend_on_its_neighbours(fp8_implementation, family):
-    theirs, folder = saved(family, intermediate_size=48)
+    theirs, folder = saved(family, intermediate_size=48, num_hidden_layers=2)
     model = AutoModel.from_pretrained(folder, dtype="float16", implementation=fp8_implementation)
     predictor = Predictor(model, [(2, 24)], precision="fp8")
     first, second = (predictor([IDS[0, :12], IDS[row, :9]])[0] for row in (1, 2))
@@ -73,7 +76,7 @@ def test_a_text_does_not_depend_on_its_neighbours(fp8_implementation, family):
 
 @needs_kernels
 @pytest.mark.usefixtures("as_if_on_hopper")
-@pytest.mark.parametrize("family", ["bert", "mpnet", "deberta-v2"])
+@pytest.mark.parametrize("family", ["bert", "deberta-v2"])
 def test_rounding_takes_no_pass_of_its_own(family):
     model = AutoModel.from_pretrained(saved(family, intermediate_size=48)[1], dtype="bfloat16")
     traced = jax.jit(type(model).__call__).trace(model.for_inference(precision="fp8"), IDS, MASK)

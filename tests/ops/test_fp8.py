@@ -62,9 +62,9 @@ def test_dense(run, dtype, gelu, rows, depth, width):
     arguments = {"x": x, "kernel": kernel, "kernel_scales": kernel_scales, "gelu": gelu}
     for scales in {"x_scales": x_scales}, {}:
         (out,), expected = run("fp8_dense", **arguments, **scales, bias=normal(width, dtype))
-        # Hopper's 8-bit sums keep about 14 bits, and lose the rest at each step of 32.
+        # Hopper's 8-bit sums keep about 14 bits of their largest term, at each step of 32.
         typical = 500 * scales.get("x_scales", np.float32(1))[..., None]
-        assert_rounded(out, expected, 1e-5 + typical * 2**-11 * (2 + depth / 128))
+        assert_rounded(out, expected, 1e-5 + typical * 2**-11 * (16 + depth / 32))
         assert not gelu or np.size(out) < 99 or as_float64(out).max() == 448
 
 

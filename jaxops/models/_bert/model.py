@@ -58,8 +58,10 @@ class BertModel(EncoderModel[BertConfig]):
     def _use_fp8(self) -> None:
         distance_bias = self.encoder.distance_bias()
         bias = {} if distance_bias is None else {"distance_bias": distance_bias}
+        # With MPNet's first layer in FP8, one text in a thousand fell below a cosine of 0.99.
+        layers = self.encoder.layer[self.config.model_type == "mpnet" :]
         self.encoder = Fp8Encoder(
-            Fp8Layer(layer, layer.attention.self.projections, bias) for layer in self.encoder.layer
+            self.encoder, (Fp8Layer(x, x.attention.self.projections, bias) for x in layers)
         )
 
 

@@ -34,4 +34,6 @@ class DebertaModel(EncoderModel[DebertaConfig]):
             qkv = attention.query_proj, attention.key_proj, attention.value_proj
             return Fp8Layer(layer, qkv, attention.ready_positions, **attention.score_options)
 
-        self.encoder = Fp8Encoder(map(in_fp8, self.encoder.layer), self.encoder.conv)
+        # A convolution is part of the first layer.
+        layers = self.encoder.layer[self.config.has_convolution :]
+        self.encoder = Fp8Encoder(self.encoder, map(in_fp8, layers))

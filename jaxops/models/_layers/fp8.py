@@ -4,6 +4,7 @@ Weights have a scale for each output channel, and a norm's result one for each t
 and the GELU's results have none. So nothing is calibrated, and no text touches another.
 """
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,20 +24,24 @@ from jaxops.ops._fp8.rounding import round_rows, saturated
 
 
 class Fp8Encoder(nnx.Module):
-    """`convolution` follows the first layer, as in DeBERTa v2."""
+    """`layers` replace the last of a frozen `encoder`'s. Any before them stay in 16 bits."""
 
-    def __init__(self, layers: Iterable["Fp8Layer"], convolution: Any = None) -> None:
-        self.layer, self.convolution = nnx.List(layers), nnx.data(convolution)
+    def __init__(self, encoder: Any, layers: Iterable["Fp8Layer"]) -> None:
+        self.layer = nnx.List(layers)
+        encoder.layer = nnx.List(encoder.layer[: len(encoder.layer) - len(self.layer)])
+        self.opening = nnx.data(encoder if encoder.layer else None)
 
     def __call__(self, embedded: jax.Array | Normed, inputs: Inputs) -> EncoderOutput:
-        states = [Normed.of(embedded)]
-        for index, layer in enumerate(self.layer):
-            hidden = layer(states[-1], inputs.mask)
-            if index == 0 and self.convolution is not None:
-                arguments = states[0].out, hidden.out, inputs.mask, inputs.mode
-                hidden = Normed.of(self.convolution(*arguments))
-            states.append(hidden)
-        return inputs.output([state.out for state in states], [])
+        hidden = Normed.of(embedded)
+        states = [hidden.out]
+        if self.opening is not None:
+            with_states = dataclasses.replace(inputs, output_hidden_states=True)
+            states = list(self.opening(hidden.out, with_states).hidden_states)
+            hidden = Normed.of(states[-1])
+        for layer in self.layer:
+            hidden = layer(hidden, inputs.mask)
+            states.append(hidden.out)
+        return inputs.output(states, [])
 
 
 class Fp8Layer(nnx.Module):

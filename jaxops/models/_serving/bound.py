@@ -10,19 +10,19 @@ import jax.numpy as jnp
 
 
 def jit_bound(
-    function: Callable[[Any, jax.Array], jax.Array], model: Any, *, stacks_vectors: bool
+    function: Callable[[Any, jax.Array], jax.Array], model: Any, *, is_small: bool
 ) -> Callable[[Any], jax.Array]:
     """`partial(jax.jit(function), model)`, but the model is flattened only once.
 
-    A call also spends time on each array that it is given. `stacks_vectors` passes those of one
-    kind as a single array, which helps small batches, but slows the kernels of large ones.
+    For a model on one device, `is_small` shortens a call in ways that slow a large batch: vectors
+    of one kind are passed as a single array, and a GPU writes its result to the host's memory.
     """
     leaves, structure = jax.tree.flatten(model)
     groups = collections.defaultdict(list)
     for index, leaf in enumerate(leaves):
-        groups[_kind(leaf) if stacks_vectors and _is_local_vector(leaf) else index].append(index)
+        groups[_kind(leaf) if is_small and leaf.ndim == 1 else index].append(index)
 
-    @jax.jit
+    @partial(jax.jit, **_options_for_small(leaves[0].sharding) if is_small else {})
     def run(arrays: list[Any], inputs: jax.Array) -> jax.Array:
         by_index: dict[int, Any] = {}
         for group, array in zip(groups.values(), arrays, strict=True):
@@ -34,8 +34,14 @@ def jit_bound(
     return partial(run, [jnp.stack(group) if group[1:] else group[0] for group in members])
 
 
-def _is_local_vector(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.ndim == 1 and len(leaf.devices()) == 1
+def _options_for_small(sharding: jax.sharding.Sharding) -> dict[str, Any]:
+    if next(iter(sharding.device_set)).platform != "gpu":
+        return {}
+    return {
+        "out_shardings": sharding.with_memory_kind("pinned_host"),
+        # With few rows, cuBLAS is quicker.
+        "compiler_options": {"xla_gpu_enable_triton_gemm": False},
+    }
 
 
 def _kind(vector: jax.Array) -> Hashable:

@@ -12,7 +12,7 @@ from jaxops.models._serving.packing import Layout
 
 # A longer row costs more for each token, so it takes only the texts that need it.
 ORDINARY_ROW = 512
-_SMALL_SHAPES = ((1, 128), (8, 128), (2, 512))
+_SMALL_SHAPES = ((1, 32), (1, 128), (8, 128), (2, 512))
 _LARGE_SHAPES = ((1, 128), (2, 512), (8, 512), (32, 512))
 
 

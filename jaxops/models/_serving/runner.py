@@ -23,7 +23,7 @@ Devices = Sequence[Any] | None
 # Each device has this many batches queued while the host unpacks one and builds the next.
 _BATCHES_AHEAD = 2
 # Up to here, the host takes as long to launch a batch as a GPU to run it.
-_FEW_TOKENS = 512
+_FEW_TOKENS = 1024
 
 
 class Results(NamedTuple):
@@ -127,7 +127,8 @@ class Runner:
         inputs[1] = batch.layout.mask(batch.shape)
         if texts.types is not None:
             inputs[2] = batch.layout.fill(batch.shape, texts.types[batch.texts].joined())
-        output = self._function(device, batch.shape.tokens <= _FEW_TOKENS)(inputs)
+        is_small = batch.shape.tokens <= _FEW_TOKENS and self._devices[device] is not None
+        output = self._function(device, is_small)(inputs)
         output.copy_to_host_async()
         self._compiled.add(batch.shape)
         return output
@@ -137,7 +138,7 @@ class Runner:
         if (device, is_small) not in self._bound:
             if device not in self._copies:
                 self._copies[device] = jax.device_put(self._module, self._devices[device])
-            bound = jit_bound(self._program.run, self._copies[device], stacks_vectors=is_small)
+            bound = jit_bound(self._program.run, self._copies[device], is_small=is_small)
             self._bound.setdefault((device, is_small), bound)
         return self._bound[device, is_small]
 

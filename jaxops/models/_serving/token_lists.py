@@ -84,6 +84,8 @@ class TokenLists:
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """Every `arange(start, start + length)`, concatenated."""
+    if lengths.size == 1:  # For one text, the rest would take a tenth of a whole call.
+        return starts + np.arange(lengths[0])
     indices = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
     indices += np.arange(indices.size)
     return indices

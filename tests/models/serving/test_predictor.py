@@ -150,7 +150,7 @@ def test_a_short_text_takes_the_smallest_default_shape_without_dropout(compilati
     model.train()
     first, second = Predictor(model)([[1, 7, 2], [1, 7, 2]])
     np.testing.assert_allclose(first, second, atol=1e-5)
-    assert compilations() == [(1, 128)]
+    assert compilations() == [(1, 32 if jax.default_backend() == "cpu" else 128)]
 
 
 @pytest.mark.parametrize("progress", [False, True])
@@ -218,7 +218,7 @@ def test_a_mask_is_not_taken_for_token_types(load, types):
 
 def test_the_advice_for_a_long_text_leaves_short_ones_their_shapes(compilations):
     model, texts = small_classifier(), random_lists([20] * 60 + [1100])
-    with pytest.raises(ValueError, match=r"Pass shapes=\[\(1, 128\), .*\(1, 1152\)\]") as error:
+    with pytest.raises(ValueError, match=r"Pass shapes=\[.*\(1, 128\), .*\(1, 1152\)\]") as error:
         Predictor(model)(texts)
     shapes = ast.literal_eval(re.search(r"shapes=(.*\])", str(error.value))[1])
     Predictor(model, shapes)(texts[:-1])
