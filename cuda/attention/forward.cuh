@@ -112,7 +112,8 @@ class Forward : Scorer<C> {
       }
     }
     this->scale(out, factors);
-    if (problem_.out.dtype == kDtypeOf<T>) return this->write(0, out);
+    if (problem_.out.dtype == kDtypeOf<T>) [[likely]]
+      return this->write(0, out);
     if (Engine::kIsHopper && problem_.out.dtype == Dtype::kFloat8) return write_float8(out);
     write_unrounded(out);
   }

@@ -29,7 +29,8 @@ __device__ __forceinline__ TileSummary other_summary(const Arguments<C>& args, c
                                                      int tile) {
   const Side& side = args.other_side();
   TileSummary summary = summary_of(args, item, side, tile);
-  if constexpr (C::kPass == kForward && C::kGroups == 1) {
+  constexpr bool kMayBeUnprepared = C::Bias::kHasTables ? C::kSizes.is_unprepared : C::kGroups == 1;
+  if constexpr (C::kPass == kForward && kMayBeUnprepared) {
     if (!side.mask || side.summaries) return summary;
 #pragma unroll
     for (int each = 0; each < kFewKeyTiles; ++each) {
