@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from timing import ON_GPU, check_agreement, compared, integers, random
+from timing import ON_GPU, check_agreement, compared, integers, random, wall_time
 
-from jaxops.models import AutoModel
+from jaxops.models import AutoModel, Predictor
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "BERT-base": {"model_type": "bert"},
@@ -47,6 +47,7 @@ ROWS = [
     ("ModernBERT-base", (32, 512), False),
     ("ModernBERT-base", (2, 8192), False),
 ]
+ONE_TEXT = [("BERT-base", 128), ("MiniLM-L6", 32)]
 
 
 @functools.cache
@@ -124,3 +125,13 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             check_agreement(mine, theirs, 0.06)
         sides = (ours.result(), jax.block_until_ready), (replay, lambda _: torch_encoders.wait())
         yield compared(*row, *in_turns(*sides))
+    for name, length in ONE_TEXT:
+        if wanted(f"{name} by Predictor 1x{length}"):
+            model, ids = random_model(name), np.asarray(integers((1, length), 30000))
+            call = functools.partial(Predictor(model, [(1, length)]), ids.tolist())
+            replay, (expected,) = torch_encoders.captured(model, ids, False)
+            check_agreement(call(), expected, 0.06)
+            _, theirs = in_turns((call, list), (replay, lambda _: torch_encoders.wait()))
+            yield compared(
+                f"{name} by Predictor", f"1x{length}", wall_time(call, repeats=200), theirs
+            )

@@ -1,12 +1,14 @@
-"""Wall times of the whole model in plain JAX, in transformers, and in the libraries of `peers`."""
+"""Wall times of DeBERTa-v3-base in plain JAX, transformers, and the libraries of `peers`."""
 
 import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from model import SETTINGS, SPAN, WIDTH, WORDS, bert, compiled, random_bert, with_gradients
+import plain
+from encoders import bound
 from timing import ON_GPU, random, wall_time
 
 Shape = tuple[int, int]
@@ -15,10 +17,66 @@ Shape = tuple[int, int]
 ROWS = [((32, 512), False), ((32, 512), True), ((4, 4096), False), ((1, 128), False)]
 
 
+LAYERS, HEADS, WIDTH, WORDS, SPAN = 12, 12, 768, 128_100, 256
+SETTINGS: dict[str, Any] = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 4 * WIDTH,
+    "num_attention_heads": HEADS,
+    "num_hidden_layers": LAYERS,
+    "vocab_size": WORDS,
+    "relative_attention": True,
+    "position_buckets": SPAN,
+    "pos_att_type": ["p2c", "c2p"],
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
+_weights = partial(random, dtype=jnp.bfloat16, scale=0.03)
+
+
+def random_layers() -> list[dict[str, Any]]:
+    sizes = {"qkv": (1, 3), "attended": (1, 1), "up": (1, 4), "down": (4, 1)}
+    return [
+        {
+            name: (_weights((a * WIDTH, b * WIDTH)), _weights((b * WIDTH,)))
+            for name, (a, b) in sizes.items()
+        }
+        | {name: [_weights((WIDTH,), scale=1) for _ in range(2)] for name in ("norm1", "norm2")}
+        for _ in range(LAYERS)
+    ]
+
+
+def deberta(layers: list[dict[str, Any]], hidden: jax.Array, relative: jax.Array) -> jax.Array:
+    """In plain JAX, with no embeddings."""
+
+    def dense(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        return x @ kernel + bias
+
+    def project(x: jax.Array, layer: dict[str, Any]) -> tuple[jax.Array, ...]:
+        return jnp.unstack(dense(x, *layer["qkv"]).reshape(*x.shape[:-1], 3, HEADS, -1), axis=-3)
+
+    for layer in layers:
+        qkv = project(hidden, layer)
+        context = plain.attention_by_shift(*qkv, *project(relative, layer)[:2])
+        attended = dense(context.reshape(hidden.shape), *layer["attended"])
+        hidden = plain.layer_norm(attended + hidden, *layer["norm1"])
+        expanded = jax.nn.gelu(dense(hidden, *layer["up"]), approximate=False)
+        hidden = plain.layer_norm(dense(expanded, *layer["down"]) + hidden, *layer["norm2"])
+    return hidden
+
+
+def with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    def both(parameters: Any, inputs: jax.Array) -> Any:
+        out, pull_back = jax.vjp(lambda parameters: function(parameters, inputs), parameters)
+        return out, pull_back(out)
+
+    return both
+
+
 def _plain_jax(shape: Shape, backward: bool) -> float:
-    model = partial(bert, relative=random((2 * SPAN, WIDTH), jnp.bfloat16))
-    arguments = random_bert(), random((*shape, WIDTH), jnp.bfloat16)
-    return wall_time(*compiled(with_gradients(model) if backward else model, *arguments))
+    model = partial(deberta, relative=random((2 * SPAN, WIDTH), jnp.bfloat16))
+    arguments = random_layers(), random((*shape, WIDTH), jnp.bfloat16)
+    return wall_time(bound(with_gradients(model) if backward else model, *arguments))
 
 
 def _in_torch(

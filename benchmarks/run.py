@@ -1,48 +1,65 @@
-"""Prints the benchmarks as Markdown tables, in microseconds. docs/benchmarks.md has the method."""
+"""Prints the benchmarks as Markdown tables. docs/benchmarks.md has the method."""
 
 import argparse
 import importlib
+import json
 import os
 import re
+from pathlib import Path
+from typing import Any
 
 import jax
 
+RESULTS = Path(__file__).with_name("results.json")
+# Wall times come first, since CUPTI slows every later launch.
 SUITES = (
     "text",
     "first_answer",
     "fine_tuning",
     "encoders",
+    "deberta",
     "fp8",
     "fp8_accuracy",
-    "serving",
     "model_peers",
+    "cpu_model",
     "memory_bound",
     "attention",
     "plain_attention",
     "long_sequences",
-    "model",
     "sweep",
     "peers",
-    "cpu_model",
 )
+
+
+def record(name: str, table: dict[str, Any]) -> None:
+    """With a row to a line, so that a diff shows which figures have moved."""
+    results = json.loads(RESULTS.read_text(encoding="utf-8")) | {name: table}
+    text = json.dumps(results, indent=1, sort_keys=True)
+    text = re.sub(r"\[\s+(\"[^][]*?)\s+\]", lambda row: f"[{' '.join(row[1].split())}]", text)
+    RESULTS.write_text(text + "\n", encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, action="append", help="by default all of them")
-    parser.add_argument(
-        "--only", default="", help="a regular expression for a row's name and shape"
-    )
+    rows = parser.add_mutually_exclusive_group()
+    rows.add_argument("--only", default="", help="a regular expression for a row's name and shape")
+    rows.add_argument("--write", action="store_true", help=f"keep the tables in {RESULTS.name}")
     options = parser.parse_args()
     # The peers in PyTorch need their share of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
-    for suite in options.suite or SUITES:
-        rows = importlib.import_module(suite).table(lambda name: re.search(options.only, name))
-        header = next(rows)
-        print(f"\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
-        for row in rows:
-            print(f"| {' | '.join(row)} |", flush=True)
+    is_on_cpu = jax.default_backend() == "cpu"
+    device = f"{os.cpu_count()} CPU cores" if is_on_cpu else jax.devices()[0].device_kind
+    machine = f"{device}, jax {jax.__version__}"
+    print(machine)
+    for suite in (name for name in SUITES if name in (options.suite or SUITES)):
+        found: list[list[str]] = []
+        for row in importlib.import_module(suite).table(lambda name: re.search(options.only, name)):
+            line = f"| {' | '.join(row)} |"
+            print(line if found else f"\n{line}\n|{'---|' * len(row)}", flush=True)
+            found.append(row)
+        if options.write and found[1:]:
+            record(suite + " on a CPU" * is_on_cpu, {"machine": machine, "rows": found})
 
 
 if __name__ == "__main__":

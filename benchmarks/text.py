@@ -59,7 +59,6 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
         yield [
             name,
             work,
-            f"{time / 1e3:.4g}",
-            f"{min(theirs) / 1e3:.4g}",
+            *(f"{t / 1e3:.{2 if t < 1e5 else 0}f}" for t in (time, min(theirs))),
             f"{min(theirs) / time:.3g}",
         ]

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Sets everything up in .venv, and runs a pretrained DeBERTa layer.
+# Sets everything up in .venv, and runs the jaxops command: with these arguments, or on one text.
 set -euo pipefail
 root=$(dirname "$0")/..
-"$root/scripts/install.sh" .venv models
-exec "$root/.venv/bin/python" "$root/examples/deberta_layer.py" "$@"
+"$root/scripts/install.sh" .venv cli
+model=distilbert/distilbert-base-uncased-finetuned-sst-2-english
+[ $# != 0 ] || set -- classify "$model" --text "What a fine film."
+exec "$root/.venv/bin/jaxops" "$@"

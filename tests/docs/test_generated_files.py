@@ -1,4 +1,4 @@
-"""The op reference and the chart are current, and follow their sources."""
+"""The op reference, the benchmarks' tables and the chart are current, and follow their sources."""
 
 import dataclasses
 import runpy
@@ -12,19 +12,10 @@ import jaxops
 from jaxops.core.expression import Expression
 from jaxops.core.op import OPS
 
-TABLE = """
-## Other implementations
-
-| Attention | Shape | jaxops | A | B |
-|---|---|---|---|---|
-| forward | 1x8 | 10 | 40 | |
-| forward and backward | 1x8 | 500 | 1000 | 250 |
-| float32 forward | 1x8 | 7 | 7 | 7 |
-
-## Another table
-
-| forward | 2x8 | 7 | 7 | 7 |
-"""
+RESULTS = {
+    name: {"machine": "a card", "rows": [["Work", "jaxops", "Theirs"], ["a", "10", theirs]]}
+    for name, theirs in {"text": "40", "fine_tuning": "20", "encoders": "5"}.items()
+}
 
 
 def script(name):
@@ -32,7 +23,7 @@ def script(name):
     return types.SimpleNamespace(**runpy.run_path(str(file)))
 
 
-reference, chart = script("op_reference"), script("speed_chart")
+reference, pages = script("op_reference"), script("benchmark_pages")
 
 
 def test_the_reference_is_current():
@@ -40,9 +31,9 @@ def test_the_reference_is_current():
     assert written == reference.render(), "Run python -m scripts.op_reference"
 
 
-def test_the_chart_is_current():
-    drawn = chart.render(chart.BENCHMARKS.read_text(encoding="utf-8"))
-    assert chart.CHART.read_text(encoding="utf-8") == drawn, "Run python -m scripts.speed_chart"
+def test_the_tables_and_the_chart_are_current():
+    for file, contents in pages.render().items():
+        assert file.read_text(encoding="utf-8") == contents, "Run python -m scripts.benchmark_pages"
 
 
 def test_the_reference_follows_a_spec(monkeypatch):
@@ -58,16 +49,14 @@ def test_the_reference_leaves_out_an_op_that_is_not_exported(monkeypatch):
     assert "bias_gelu" not in reference.render()
 
 
-def test_bars_are_multiples_of_our_time():
-    svg = ElementTree.fromstring(chart.render(TABLE))
+def test_bars_are_the_baselines_time_over_ours():
+    svg = ElementTree.fromstring(pages.chart(RESULTS))
     bars = [float(bar.get("width")) for bar in svg if bar.get("class") in ("ours", "peer")]
-    assert [bar / bars[0] for bar in bars] == [1, 4, 1, 2, 0.5]
-    assert {"10 µs", "40 µs (4.0x)", "no figure", "1,000 µs (2.0x)"} <= set(svg.itertext())
+    assert [4 * bar / bars[0] for bar in bars] == pytest.approx([4, 2, 0.5], abs=0.01)
+    assert {"4.00x", "2.00x", "0.50x"} <= set(svg.itertext())
 
 
-@pytest.mark.parametrize(
-    "page", [TABLE.replace("Other", "More"), TABLE.replace("| 10 |", "| |")], ids=["none", "ours"]
-)
-def test_a_missing_table_or_time_is_an_error(page):
-    with pytest.raises(ValueError, match="each with a time for jaxops"):
-        chart.render(page)
+def test_a_table_replaces_the_last_one_and_nothing_else():
+    page = "<!-- text -->\n\nOn another:\n\n| old |\n\nProse.\n"
+    table = "| Work | jaxops | Theirs |\n|---|---|---|\n| a | 10 | 40 |\n"
+    assert pages.filled(page, RESULTS) == f"<!-- text -->\n\nOn a card:\n\n{table}\nProse.\n"

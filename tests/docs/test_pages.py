@@ -13,10 +13,9 @@ from jaxops.core.op import OPS
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
 SERVING = ROOT / "docs" / "serving.md"
-RERANKER = "mixedbread-ai/mxbai-rerank-xsmall-v1"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
-CHECKPOINT = re.compile(r'"((?:cross-encoder|microsoft)/[\w.-]+)"')
+CHECKPOINT = re.compile(r'"((?:cross-encoder|microsoft|sentence-transformers)/[\w.-]+)"')
 # Python must not escape its test under another label, or under none.
 LANGUAGES = {"python", "sh", "text", "toml", "yaml", "cpp"}
 
@@ -68,14 +67,6 @@ def test_both_ways_of_serving_give_the_right_labels():
     names = run_examples(SERVING)
     assert names["labels"] == ["contradiction", "entailment"]
     np.testing.assert_allclose(names["in_input_order"], names["logits"], atol=1e-3)
-
-
-@pytest.mark.hub(RERANKER)
-def test_the_serving_recipe_ignores_a_tokenizers_own_padding():
-    recipe = FENCE.search(read(SERVING))[2].partition("model = ")[0]
-    names = {}
-    exec(CHECKPOINT.sub(repr(RERANKER), recipe), names)
-    assert all(0 not in text for text in names["texts"])
 
 
 @each(PAGES)

@@ -1,0 +1,117 @@
+"""Writes the tables of docs/benchmarks.md, and docs/speed.svg, from benchmarks/results.json.
+
+Run `python -m scripts.benchmark_pages` in the root.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results.json"
+PAGE, CHART = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "speed.svg"
+
+Results = dict[str, Any]
+
+# A comment in the page names a table, which follows it.
+_TABLE = re.compile(r"^<!-- (.*) -->\n(?:\nOn .*:\n\n(?:\|.*\n)+)?", re.MULTILINE)
+# For each table in the chart, its baseline and the rows to show.
+_SHOWN = {
+    "text": ("sentence-transformers", slice(None)),
+    "fine_tuning": ("transformers", slice(1)),
+    "encoders": ("compiled PyTorch in a CUDA graph", slice(None)),
+}
+# In pixels.
+_WIDTH, _MARGIN, _TOP, _BARS, _LONGEST_BAR, _ROW = 760, 20, 60, 300, 390, 20
+
+# The chart has its own background, so it can be read whatever lies behind it.
+_STYLE = """<style>
+text { font: 12px system-ui, Helvetica, Arial, sans-serif; fill: #1f2328 }
+.title { font-size: 16px } .title, .strong { font-weight: 700 } .quiet { fill: #59636e }
+.card { fill: #ffffff; stroke: #d1d9e0 } line { stroke: #d1d9e0 }
+.ours { fill: #0969da } .peer { fill: #9aa4af }
+@media (prefers-color-scheme: dark) {
+  text { fill: #f0f6fc } .quiet { fill: #9ea7b3 }
+  .card { fill: #0d1117; stroke: #3d444d } line { stroke: #3d444d }
+  .ours { fill: #4493f8 } .peer { fill: #6e7781 }
+}
+</style>"""
+
+
+def filled(page: str, results: Results) -> str:
+    def table(match: re.Match[str]) -> str:
+        header, *rows = results[match[1]]["rows"]
+        lines = [f"| {' | '.join(row)} |\n" for row in (header, *rows)]
+        lines.insert(1, f"|{'---|' * len(header)}\n")
+        return f"<!-- {match[1]} -->\n\nOn {results[match[1]]['machine']}:\n\n{''.join(lines)}"
+
+    return _TABLE.sub(table, page)
+
+
+def chart(results: Results) -> str:
+    groups = {
+        baseline: dict(_speed_ups(results[name]["rows"], shown))
+        for name, (baseline, shown) in _SHOWN.items()
+    }
+    unit = _LONGEST_BAR / max(ratio for group in groups.values() for ratio in group.values())
+    parts, y = [], _TOP
+    for baseline, group in groups.items():
+        y += 3 * _ROW // 2
+        parts.append(_text(_MARGIN, y, f"Against {baseline}", "strong"))
+        for label, ratio in group.items():
+            y += _ROW
+            style, end = "ours" if ratio >= 1 else "peer", _BARS + ratio * unit
+            parts += [
+                _text(_BARS - 10, y, label, "quiet", "end"),
+                f'<rect class="{style}" x="{_BARS}" y="{y - 11}" width="{end - _BARS:.1f}" '
+                'height="13"/>',
+                _text(max(end, _BARS + unit) + 6, y, f"{ratio:.2f}x", "strong"),
+            ]
+    title, height, level = (
+        "How many times faster jaxops is, in wall time",
+        y + _MARGIN,
+        _BARS + unit,
+    )
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
+            f'viewBox="0 0 {_WIDTH} {height}" role="img">',
+            f"<title>{title}</title>",
+            _STYLE,
+            f'<rect class="card" x="0.5" y="0.5" width="{_WIDTH - 1}" height="{height - 1}" '
+            'rx="8"/>',
+            _text(_MARGIN, 30, title, "title"),
+            _text(_MARGIN, 50, f"{results['text']['machine']}. The line is a tie.", "quiet"),
+            *parts,
+            f'<line x1="{level:.0f}" y1="{_TOP + 2 * _ROW - 4}" x2="{level:.0f}" y2="{y + 6}"/>',
+            "</svg>\n",
+        ]
+    )
+
+
+def _speed_ups(rows: list[list[str]], shown: slice) -> Iterator[tuple[str, float]]:
+    """Our time is under "jaxops", and the baseline's follows it."""
+    ours = rows[0].index("jaxops")
+    for row in rows[1:][shown]:
+        label = ", ".join(row[:ours]) if ours > 1 else f"{rows[0][0]}, an epoch"
+        yield label, float(row[ours + 1]) / float(row[ours])
+
+
+def _text(x: float, y: int, words: str, style: str, anchor: str = "start") -> str:
+    return (
+        f'<text class="{style}" x="{x:.0f}" y="{y}" text-anchor="{anchor}">'
+        f"{escape(words, quote=False)}</text>"
+    )
+
+
+def render() -> dict[Path, str]:
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    return {PAGE: filled(PAGE.read_text(encoding="utf-8"), results), CHART: chart(results)}
+
+
+if __name__ == "__main__":
+    for file, contents in render().items():
+        file.write_text(contents, encoding="utf-8")
