@@ -21,7 +21,8 @@ KEY = np.array([0, 7], np.uint32)
 
 def _joined(qkv, *, mask=(None, None), dropout_key=None, return_lse, **options):
     op = OPS["joined_flash_attention"]
-    seeds = None if dropout_key is None else draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3])
+    is_drawn = dropout_key is not None and len(getattr(qkv, "shape", ())) == 5
+    seeds = draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3]) if is_drawn else None
     defaults = {"distance_bias": None} | {n: a.default for n, a in op.spec.attributes.items()}
     results = op(qkv=qkv, query_mask=mask[0], key_mask=mask[1], seeds=seeds, **defaults | options)
     return results["out"], results["lse"]

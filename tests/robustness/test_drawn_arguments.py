@@ -202,7 +202,9 @@ def test_a_wrong_shape(path, spec):
     "spec", [spec for spec in SPECS if spec.constraints], ids=lambda spec: spec.name
 )
 def test_a_broken_constraint(path, spec):
-    unchecked = st.one_of(trials(spec, lawful=False, empty=empty) for empty in (False, True))
+    unchecked = st.one_of(
+        trials(spec, lawful=False, for_kernels=False, empty=empty) for empty in (False, True)
+    )
 
     @for_all(unchecked.filter(lambda trial: trial.broken), count=_INVALID_CASES // 3)
     def _(trial):

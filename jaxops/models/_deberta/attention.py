@@ -105,7 +105,7 @@ class SelfAttention(nnx.Module):
     ) -> jax.Array:
         drops = mode.drops(self.dropout)
         axis, key = self.settings.sequence_axis, mode.key(self.dropout) if drops else None
-        options = self.score_options | {
+        options: dict[str, Any] = self.score_options | {
             "dropout_rate": self.dropout.rate if drops else 0.0,
             "implementation": self.settings.implementation,
         }

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxops.core import backend
 from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
 from jaxops.core.spec import FLOAT_DTYPES
@@ -64,9 +65,10 @@ class Settings(Generic[C]):
         if precision is None or self.implementation == "xla" or jax.default_backend() != "gpu":
             return
         if not fusion.is_on_hopper():
+            cause = backend.machine_obstacle() or f"this is an {jax.devices()[0].device_kind}."
             raise ValueError(
-                'precision="fp8" needs an H100 or H200 and a build for it, but this is an '
-                f'{jax.devices()[0].device_kind}. implementation="xla" gives its results, slowly.'
+                f'precision="fp8" needs an H100 or H200 and kernels built for it, but {cause} '
+                'implementation="xla" gives the same results, slowly.'
             )
         if self.dtype.itemsize != 2:
             raise ValueError(

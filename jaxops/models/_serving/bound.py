@@ -34,7 +34,7 @@ def jit_bound(
     return partial(run, [jnp.stack(group) if group[1:] else group[0] for group in members])
 
 
-def _options_for_small(sharding: jax.sharding.Sharding) -> dict[str, Any]:
+def _options_for_small(sharding: Any) -> dict[str, Any]:
     if next(iter(sharding.device_set)).platform != "gpu":
         return {}
     return {

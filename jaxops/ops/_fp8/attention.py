@@ -25,5 +25,5 @@ _DEFAULTS = dict.fromkeys(_op.spec.inputs) | {n: a.default for n, a in _op.spec.
 
 def fp8_attention(qkv: jax.Array, mask: jax.Array | None, **options: Any) -> jax.Array:
     """`qkv` is `[B, S, 3, H, D]`. `options` may hold a bias by distance, or DeBERTa's tables."""
-    given = {"qkv": qkv, "query_mask": mask, "key_mask": mask} | options
+    given: dict[str, Any] = {"qkv": qkv, "query_mask": mask, "key_mask": mask} | options
     return _op(**_DEFAULTS | given)["out"]
