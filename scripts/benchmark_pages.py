@@ -53,14 +53,16 @@ def filled(page: str, results: Results) -> str:
 
 def chart(results: Results) -> str:
     groups = {
-        baseline: dict(_speed_ups(results[name]["rows"], shown))
+        f"Against {baseline}, on {results[name]['machine'].partition(',')[0]}": dict(
+            _speed_ups(results[name]["rows"], shown)
+        )
         for name, (baseline, shown) in _SHOWN.items()
     }
     unit = _LONGEST_BAR / max(ratio for group in groups.values() for ratio in group.values())
     parts, y = [], _TOP
-    for baseline, group in groups.items():
+    for heading, group in groups.items():
         y += 3 * _ROW // 2
-        parts.append(_text(_MARGIN, y, f"Against {baseline}", "strong"))
+        parts.append(_text(_MARGIN, y, heading, "strong"))
         for label, ratio in group.items():
             y += _ROW
             style, end = "ours" if ratio >= 1 else "peer", _BARS + ratio * unit
@@ -84,7 +86,7 @@ def chart(results: Results) -> str:
             f'<rect class="card" x="0.5" y="0.5" width="{_WIDTH - 1}" height="{height - 1}" '
             'rx="8"/>',
             _text(_MARGIN, 30, title, "title"),
-            _text(_MARGIN, 50, f"{results['text']['machine']}. The line is a tie.", "quiet"),
+            _text(_MARGIN, 50, "The line is a tie. A shape is batch x tokens.", "quiet"),
             *parts,
             f'<line x1="{level:.0f}" y1="{_TOP + 2 * _ROW - 4}" x2="{level:.0f}" y2="{y + 6}"/>',
             "</svg>\n",

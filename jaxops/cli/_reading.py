@@ -16,12 +16,12 @@ from jaxops.cli._extras import arrow
 
 LONGEST_RECORD = 2**24  # characters
 _DEFAULT_COLUMN = "text"
-_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t"}
+_SEPARATORS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _LINES_ABOVE_HEADER = 20
 # What reading leaves of bytes that are not UTF-8. UTF-16 is full of zeros.
 _UNDECODED = re.compile("[\udc80-\udcff\0]")
 _TOO_LONG = f"a record may have at most {LONGEST_RECORD:,} characters"
-_NOT_UTF8 = "it is not UTF-8. Save the file as UTF-8"
+_NOT_UTF8 = "it is not UTF-8, or holds a NUL. Save the file as UTF-8 text"
 
 
 class MissingColumnError(ValueError):
@@ -111,9 +111,8 @@ def _from_json(place: str, line: str) -> Record:
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:
-        return Record(
-            place, {}, f"{reprlib.repr(line)} is not JSON ({getattr(error, 'msg', error)})"
-        )
+        cause = f"{reprlib.repr(line)} is not JSON ({getattr(error, 'msg', error)})"
+        return Record(place, {}, f"{cause}. Each line must be one whole object")
     if not isinstance(fields, dict):
         return Record(place, {}, "it is not a JSON object")
     return Record(place, fields, json=line.strip())
@@ -127,7 +126,12 @@ def _from_table(
         return
     csv.field_size_limit(LONGEST_RECORD)
     skipped, separator = _find_header(name, top, separators, columns)
-    rows = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, strict=True)
+    rows = csv.reader(
+        itertools.chain(top[skipped:], lines),
+        delimiter=separator,
+        skipinitialspace=f"{separator} " in top[skipped],
+        strict=True,
+    )
     header: list[str] = []
     place = f"{name}, line {skipped + 1}"
     try:

@@ -25,6 +25,8 @@ def texts_in(file, contents, column=None):
         ("title.csv", "Reviews, as of May\n\n" + ROWS),
         ("padded title.csv", "Reviews,\n,\n" + ROWS),
         ("tabs.tsv", 'id\ttext\n007\tZoë\'s cat, red\n1e3\t"a ""b""\nc; d"\n'),
+        ("commas.tsv", ROWS),
+        ("spaces.csv", ROWS.replace(",t", ", t").replace(',"', ', "')),
         ("clean.jsonl", LINES),
         ("joined.jsonl", "\ufeff" + LINES.replace("}\n", "} \r\n\t\r\n\ufeff")),
     ],

@@ -52,7 +52,7 @@ def test_a_classifier_learns_integer_labels(train, lora):
 
 def test_a_regressor_learns(train):
     folder, error = train(
-        "fine_tune.py", coloured([0.5, 2]), checkpoint(), "--learning-rate", 0.005
+        "fine_tune.py", coloured([0.5, 2]), checkpoint(), "--learning-rate", 0.005, "--steps", 200
     )
     assert error < 0.3
     assert Classifier(folder)("blue cat") == {"score": pytest.approx(2, abs=0.3)}

@@ -1,6 +1,7 @@
 """Tiny random checkpoints with tokenizers of each kind, all saved by transformers."""
 
 import functools
+import re
 import tempfile
 from pathlib import Path
 
@@ -27,24 +28,31 @@ NLI = ("CONTRADICTION", "neutral", "Entailment")
 each_tokenizer = pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta"])
 
 _CORPUS = [*AWKWARD[:3], LONG, "This example is a red or blue cat or dog. Who? Where? query: 東"]
+_WORDS = re.findall(r"\w\w+", LONG[:53] + "red blue cat dog Who Love")
 _scratch = tempfile.TemporaryDirectory()
 
 
 @functools.cache
 def _tokenizer(family):
     transformers = pytest.importorskip("transformers")
-    empty = {
-        "bert": transformers.BertTokenizer,
-        "deberta-v2": transformers.BertTokenizer,
-        "roberta": transformers.RobertaTokenizer,
-        "xlm-roberta": transformers.XLMRobertaTokenizer,
-    }[family](model_max_length=MAX_LENGTH)
-    size = 330 if family == "roberta" else 110
-    trained = empty.train_new_from_iterator(_CORPUS * 3, size, show_progress=False)
+    options = {"model_max_length": MAX_LENGTH}
+    # The trainers of WordPiece and Unigram give another vocabulary in each run.
+    letters = sorted({*"".join(_CORPUS)} - {*" \u0301"})
+    if family == "roberta":
+        empty = transformers.RobertaTokenizer(**options)
+        made = empty.train_new_from_iterator(_CORPUS * 3, 330, show_progress=False)
+    elif family == "xlm-roberta":
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "▁", *letters]
+        pieces += [f"▁{word}" for word in _WORDS]
+        made = transformers.XLMRobertaTokenizer([(piece, -1.0) for piece in pieces], **options)
+    else:
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+        pieces += [f"##{letter}" for letter in letters] + [word.lower() for word in _WORDS]
+        made = transformers.BertTokenizer({x: i for i, x in enumerate(pieces)}, **options)
     # As some published files have them. Neither may reach a text.
-    trained.backend_tokenizer.enable_padding(length=16)
-    trained.backend_tokenizer.enable_truncation(4)
-    return trained
+    made.backend_tokenizer.enable_padding(length=16)
+    made.backend_tokenizer.enable_truncation(4)
+    return made
 
 
 @functools.cache

@@ -17,15 +17,15 @@ FIRST, SECOND = "1" * 40, "2" * 40
 
 @pytest.fixture
 def hub(folder, tmp_path_factory, monkeypatch):
-    """Serves a/b, whose branch moves on after the first request, to a commit with other weights."""
+    """Serves a/b, whose branch moves on after the first download, to other weights."""
     put_shards(folder, take_tensors(folder))
     files = {f"c/{name}": data for name, data in contents(folder).items()}
-    tokens = []
+    tokens, downloads = [], []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             _, _, repository, _, revision, name = self.path.split("/", 5)
-            commit = revision if len(revision) == 40 else SECOND if tokens else FIRST
+            commit = revision if len(revision) == 40 else SECOND if downloads else FIRST
             tokens.append(self.headers.get("Authorization"))
             data = files.get(name, b"") if commit == FIRST else b"moved"
             self.send_response(200 if repository == "b" and data else 404)
@@ -39,7 +39,9 @@ def hub(folder, tmp_path_factory, monkeypatch):
             return data
 
         def do_GET(self):
-            self.wfile.write(self.do_HEAD())
+            data = self.do_HEAD()
+            downloads.append(self.path)
+            self.wfile.write(data)
 
         def log_message(self, *_):
             pass
