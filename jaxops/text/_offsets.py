@@ -4,6 +4,7 @@ Tokens and text are folded alike, past all that a normaliser may change, and the
 """
 
 import functools
+import itertools
 import json
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -38,16 +39,26 @@ class Aligner:
         offsets: list[tuple[int, int]] = []
         at = 0
         for index, piece in enumerate(pieces):
+            previous_end = offsets[-1][1] if index else 0
             if piece == b"":
-                offsets.append(self._unseen(ids[index], offsets[-1][1] if index else 0, owners[at]))
+                offsets.append(self._unseen(ids[index], previous_end, owners[at]))
                 continue
+            later = pieces[index + 1 : index + 9]
+            if piece is None and not self.continuation:
+                # An unknown token may stand for accents alone, which folding has dropped.
+                gap = text[previous_end : owners[at]]
+                marks = sum(1 for _ in itertools.takewhile(unicodedata.combining, gap))
+                is_next_known = folded.startswith(next(filter(None, later), b"\0"), at)
+                if marks and (marks < len(gap) or is_next_known or at == len(folded)):
+                    offsets.append((previous_end, previous_end + marks))
+                    continue
             if piece is not None and folded.startswith(piece, at):
                 end = at + len(piece)
             elif self.continuation:  # WordPiece gives up on a whole word.
                 stop = _end_of_word(text, owners[at])
                 end = next((i for i in range(at, len(folded)) if owners[i] >= stop), len(folded))
             else:
-                end = self._start_of_next(folded, at, pieces[index + 1 : index + 9], text, owners)
+                end = self._start_of_next(folded, at, later, text, owners)
             offsets.append((owners[at], owners[end - 1] + 1 if end > at else owners[at]))
             at = end
         return offsets

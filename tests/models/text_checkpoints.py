@@ -11,7 +11,7 @@ from families import auto
 AWKWARD = [
     "Ada Lovelace went to Paris.",
     "Café naïve, Zoë's résumé: 3.5%!",
-    "cafe\u0301 in Straße",
+    "cafe\u0301 in Straße, re\u0301sume\u0301",
     "red 🙂 cat 👩\u200d🔬 dog",
     "東京 is in 日本。",
     "  two  blanks\tand a\nline ",
