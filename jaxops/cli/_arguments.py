@@ -111,4 +111,8 @@ def _mistake(options: argparse.Namespace, job: Job) -> str | None:
     for name in "max_length", "limit":
         if (value := getattr(options, name, None)) is not None and value < 1:
             return f"--{name.replace('_', '-')} must be positive, but is {value}"
+    if options.job == "zero-shot":
+        from jaxops.text._zero_shot import hypotheses_for  # Which needs the models' extra.
+
+        hypotheses_for(options.label, options.template)
     return None

@@ -12,7 +12,8 @@ from typing import Any
 import jax
 
 from jaxops.cli._jobs import JOBS, Job
-from jaxops.cli._reading import MissingColumnError, Record, read_records
+from jaxops.cli._reading import read_records
+from jaxops.cli._record import MissingColumnError, Record
 from jaxops.cli._writing import JsonLines, open_output
 
 # A chunk ends at this many records, or characters of text.

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxops.cli._extras import arrow
-from jaxops.cli._reading import Record
+from jaxops.cli._record import DEFAULT_COLUMN, Record
 
 # For each record, the values of the new fields, or None if it is bad.
 Results = Sequence[Sequence[Any] | None]
@@ -71,36 +71,46 @@ class Parquet(JsonLines):
         self._arrow, self._parquet = arrow(), arrow("pyarrow.parquet")
         self._keeps_types = source is not None and source.suffix.lower() == ".parquet"
         self._schema = (
-            self._parquet.read_schema(source) if self._keeps_types else self._arrow.schema([])
+            self._parquet.read_schema(source)
+            if self._keeps_types
+            else self._arrow.schema({} if source else {DEFAULT_COLUMN: self._arrow.string()})
         )
         self._writer: Any = None
 
     def foresee(self, records: Sequence[Record]) -> None:
         if self._keeps_types or not records:
             return
-        try:
-            found = self._arrow.schema(
-                self._arrow.array([record.fields for record in records]).type
-            )
-            self._schema = self._arrow.unify_schemas(
-                [self._schema, found], promote_options="permissive"
-            )
-        except (self._arrow.ArrowException, OverflowError, UnicodeError) as error:
-            raise ValueError(
-                f"From {records[0].place} on, a field has values that do not fit one column of "
-                f"Parquet ({error}). Write .jsonl instead."
-            ) from error
+        with self._explained(records):
+            found = self._arrow.array([record.fields for record in records]).type
+            schemas = [self._schema, self._arrow.schema(found)]
+            joined = self._arrow.unify_schemas(schemas, promote_options="permissive")
+            # A pipe cannot be read twice, so its first records settle the columns.
+            if self._writer is not None and joined != self._schema:
+                raise self._arrow.ArrowInvalid("the records before had other fields or types")
+            self._schema = joined
 
     def write(self, records: Sequence[Record], results: Results) -> None:
-        if self._writer is None:
-            self.foresee(records)
-            fields = [*self._schema, *((name, self._type_of(name)) for name in self._names)]
-            self._writer = self._parquet.ParquetWriter(self._stream, self._arrow.schema(fields))
+        self.foresee(records)
         rows = [
             record.fields | dict(zip(self._names, values or (), strict=False))
             for record, values in zip(records, results, strict=True)
         ]
-        self._writer.write_table(self._arrow.Table.from_pylist(rows, self._writer.schema))
+        with self._explained(records):
+            if self._writer is None:
+                fields = [*self._schema, *((name, self._type_of(name)) for name in self._names)]
+                schema = self._arrow.schema(fields, self._schema.metadata)
+                self._writer = self._parquet.ParquetWriter(self._stream, schema)
+            self._writer.write_table(self._arrow.Table.from_pylist(rows, self._writer.schema))
+
+    @contextlib.contextmanager
+    def _explained(self, records: Sequence[Record]) -> Iterator[None]:
+        try:
+            yield
+        except (self._arrow.ArrowException, OverflowError, UnicodeError) as error:
+            raise ValueError(
+                f"From {records[0].place if records else 'the start'} on, a field has values that "
+                f"do not fit one column of Parquet ({error}). Write .jsonl instead."
+            ) from error
 
     def finish(self, file: IO[bytes]) -> None:
         self.write([], [])
@@ -161,4 +171,9 @@ def _as_json(fields: dict[str, Any]) -> str:
             return value.tolist()
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
-    return json.dumps(fields, ensure_ascii=False, default=plain)
+    try:
+        return json.dumps(fields, ensure_ascii=False, allow_nan=False, default=plain)
+    except ValueError:  # JSON has no NaN or infinity, so they become null.
+        return _as_json(
+            json.loads(json.dumps(fields, default=plain), parse_constant=lambda _: None)
+        )

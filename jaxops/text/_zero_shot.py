@@ -27,9 +27,7 @@ class ZeroShotClassifier(Job):
         Scores add up to 1. With `multi_label`, or with one label, each stands by itself.
         """
         names = read_texts("labels", labels)
-        if not names or len(set(names)) < len(names):
-            raise ValueError(f"labels must be one or more different names, but got {names}.")
-        hypotheses = self._tokenizer.pieces(_hypotheses(hypothesis_template, names))
+        hypotheses = self._tokenizer.pieces(hypotheses_for(names, hypothesis_template))
         rooms = self._tokenizer.room(self.max_length, 2) - hypotheses.lengths
         if rooms.min() < 1:
             raise ValueError(
@@ -72,7 +70,9 @@ class ZeroShotClassifier(Job):
         return self.model
 
 
-def _hypotheses(template: str, labels: list[str]) -> list[str]:
+def hypotheses_for(labels: list[str], template: str) -> list[str]:
+    if not labels or len(set(labels)) < len(labels):
+        raise ValueError(f"labels must be one or more different names, but got {labels}.")
     try:
         if template.format("a") != template.format("b"):
             return [template.format(label) for label in labels]

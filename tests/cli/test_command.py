@@ -97,6 +97,18 @@ def test_parquet_keeps_its_types_and_holds_any_result(command, tmp_path, argumen
     assert written[field].is_null().to_pylist() == [False, True]
 
 
+def test_what_one_format_has_and_another_lacks(command, tmp_path):
+    given = pyarrow.table({"x": [np.nan], "text": ["red"]}, metadata={"unit": "kg"})
+    file, output = tmp_path / "in.parquet", tmp_path / "out.parquet"
+    pyarrow.parquet.write_table(given, file)
+    assert command("embed", checkpoint(), file)[0][0]["x"] is None
+    command("embed", checkpoint(), file, "-o", output)
+    assert pyarrow.parquet.read_schema(output).metadata[b"unit"] == b"kg"
+    (tmp_path / "in.jsonl").write_text('{"text": "red", "meta": {}}')
+    _, err = command("embed", checkpoint(), tmp_path / "in.jsonl", "-o", output, status=2)
+    assert "Write .jsonl instead" in err
+
+
 def test_a_bad_record_stops_all_or_is_skipped_and_counted(command, tmp_path):
     file, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     good = '{"n": 1.10, "big": 12345678901234567890123, "text": "=red \\ud83d"}'
@@ -126,6 +138,8 @@ def test_a_bad_record_stops_all_or_is_skipped_and_counted(command, tmp_path):
         ("embed M texts.csv --column body --skip-bad", "among ['id', 'Ask', 'Text']"),
         ("rerank M texts.csv", "give --query"),
         ("zero-shot M texts.csv", "--label"),
+        ("zero-shot M texts.csv --label a --label a", "different names"),
+        ("zero-shot M texts.csv --label a --template no", "must have one {}"),
         ("rerank M scored.jsonl --query a", 'line 1: the input has "score" already'),
         ("embed ./missing texts.csv", "missing"),
     ],
