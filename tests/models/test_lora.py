@@ -92,7 +92,8 @@ def test_a_new_head_rslora_and_ranks_by_module(peft, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"use_dora": True}, {"peft_type": "IA3"}, {"bias": "all"}, {"init_lora_weights": "pissa"}],
+    [{"use_dora": True}, {"peft_type": "IA3"}, {"bias": "all"}]
+    + [{"init_lora_weights": start} for start in ("pissa", "astra")],
 )
 def test_other_kinds_are_refused_by_name(peft, tmp_path, change):
     adapter_by_peft(peft, tmp_path, "bert", CLASSIFIER)
@@ -100,6 +101,54 @@ def test_other_kinds_are_refused_by_name(peft, tmp_path, change):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(ValueError, match=f"has {next(iter(change))} = "):
         auto(CLASSIFIER).from_pretrained(tmp_path)
+
+
+def test_an_adapter_keeps_the_config_that_it_was_trained_with(peft, tmp_path):
+    folder, change = saved("modernbert", CLASSIFIER)[1], {"norm_eps": 0.5}
+    model = auto(CLASSIFIER).from_pretrained(folder, **change)
+    add_lora(model, rngs=nnx.Rngs(0))
+    as_if_trained(model)
+    model.save_adapter(tmp_path)
+    theirs = peft.PeftModel.from_pretrained(base_in_torch(folder, CLASSIFIER, **change), tmp_path)
+    assert_same_outputs(auto(CLASSIFIER).from_pretrained(tmp_path, implementation="xla"), theirs)
+
+
+def test_a_resized_vocabulary_is_loaded_but_not_saved_as_an_adapter(peft, tmp_path):
+    base = base_in_torch(saved("bert", CLASSIFIER)[1], CLASSIFIER)
+    size = base.resize_token_embeddings(base.config.vocab_size + 8).num_embeddings
+    theirs = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS"))
+    theirs.save_pretrained(tmp_path, save_embedding_layers=True)
+    ours = auto(CLASSIFIER).from_pretrained(tmp_path, implementation="xla")
+    assert ours.config.vocab_size == size
+    assert_same_outputs(ours, theirs)
+
+    model = load("bert", CLASSIFIER)
+    model.resize_token_embeddings(size, rngs=nnx.Rngs(0))
+    add_lora(model, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"was resized.*Use save_pretrained"):
+        model.save_adapter(tmp_path / "ours")
+
+
+def test_a_masked_lms_own_decoder_goes_both_ways_but_its_own_words_are_refused(peft, tmp_path):
+    head = "ForMaskedLM"
+
+    def adapter_with(module):
+        config = peft.LoraConfig(modules_to_save=[module])
+        theirs = peft.get_peft_model(base_in_torch(saved("bert", head)[1], head), config)
+        for parameter in filter(lambda each: each.requires_grad, theirs.parameters()):
+            parameter.data.normal_(0, 0.1)
+        theirs.save_pretrained(tmp_path / module)
+        return theirs
+
+    theirs = adapter_with("decoder")
+    auto(head).from_pretrained(tmp_path / "decoder").save_adapter(tmp_path / "again")
+    again = auto(head).from_pretrained(tmp_path / "again", implementation="xla")
+    base = base_in_torch(saved("bert", head)[1], head)
+    for side in theirs, peft.PeftModel.from_pretrained(base, tmp_path / "again"):
+        assert_same_outputs(again, side)
+    adapter_with("word_embeddings")
+    with pytest.raises(ValueError, match="to which a masked LM's decoder is tied"):
+        auto(head).from_pretrained(tmp_path / "word_embeddings")
 
 
 def test_only_the_adapters_and_the_head_are_trained_and_they_start_as_nothing():

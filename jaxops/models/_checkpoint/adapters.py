@@ -7,14 +7,20 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxops.models._checkpoint.labels import merged
 from jaxops.models._checkpoint.source import CONFIG, Source, read_json
 from jaxops.models._checkpoint.tensors import Checkpoint, ParameterPath, as_numpy
 from jaxops.models._checkpoint.weights import WEIGHT_FILES, open_tensors
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# The fields of the config that belong to the head. PEFT has no place for them.
-HEAD_CONFIG = "head_config.json"
+# The config as it was when the adapter was trained, labels and all. PEFT has no place for it.
+MODEL_CONFIG = "model_config.json"
+# PEFT's task for each kind of model, by how transformers' name for the class ends.
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+TASKS = {"Model": "FEATURE_EXTRACTION"} | {head: task for task, head in _HEADS.items()}
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
@@ -30,8 +36,8 @@ _REFUSED = (
     "target_parameters",
     "trainable_token_indices",
 )
-# These ways to start change the base model's own weights.
-_REFUSED_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Other ways to start, such as PiSSA, change the base model's own weights.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class Factors(NamedTuple):
@@ -59,10 +65,15 @@ def base_of(source: Source) -> Source:
 def read_config(source: Source) -> dict[str, Any]:
     """The fields of the model's config.json, or those of its base as an adapter changes them."""
     fields = read_json(base_of(source).find(CONFIG))
-    if not source.get(ADAPTER_CONFIG):
+    if not (adapter := source.get(ADAPTER_CONFIG)):
         return fields
-    head = read_json(file) if (file := source.get(HEAD_CONFIG)) else {}
-    return merged(fields | {"architectures": None}, head)
+    if file := source.get(MODEL_CONFIG):
+        return read_json(file)
+    if head := _HEADS.get(str(read_json(adapter).get("task_type"))):
+        return fields | {"architectures": [f"PeftModel{head}"]}
+    # With no task, an adapter may bring any head to a base that has none.
+    classes = fields.get("architectures") or ()
+    return fields | {"architectures": [x for x in classes if x.endswith((*_HEADS.values(),))]}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +92,7 @@ class Adapter:
         refused = [name for name in _REFUSED if fields.get(name)]
         refused += ["peft_type"] * (fields.get("peft_type") != "LORA")
         refused += ["bias"] * (fields.get("bias", "none") != "none")
-        start = str(fields.get("init_lora_weights"))
-        refused += ["init_lora_weights"] * start.startswith(_REFUSED_STARTS)
+        refused += ["init_lora_weights"] * (fields.get("init_lora_weights") not in _PLAIN_STARTS)
         if refused:
             raise ValueError(
                 f"{file} has {refused[0]} = {fields.get(refused[0])!r}, but only plain LoRA is "

@@ -19,6 +19,7 @@ def open_checkpoint(
     overrides: Mapping[str, Any],
     *,
     classifies: bool,
+    predicts_words: bool,
 ) -> tuple[Checkpoint[C], bool]:
     """The checkpoint, and whether the caller wants other labels than its classifier has."""
     stored = read_config(source)
@@ -26,6 +27,15 @@ def open_checkpoint(
     checkpoint = family(config, read_tensors(base_of(source)))
     if adapter:
         replaced = {checkpoint.stored_name(name): x for name, x in adapter.replaced.items()}
+        words = checkpoint.stored_name(checkpoint.name_of(family.words))
+        if words in replaced:
+            if predicts_words and config.tie_word_embeddings:
+                raise ValueError(
+                    f"The adapter replaces {words}, to which a masked LM's decoder is tied. That "
+                    "is not supported: merge it with PEFT's merge_and_unload(), and save that."
+                )
+            stored = stored | {"vocab_size": len(replaced[words])}
+            config = config._overridden(stored, overrides)
         checkpoint = family(config, collections.ChainMap(replaced, checkpoint.tensors))  # type: ignore[arg-type]
     count, stated = checkpoint.label_count if classifies else None, stated_count(stored)
     if count not in (None, stated or DEFAULT_LABEL_COUNT) and (stated is None or adapter):

@@ -32,6 +32,8 @@ class TextFiles:
     contents: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     # The name and the commit of the model's source, which an adapter refers to.
     origin: tuple[str | None, str | None] = (None, None)
+    # Whether the model's vocabulary is no longer that source's.
+    is_resized: bool = False
 
     @classmethod
     def read(cls, source: Source, base: Source, *, tokenizer_only: bool) -> Self:

@@ -58,7 +58,6 @@ class WithHead(Pretrained[C]):
 
 class SequenceClassifier(WithHead[C]):
     _architecture = "ForSequenceClassification"
-    _peft_task = "SEQ_CLS"
 
     def __call__(
         self,
@@ -112,12 +111,10 @@ class _PerToken(WithHead[C]):
 
 class TokenClassifier(_PerToken[C]):
     _architecture = "ForTokenClassification"
-    _peft_task = "TOKEN_CLS"
 
 
 class MaskedLM(_PerToken[C]):
     _architecture = "ForMaskedLM"
-    _peft_task = None
 
     def _trained_heads(self) -> tuple[str, ...]:
         return ()  # This one is part of the pretrained model, and tied to its words.
@@ -131,7 +128,6 @@ class MaskedLM(_PerToken[C]):
 
 class SpanScorer(WithHead[C]):
     _architecture = "ForQuestionAnswering"
-    _peft_task = "QUESTION_ANS"
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         if self.config.num_labels != 2:  # transformers sizes this head by the labels.

@@ -34,7 +34,6 @@ class Pretrained(nnx.Module, Generic[C]):
     # How transformers' name for the class ends, and the attributes that are not the encoder.
     _architecture: ClassVar[str]
     _heads: ClassVar[tuple[str, ...]] = ()
-    _peft_task: ClassVar[str | None] = "FEATURE_EXTRACTION"
 
     def __init__(
         self,
@@ -133,7 +132,12 @@ class Pretrained(nnx.Module, Generic[C]):
     ) -> Self:
         base, adapter = adapters.base_of(source), adapters.Adapter.read(source)
         checkpoint, has_new_labels = open_checkpoint(
-            cls._checkpoint_class, source, adapter, overrides, classifies="classifier" in cls._heads
+            cls._checkpoint_class,
+            source,
+            adapter,
+            overrides,
+            classifies="classifier" in cls._heads,
+            predicts_words=cls._architecture == "ForMaskedLM",
         )
         discarded = ("classifier",) if has_new_labels or new_head else ()
         model, new_heads = cls._restore(checkpoint, discarded=discarded, **options)
@@ -141,8 +145,9 @@ class Pretrained(nnx.Module, Generic[C]):
         model._encoder._text_files = TextFiles.read(source, base, tokenizer_only=bool(new_heads))
         if adapter:
             replaced = set(map(checkpoint.stored_name, adapter.replaced))
+            # A head is trained and saved whole.
             trained = [
-                ".".join(map(str, path))
+                path[0] if path[0] in model._heads else ".".join(map(str, path))
                 for path in parameters_of(model)
                 if checkpoint.stored_name(checkpoint.name_of(path)) in replaced
             ]
@@ -245,6 +250,11 @@ class Pretrained(nnx.Module, Generic[C]):
         """Writes what `add_lora` left to be trained, in a folder that PEFT loads too."""
         if not (factors := lora.factors_of(self)):
             raise ValueError("save_adapter: the model has no adapters. Call add_lora first.")
+        if self._encoder._text_files.is_resized:
+            raise ValueError(
+                "save_adapter: the vocabulary was resized, so the adapter would not fit the base "
+                "model. Use save_pretrained, which saves both as one."
+            )
         trained = {
             path: np.asarray(parameter[...])
             for path, parameter in parameters_of(self).items()
@@ -257,12 +267,11 @@ class Pretrained(nnx.Module, Generic[C]):
         fields |= {
             "base_model_name_or_path": base,
             "revision": revision,
-            "task_type": self._peft_task,
+            "task_type": adapters.TASKS.get(self._architecture),
         }
-        head = {n: x for n, x in self.config.to_dict().items() if n in ("id2label", "problem_type")}
         files = {
             adapters.ADAPTER_CONFIG: fields,
-            adapters.HEAD_CONFIG: head | self._architecture_field(),
+            adapters.MODEL_CONFIG: self.config.to_dict() | self._architecture_field(),
         }
         self._save(folder, files, adapters.ADAPTER_WEIGHTS, tensors, clashes_with=SAFETENSORS)
 
@@ -318,6 +327,9 @@ class Pretrained(nnx.Module, Generic[C]):
                 modules[path[:-1]].out_features = config.vocab_size
             elif path == names.decoder_bias:
                 _resize(parameter, jnp.zeros(added), n)
+        if n != self.config.vocab_size:
+            files = self._encoder._text_files
+            self._encoder._text_files = dataclasses.replace(files, is_resized=True)
         self._change_settings(config=config)
 
     def for_inference(self, *, precision: Precision = None) -> Self:
