@@ -39,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     if arguments.file:
-        records = list(read_records(arguments.file, TEXTS))
+        records = list(read_records(arguments.file, TEXTS, json_by_default=True))
         rows, pairs = [r.fields for r in records], [tuple(map(r.text, TEXTS)) for r in records]
     else:
         pairs = [(arguments.premise, arguments.hypothesis)]

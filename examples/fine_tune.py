@@ -33,7 +33,11 @@ def parse_arguments() -> argparse.Namespace:
     parser = training.common_arguments(__doc__, "cross-encoder/nli-deberta-v3-xsmall")
     parser.add_argument("--column", action="append", help="the text's; twice for pairs")
     parser.add_argument("--label-column", default="label")
-    parser.add_argument("--regression", action="store_true", help="implied by a label such as 0.5")
+    parser.add_argument(
+        "--regression",
+        action=argparse.BooleanOptionalAction,
+        help="implied by a number such as 0.5",
+    )
     parser.add_argument(
         "--checkpoints", type=Path, help="a folder in which to keep the run's state"
     )
@@ -55,6 +59,11 @@ def as_number(label: Any) -> float | None:
         return None
 
 
+def may_be_number(record: Any, column: str) -> bool:
+    """A string in JSON is a name, whatever it looks like. A table's cell has no type."""
+    return record.is_row or not isinstance(record.value(column), str)
+
+
 def read_labels(records: list[Any], column: str) -> list[str]:
     """Refuses two spellings of one label, which would be trained as two classes."""
     labels, spellings = [], {}
@@ -65,8 +74,8 @@ def read_labels(records: list[Any], column: str) -> list[str]:
             raise ValueError(
                 f"{record.place}: the label must be a name or a number, but is {value!r}."
             )
-        if (number := as_number(label)) is not None and number.is_integer():
-            label = str(int(number))
+        if may_be_number(record, column) and as_number(label) is not None:
+            label = label.removesuffix(".0")
         plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
         if (earlier := spellings.setdefault(plain, label)) != label:
             raise ValueError(f"{record.place}: label {label!r} was {earlier!r} before. Choose one.")
@@ -74,7 +83,9 @@ def read_labels(records: list[Any], column: str) -> list[str]:
     return labels
 
 
-def load(arguments: argparse.Namespace, labels: list[str]) -> tuple[Any, np.ndarray]:
+def load(
+    arguments: argparse.Namespace, labels: list[str], is_numeric: bool
+) -> tuple[Any, np.ndarray]:
     """The model and each record's target. The checkpoint keeps its head only for its own labels."""
 
     def with_head(**fields: Any) -> Any:
@@ -84,7 +95,8 @@ def load(arguments: argparse.Namespace, labels: list[str]) -> tuple[Any, np.ndar
         )
 
     numbers = list(map(as_number, labels))
-    if arguments.regression or (None not in numbers and any(n % 1 for n in numbers)):
+    has_fractions = is_numeric and None not in numbers and any(n % 1 for n in numbers)
+    if has_fractions if arguments.regression is None else arguments.regression:
         if None in numbers:
             raise ValueError(
                 f"A regression needs numbers, but got {labels[numbers.index(None)]!r}."
@@ -92,7 +104,7 @@ def load(arguments: argparse.Namespace, labels: list[str]) -> tuple[Any, np.ndar
         return with_head(id2label={0: "score"}, problem_type="regression"), np.float32(numbers)
     model = with_head()
     if not set(labels) <= set(model.config.label2id):
-        names = sorted(set(labels), key=None if None in numbers else float)
+        names = sorted(set(labels), key=float if is_numeric and None not in numbers else None)
         if len(names) < 2:
             raise ValueError(f"A new classifier needs two labels or more, but got only {names}.")
         model = with_head(
@@ -156,11 +168,12 @@ def report(logits: np.ndarray, targets: np.ndarray) -> None:
 
 def main() -> None:
     arguments = parse_arguments()
-    records = list(read_records(arguments.file, [arguments.label_column]))
+    records = list(read_records(arguments.file, [arguments.label_column], json_by_default=True))
     texts = read_texts(records, arguments.column)
     labels = read_labels(records, arguments.label_column)
     seen, unseen = training.split(len(records), arguments.held_out)
-    model, targets = load(arguments, labels)
+    is_numeric = all(may_be_number(record, arguments.label_column) for record in records)
+    model, targets = load(arguments, labels, is_numeric)
     ids, types = tokenize(model, texts, training.longest_text(model, arguments))
     names = ", ".join(model.config.label2id)
     print(f"{len(records)} records, labels: {names}, devices: {jax.device_count()}")

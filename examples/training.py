@@ -93,7 +93,8 @@ class Run:
         arguments: argparse.Namespace,
         records: int,
     ) -> None:
-        if arguments.lora:
+        # A model from an adapter's folder has its adapters already.
+        if arguments.lora and not nnx.state(model, nnx.LoRAParam):
             add_lora(model, rngs=nnx.Rngs(0))
         steps_in_epoch = -(-records // (arguments.batch_per_device * jax.device_count()))
         self.steps = arguments.epochs * steps_in_epoch if arguments.epochs else arguments.steps

@@ -80,12 +80,12 @@ class Embedder(Job):
 
     def encode_document(self, texts: str | Iterable[str], **options: Any) -> np.ndarray:
         """`encode`, by default with its prompt for documents."""
-        return self.encode(texts, **self._with_prompt(options, "document", "passage", "corpus"))
+        return self.encode(texts, **self._with_prompt(options, "document"))
 
-    def _with_prompt(self, options: dict[str, Any], *names: str) -> dict[str, Any]:
+    def _with_prompt(self, options: dict[str, Any], name: str) -> dict[str, Any]:
         if options.get("prompt") is not None or options.get("prompt_name") is not None:
             return options
-        return options | {"prompt": next(filter(None, map(self.prompts.get, names)), "")}
+        return options | {"prompt_name": name}
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:

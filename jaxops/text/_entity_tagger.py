@@ -78,8 +78,9 @@ def _entities(
     for kind, words in groups:
         start, end = trimmed(text, spans[words[0][0], 0], spans[words[-1][-1], 1])
         if kind != "O" and start < end:
+            label = labels[scores[words[0][0]].argmax()]
             yield {
-                "entity_group": kind.split("-", 1)[-1] if kind[1:2] == "-" else kind,
+                "entity_group": label[2:] if label[1:2] == "-" else label,
                 "score": statistics.fmean(float(scores[word[0]].max()) for word in words),
                 "word": text[start:end],
                 "start": start,

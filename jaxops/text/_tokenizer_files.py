@@ -7,7 +7,7 @@ from jaxops.models._checkpoint.source import parse_json
 
 _BERT_TOKENS = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
 _MPNET_TOKENS = _BERT_TOKENS | {"cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
-# transformers lets tokenizer_config.json overrule these settings of a BertNormalizer.
+# tokenizer_config.json's names for the settings of a BertNormalizer.
 _NORMALISING = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -20,7 +20,10 @@ def read_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def read_definition(files: Mapping[str, bytes], model_type: str, *, lowers: bool) -> dict[str, Any]:
-    """Without any padding or truncation of its own. `lowers` forces lower case."""
+    """Without any padding or truncation of its own. `lowers` forces lower case.
+
+    As in transformers, tokenizer_config.json overrules what tokenizer.json says of a few settings.
+    """
     settings = read_settings(files)
     if "tokenizer.json" in files:
         definition = parse_json("tokenizer.json", files["tokenizer.json"], dict)
@@ -35,7 +38,10 @@ def read_definition(files: Mapping[str, bytes], model_type: str, *, lowers: bool
     normalizer = definition.get("normalizer")
     if normalizer and normalizer.get("type") == "BertNormalizer":
         normalizer |= {ours: settings[n] for n, ours in _NORMALISING.items() if n in settings}
-    if lowers:
+    splitter = definition.get("pre_tokenizer") or {}
+    if model_type in ("roberta", "deberta") and splitter.get("type") == "ByteLevel":
+        splitter |= {n: bool(settings[n]) for n in ("add_prefix_space",) if n in settings}
+    if lowers or (model_type == "deberta-v2" and settings.get("do_lower_case")):
         steps = [{"type": "Lowercase"}, *filter(None, [normalizer])]
         normalizer = {"type": "Sequence", "normalizers": steps}
     return definition | {"normalizer": normalizer, "padding": None, "truncation": None}

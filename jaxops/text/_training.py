@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.core.arguments import is_count
 from jaxops.models._checkpoint.warning import warn
 from jaxops.models._serving.token_lists import TokenLists
 from jaxops.text._inputs import CutWarning, read_texts, read_texts_or_pairs
@@ -48,8 +49,10 @@ def tokenize_words(
 
 def _tokenizer(model: Any, max_length: int) -> Tokenizer:
     tokenizer = Tokenizer(model)
-    if tokenizer.room(max_length, 2) < 2:
-        raise ValueError(f"max_length leaves no room beside the special tokens: {max_length}.")
+    if not is_count(max_length) or tokenizer.room(max_length, 2) < 2:
+        raise ValueError(
+            f"max_length must leave room beside the special tokens, but is {max_length!r}."
+        )
     return tokenizer
 
 

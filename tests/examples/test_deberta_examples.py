@@ -43,7 +43,7 @@ def test_the_pretrained_model_classifies_a_pair_from_the_command_line(run):
 
 
 def test_an_untidy_file_gives_what_a_clean_one_does(run, checkpoint, tmp_path):
-    clean, untidy = tmp_path / "clean.jsonl", tmp_path / "untidy.jsonl"
+    clean, untidy = tmp_path / "clean.jsonl", tmp_path / "untidy.txt"
     clean.write_bytes(f"{LINE}\n{LINE}\n".encode())
     untidy.write_bytes(f"\ufeff\r\n{LINE} \r\n\t\r\n\ufeff{LINE}".encode())
     output = run("classify_pairs.py", "--model", checkpoint, "--file", clean)

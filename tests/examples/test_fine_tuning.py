@@ -46,7 +46,10 @@ def test_a_classifier_learns_integer_labels(train, lora):
     texts = ["red cat dog wet", "blue cat dog wet"]
     scores = Classifier(folder, **EXACT)(texts)
     assert [next(iter(each)) for each in scores] == ["10", "2"]
-    if not lora:
+    if lora:
+        options = "--lora", "--steps", 1, "--learning-rate", 1e-9
+        assert train("fine_tune.py", coloured([10, 2]), folder, *options, name="more")[1] == 1
+    else:
         assert_same_scores(scores, text_oracles.classes(folder, texts))
 
 
@@ -58,7 +61,7 @@ def test_a_regressor_learns(train):
     assert Classifier(folder)("blue cat") == {"score": pytest.approx(2, abs=0.3)}
 
 
-@pytest.mark.parametrize(("labels", "is_kept"), [(NLI, True), ("xyz", False)])
+@pytest.mark.parametrize(("labels", "is_kept"), [(NLI, True), (("007", "1.1", "2.0"), False)])
 def test_a_head_is_kept_only_for_its_own_labels(train, labels, is_kept):
     records = [{"premise": "red", "hypothesis": x, "label": y} for x in OTHERS for y in labels]
     model = classifier(*NLI)

@@ -45,6 +45,9 @@ def _tokenizer(family):
         pieces = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "▁", *letters]
         pieces += [f"▁{word}" for word in _WORDS]
         made = transformers.XLMRobertaTokenizer([(piece, -1.0) for piece in pieces], **options)
+    elif family == "deberta-v2":
+        pieces = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", "▁", *letters]
+        made = transformers.DebertaV2Tokenizer([(piece, -1.0) for piece in pieces], **options)
     else:
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
         pieces += [f"##{letter}" for letter in letters] + [word.lower() for word in _WORDS]

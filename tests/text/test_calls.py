@@ -89,6 +89,18 @@ def test_a_bare_vocabulary_with_a_placeholder_for_its_length(folder, lowers):
     np.testing.assert_allclose(ours, text_oracles.embeddings(folder, TEXTS), 0, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "setting"), [("roberta", "add_prefix_space"), ("deberta-v2", "do_lower_case")]
+)
+def test_a_tokenizers_config_overrules_its_definition(tmp_path, family, setting):
+    folder = shutil.copytree(checkpoint(family=family), tmp_path / "copy")
+    file = folder / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {setting: True}))
+    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
+    (ids,), _ = tokenize(AutoModel.from_pretrained(folder), ["Paris is wet"], 48)
+    assert ids.tolist() == theirs("Paris is wet")["input_ids"]
+
+
 def test_a_tokenizer_that_cannot_be_used_is_explained(folder):
     (folder / "tokenizer.json").write_text('{"version": "1.0", "mod')
     with pytest.raises(ValueError, match=r"tokenizer\.json"):

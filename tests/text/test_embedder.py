@@ -76,6 +76,12 @@ def test_prompts(write, modules):
         ours.encode("red", prompt_name="title")
 
 
+def test_documents_take_no_prompt_of_another_name(write, modules):
+    folder = write(modules.Pooling(32, "mean"), prompts={"passage": "red cat "})
+    sides = Embedder(folder, **EXACT), text_oracles.sentence_model(folder)
+    np.testing.assert_allclose(*(side.encode_document(TEXTS) for side in sides), 0, 1e-4)
+
+
 def with_old_files(folder, kinds, **settings):
     shutil.copytree(checkpoint(family="roberta"), folder, dirs_exist_ok=True)
     (folder / "1").mkdir()

@@ -64,4 +64,8 @@ def test_answers(name):
     answerer, questions = text.QuestionAnswerer(name, **EXACT), ["Who left?", "What did she join?"]
     expected = [text_oracles.answer(name, question, STORY) for question in questions]
     assert_same_spans(answerer(questions, STORY), expected, 1e-3)
-    assert "United Nations" in answerer("What did Zoë join?", LONG * 5 + STORY)["answer"]
+    # The story lies in the last window alone, which starts at this character.
+    question, context, start = "What did Zoë join?", LONG * 5 + STORY, 1353
+    best = text_oracles.answer(name, question, context[start:])
+    best |= {end: best[end] + start for end in ("start", "end")}
+    assert_same_spans([answerer(question, context)], [best], 1e-3)

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 import text_oracles
-from text_checkpoints import AWKWARD, ENTITIES, LONG, classifier, each_tokenizer, reader, tagger
+from text_checkpoints import (
+    AWKWARD,
+    ENTITIES,
+    LONG,
+    checkpoint,
+    classifier,
+    each_tokenizer,
+    reader,
+    tagger,
+)
 from text_oracles import EXACT, assert_same_spans
 
 from jaxops.text import EntityTagger, QuestionAnswerer
@@ -86,3 +95,17 @@ def test_a_blank_context_has_an_empty_answer_and_a_long_question_is_cut():
 def test_another_jobs_head_is_refused_though_it_fits(job):
     with pytest.raises(ValueError, match="no trained"):
         job(classifier("a", "b"))
+
+
+def test_an_adapter_for_another_job_is_refused(tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(str(checkpoint()))
+    peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="ForSequenceClassification, so it has no trained head"):
+        EntityTagger(tmp_path)
+
+
+def test_a_type_may_have_a_hyphen():
+    folder = checkpoint("ForTokenClassification", ("B-E-MAIL", "I-E-MAIL"))
+    (expected,) = text_oracles.entities(folder, ["red cat"])
+    assert_same_spans(EntityTagger(folder, **EXACT)("red cat"), expected)
