@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import ON_GPU, microseconds, random
+from plain import cudnn
+from timing import microseconds, random
 
 import jaxops
 
@@ -72,7 +73,6 @@ def attention_time(
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     yield ["Attention", "Shape", "jaxops", "mma.sync kernels", "cuDNN", "Ours/cuDNN"]
-    baseline = partial(jax.nn.dot_product_attention, implementation="cudnn" if ON_GPU else "xla")
     for name, backward in ("forward", False), ("forward and backward", True):
         for case in CASES:
             if not wanted(f"{name} {case}") or (case.variant == "repeatable" and not backward):
@@ -83,5 +83,5 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             if options:
                 yield [name, str(case), *(f"{time:.0f}" for time in times), "", ""]
                 continue
-            times.append(attention_time(baseline, arrays[:3], backward))
+            times.append(attention_time(cudnn, arrays[:3], backward))
             yield [name, str(case), *(f"{t:.0f}" for t in times), f"{times[0] / times[2]:.2f}"]

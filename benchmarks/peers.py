@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import plain
 from attention import SHAPES, SPAN, Case, attention_time
-from timing import ON_GPU, REPEATS
+from timing import ON_GPU, REPEATS, check_agreement
 
 import jaxops
 
@@ -84,10 +85,11 @@ def _library_time(library: str, case: Case, backward: bool) -> str:
 
 
 def _plain_ways(case: Case, backward: bool) -> list[Callable[..., Any]]:
+    shifts = [plain.attention_by_shift, plain.attention_with_shift_as_bias]
     if not backward:
-        return [plain.attention_by_shift, plain.attention_by_gather]
+        return [*shifts, plain.attention_by_gather]
     # The gather's gradient takes minutes, and at 8192 tokens the shift's takes most of the memory.
-    return [plain.attention_by_shift] if case.length < 8192 else []
+    return shifts if case.length < 8192 else []
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
@@ -96,10 +98,12 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
         for name, backward in ("forward", False), ("forward and backward", True):
             if not wanted(f"{name} {case}"):
                 continue
-            time = partial(attention_time, arrays=case.arrays(), backward=backward)
+            arrays, ways = case.arrays(), _plain_ways(case, backward)
+            for way in ways:
+                check_agreement(jaxops.flash_disentangled_attention(*arrays), jax.jit(way)(*arrays))
+            time = partial(attention_time, arrays=arrays, backward=backward)
             ours = time(jaxops.flash_disentangled_attention)
-            ways = map(time, _plain_ways(case, backward))
-            best_plain = min((f"{t:.0f}" for t in ways), key=float, default="")
+            best_plain = min((f"{time(way):.0f}" for way in ways), key=float, default="")
             libraries = (_library_time(library, case, backward) for library in _LIBRARIES)
             yield [name, str(case), f"{ours:.0f}", best_plain, *libraries]
 

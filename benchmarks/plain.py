@@ -1,8 +1,13 @@
 """Each op as one would write it in plain JAX, sharing no code with jaxops."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import ON_GPU
+
+cudnn = partial(jax.nn.dot_product_attention, implementation="cudnn" if ON_GPU else "xla")
 
 
 def slots_by_distance(queries: int, keys: int, span: int) -> np.ndarray:
@@ -40,9 +45,7 @@ def attention_by_gather(
     return _weighted_values(scores(c2c, c2p, p2c, (3 * q.shape[-1]) ** -0.5), v)
 
 
-def attention_by_shift(
-    q: jax.Array, k: jax.Array, v: jax.Array, pos_q: jax.Array, pos_k: jax.Array
-) -> jax.Array:
+def _shifted_terms(q: jax.Array, k: jax.Array, pos_q: jax.Array, pos_k: jax.Array) -> jax.Array:
     """Transformer-XL's way: multiply by every distance, then shift each row by one more."""
     length = q.shape[1]
     ascending = slots_by_distance(length + 1, length + 1, len(pos_q) // 2)
@@ -52,9 +55,21 @@ def attention_by_shift(
         flat = products.reshape(*products.shape[:2], -1)[..., :-length]
         return flat.reshape(*products.shape[:3], -1)[..., length:]
 
-    c2c = jnp.einsum("bqhd,bkhd->bhqk", q, k)
-    total = c2c + term(q, pos_k[ascending[::-1]]) + term(k, pos_q[ascending]).mT
+    return term(q, pos_k[ascending[::-1]]) + term(k, pos_q[ascending]).mT
+
+
+def attention_by_shift(
+    q: jax.Array, k: jax.Array, v: jax.Array, pos_q: jax.Array, pos_k: jax.Array
+) -> jax.Array:
+    total = jnp.einsum("bqhd,bkhd->bhqk", q, k) + _shifted_terms(q, k, pos_q, pos_k)
     return _weighted_values(total * (3 * q.shape[-1]) ** -0.5, v)
+
+
+def attention_with_shift_as_bias(
+    q: jax.Array, k: jax.Array, v: jax.Array, pos_q: jax.Array, pos_k: jax.Array
+) -> jax.Array:
+    scale = (3 * q.shape[-1]) ** -0.5
+    return cudnn(q, k, v, bias=_shifted_terms(q, k, pos_q, pos_k) * scale, scale=scale)
 
 
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float = 1e-12) -> jax.Array:

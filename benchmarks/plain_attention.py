@@ -1,17 +1,14 @@
 """`flash_attention` in bfloat16 with 12 heads, beside cuDNN's attention with no mask."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from attention import SHAPES, Case, attention_time
-from timing import ON_GPU, check_agreement, compared, random
+from plain import cudnn
+from timing import check_agreement, compared, random
 
 import jaxops
-
-cudnn = partial(jax.nn.dot_product_attention, implementation="cudnn" if ON_GPU else "xla")
 
 
 def rows() -> Iterator[tuple[Case, dict[str, Any], Case]]:
