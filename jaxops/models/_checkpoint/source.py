@@ -2,16 +2,19 @@
 
 import json
 import os
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     EntryNotFoundError,
     HfHubHTTPError,
     HFValidationError,
     LocalEntryNotFoundError,
 )
+
+from jaxops.models._checkpoint.warning import warn
 
 CONFIG = "config.json"
 SOURCE_OPTIONS = ("revision", "subfolder", "token", "cache_dir", "local_files_only")
@@ -31,7 +34,9 @@ class Source:
         self.revision, self._subfolder = revision, subfolder or ""
         self._folder = Path(name).expanduser()
         self._is_local = self._folder.is_dir()
-        self._last_error: Exception | None = None
+        self._last_error: BaseException | None = None
+        # Why the Hub is no longer asked, if that was not the caller's wish.
+        self._outage: BaseException | None = None
         if not self._is_local and (not isinstance(name, str) or name.startswith(("/", ".", "~"))):
             raise FileNotFoundError(f"{name} is not a folder. Name the one with {CONFIG} in it.")
 
@@ -49,7 +54,7 @@ class Source:
 
     def find(self, *names: str) -> Path:
         """The first of these files that there is."""
-        if file := next(filter(None, map(self.get, names)), None):
+        if file := next(filter(None, map(self._get, names)), None):
             return file
         if self._is_local:
             raise FileNotFoundError(
@@ -57,11 +62,26 @@ class Source:
             )
         raise FileNotFoundError(
             f"{self.name!r} is not a folder, and neither the Hugging Face Hub nor its cache gave "
-            f"{' or '.join(names)} for it. {self._last_error}"
+            f"{' or '.join(names)} for it. {self._outage or self._last_error}"
         ) from self._last_error
 
     def get(self, name: str) -> Path | None:
         """A file that need not be there."""
+        file = self._get(name)
+        # Without a config the name is probably mistyped, and an error follows.
+        if not file and self._outage and not self._is_known(name) and self._get(CONFIG):
+            warn(
+                f"The Hub did not say whether {self.name} has files that are not in the cache, so "
+                f"the model may lack some of its tokenizer's or its pooling's. {self._outage}"
+            )
+        return file
+
+    def _is_known(self, name: str) -> bool:
+        """Whether the cache has the file, or a note that there is none."""
+        path, cache = Path(self._subfolder, name).as_posix(), self.hub_options.get("cache_dir")
+        return try_to_load_from_cache(str(self.name), path, cache, self.revision) is not None
+
+    def _get(self, name: str) -> Path | None:
         if not self._is_local:
             return self._download(name)
         file = self._folder / self._subfolder / name
@@ -78,8 +98,11 @@ class Source:
                 )
             )
         except EntryNotFoundError as error:
-            self._last_error = error
-            if isinstance(error, LocalEntryNotFoundError):  # Do not wait for the Hub at each file.
+            self._last_error = error.__cause__ or error
+            is_offline = self.hub_options.get("local_files_only") or constants.HF_HUB_OFFLINE
+            if not is_offline and not _says_absent(error):
+                self._outage = self._last_error
+                # So as not to wait for the Hub at each file.
                 self.hub_options = self.hub_options | {"local_files_only": True}
             return None
         except HFValidationError as error:
@@ -93,6 +116,13 @@ class Source:
         # The cache names a folder after the commit. A branch could move between two files.
         self.revision = file.parents[len(path.parts) - 1].name
         return file
+
+
+def _says_absent(error: EntryNotFoundError) -> bool:
+    """A mirror's 404 may lack the Hub's error code, and is then reported like a lost connection."""
+    if isinstance(cause := error.__cause__, HfHubHTTPError):
+        return cause.response.status_code == HTTPStatus.NOT_FOUND
+    return not isinstance(error, LocalEntryNotFoundError)
 
 
 def read_json(file: Path) -> dict[str, Any]:

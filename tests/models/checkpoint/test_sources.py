@@ -16,7 +16,13 @@ FIRST, SECOND = "1" * 40, "2" * 40
 
 
 @pytest.fixture
-def hub(folder, tmp_path_factory, monkeypatch):
+def refused():
+    """Files that get a bare status, without the Hub's own headers."""
+    return {}
+
+
+@pytest.fixture
+def hub(folder, refused, tmp_path_factory, monkeypatch):
     """Serves a/b, whose branch moves on after the first download, to other weights."""
     put_shards(folder, take_tensors(folder))
     files = {f"c/{name}": data for name, data in contents(folder).items()}
@@ -28,6 +34,8 @@ def hub(folder, tmp_path_factory, monkeypatch):
             commit = revision if len(revision) == 40 else SECOND if downloads else FIRST
             tokens.append(self.headers.get("Authorization"))
             data = files.get(name, b"") if commit == FIRST else b"moved"
+            if name in refused:
+                return self.send_error(refused[name])
             self.send_response(200 if repository == "b" and data else 404)
             self.send_header(
                 "X-Error-Code", "EntryNotFound" if repository == "b" else "RepoNotFound"
@@ -64,6 +72,24 @@ def test_all_files_come_from_one_commit_and_then_from_the_cache(model, hub, revi
     tokens.clear()
     assert_same_parameters(load("a/b", revision=revision, local_files_only=True, **options), model)
     assert tokens == []
+
+
+def test_a_file_that_the_hub_refuses_is_not_taken_to_be_absent(hub, refused):
+    refused["c/vocab.txt"] = 403
+    with pytest.warns(UserWarning, match=r"(?s)may lack some of its tokenizer's.*403"):
+        load("a/b", **hub[1], token=False)
+
+
+@pytest.mark.filterwarnings("error:The Hub")
+def test_a_mirrors_bare_404_does_not_end_the_downloads(model, hub, refused):
+    refused["c/adapter_config.json"] = refused["c/model.safetensors"] = 404
+    assert_same_parameters(load("a/b", **hub[1], token=False), model)
+
+
+def test_a_refusal_is_named_as_the_cause_of_missing_weights(hub, refused):
+    refused["c/model.safetensors"] = 403
+    with pytest.raises(FileNotFoundError, match="403"):
+        load("a/b", **hub[1], token=False)
 
 
 @pytest.mark.parametrize("name", ["out/run1/ck", "out/run1", "run 1", Path("out"), "./out"])
