@@ -12,7 +12,7 @@ _FIX = "Pass a tokenizer's mask by name, as attention_mask=, or tokenise without
 def read_texts(
     config: Config, texts: IdLists, type_lists: IdLists | None, masks: IdLists | None
 ) -> tuple[TokenLists, TokenLists | None]:
-    """The ids without their padding, and the token types if the model has any use for them."""
+    """The ids without their padding, and likewise any token types."""
     ids = TokenLists.read("Predictor: texts", texts, config.vocab_size)
     types = None
     if type_lists is not None:
@@ -31,7 +31,7 @@ def read_texts(
         )
     elif _looks_padded(ids, config.pad_token_id):
         warn(f"Predictor: the texts look padded, but every id counts as a token. {_FIX}")
-    return ids, types if config.token_types else None
+    return ids, types
 
 
 def _read_like(ids: TokenLists, name: str, lists: IdLists, bound: int) -> TokenLists:

@@ -52,7 +52,10 @@ class Packed(NamedTuple):
         return laid_out
 
     def per_text(self, logits: Any) -> Any:
-        """From `[rows, max_texts, ...]` to `[texts, ...]` in input order. It is differentiable."""
+        """From `[rows, max_texts, ...]` to `[texts, ...]` in input order. It is differentiable.
+
+        The model must have been given `max_texts`: its labels cannot be told from texts here.
+        """
         places = self._places("per_text", np.shape(logits))
         if isinstance(logits, np.ndarray) and isinstance(self.spans, np.ndarray):
             return logits[places]
@@ -71,7 +74,13 @@ class Packed(NamedTuple):
 
 
 def _filled(shape: tuple[int, ...], values: np.ndarray, fill: Any) -> np.ndarray:
-    dtype = np.result_type(np.int8, values.dtype, fill) if fill else values.dtype
+    if values.dtype.kind in "OSU" or np.asarray(fill).dtype.kind in "OSU":
+        raise TypeError(
+            f"The values and fill must be numbers, but are {values.dtype} and {fill!r}. "
+            "Turn labels into their indices first."
+        )
+    narrowest = np.int32 if values.dtype.kind in "biu" else np.int8
+    dtype = np.result_type(narrowest, values.dtype, fill) if fill else values.dtype
     return np.full((*shape, *values.shape[1:]), fill, jax.dtypes.canonicalize_dtype(dtype))
 
 

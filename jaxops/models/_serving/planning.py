@@ -101,8 +101,11 @@ class Planner:
         self, texts: np.ndarray, lengths: np.ndarray, shapes: list[Shape]
     ) -> Batch | None:
         """One batch for all these texts, if any shape holds them."""
+        longest = lengths.max()
+        needed = min(shape.length for shape in self.shapes if shape.length >= longest)
         for shape in shapes:
-            if lengths.sum() <= shape.tokens and lengths.max() <= shape.length:
+            is_suited = longest <= shape.length <= max(needed, ORDINARY_ROW)
+            if is_suited and lengths.sum() <= shape.tokens:
                 layout = self._lay_out(lengths, shape)
                 if layout.row_count <= shape.rows:
                     return Batch(shape, texts, layout)

@@ -1,5 +1,6 @@
 """Runs a model over many texts of mixed length, in a few fixed shapes."""
 
+import math
 from collections.abc import Iterable
 from typing import Literal
 
@@ -55,7 +56,8 @@ class Predictor:
         devices: Devices = None,
         precision: Precision = None,
     ) -> None:
-        self._config = encoders_in(model)[0].config
+        configs = [encoder.config for encoder in encoders_in(model)]
+        self._config = min(configs, key=lambda config: config.longest_text or math.inf)
         if too_long not in ("error", "truncate"):
             raise ValueError(
                 f'Predictor: too_long must be "error" or "truncate", but got {too_long!r}.'
@@ -67,7 +69,9 @@ class Predictor:
         self._truncates = too_long == "truncate"
         self._progress = progress
         frozen = frozen_copy(model, precision)
-        self._runner = Runner(frozen, program_of(frozen, self._max_length), self._shapes, devices)
+        program = program_of(frozen, self._max_length)
+        self._loses_types = not program.takes_types and any(c.token_types for c in configs)
+        self._runner = Runner(frozen, program, self._shapes, devices)
 
     def warmup(self) -> None:
         """Compiles and runs every shape on every device, so that no later call waits for that."""
@@ -98,6 +102,11 @@ class Predictor:
                 padding, which is then taken out. Results have no rows for it.
         """
         ids, types = read_texts(self._config, texts, token_type_ids, attention_mask)
+        if self._loses_types and types and types.tokens.any():
+            raise ValueError(
+                "Predictor: token types were given, but the module's __call__ has no parameter "
+                "named token_type_ids. Add one, and pass it on to the encoder."
+            )
         if (ids.lengths > self._max_length).any():
             if not self._truncates:
                 raise self._too_long_error(ids.lengths)

@@ -25,6 +25,7 @@ class Program:
     run: Callable[[Any, jax.Array], jax.Array]
     pools: bool
     texts_in_row: Callable[[int], int]
+    takes_types: bool
 
 
 def encoders_in(module: Any) -> list[EncoderModel[Any]]:
@@ -66,8 +67,9 @@ def program_of(module: Any, longest_row: int, tokens_per_text: int = 4) -> Progr
 
     def call(module: Any, inputs: jax.Array, count: int) -> jax.Array:
         ids, mask, types = inputs
-        offered = {"token_type_ids": types, "max_texts": count}
-        return _as_array(module(ids, mask, **{n: x for n, x in offered.items() if n in parameters}))
+        offered = {"attention_mask": mask, "token_type_ids": types, "max_texts": count}
+        named = {name: value for name, value in offered.items() if name in parameters}
+        return _as_array(module(ids, *(() if "attention_mask" in named else (mask,)), **named))
 
     pools = takes_count if is_ours else _pools(call, module, min(longest_row, 8), takes_count)
 
@@ -75,7 +77,7 @@ def program_of(module: Any, longest_row: int, tokens_per_text: int = 4) -> Progr
         result = call(module, inputs, texts_in_row(inputs.shape[2]))
         return result[:, None] if pools and not takes_count else result
 
-    return Program(run, pools, texts_in_row)
+    return Program(run, pools, texts_in_row, "token_type_ids" in parameters)
 
 
 def _as_array(output: Any) -> jax.Array:

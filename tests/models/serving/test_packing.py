@@ -81,3 +81,10 @@ def test_other_texts_are_refused(text):
 def test_wrong_values_are_named(text, length, message):
     with pytest.raises(ValueError, match=message):
         pack([[1], text], length)
+
+
+def test_spread_widens_for_its_fill_and_refuses_names():
+    packed = pack([[5, 6]], 3)
+    assert packed.spread([np.int8([1, 2])], fill=-1000).tolist() == [[1, 2, -1000]]
+    with pytest.raises(TypeError, match="Turn labels into their indices"):
+        packed.spread([["O", "B-PER"]])

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
+from tiny_deberta import filled
 
 from jaxops import models
-from jaxops.models import Predictor
+from jaxops.models import AutoModel, Predictor
 
 V3 = {
     "vocab_size": 50,
@@ -216,8 +217,9 @@ def test_a_mask_is_not_taken_for_token_types(load, types):
     assert_all_close(results, [alone(text, [int(i == 2) for i in text]) for text in texts])
 
 
-def test_the_advice_for_a_long_text_leaves_short_ones_their_shapes(compilations):
-    model, texts = small_classifier(), random_lists([20] * 60 + [1100])
+@pytest.mark.parametrize("count", [55, 60], ids=["they fit in the long row", "they do not"])
+def test_the_advice_for_a_long_text_leaves_short_ones_their_shapes(compilations, count):
+    model, texts = small_classifier(), random_lists([20] * count + [1100])
     with pytest.raises(ValueError, match=r"Pass shapes=\[.*\(1, 128\), .*\(1, 1152\)\]") as error:
         Predictor(model)(texts)
     shapes = ast.literal_eval(re.search(r"shapes=(.*\])", str(error.value))[1])
@@ -260,9 +262,41 @@ class ByToken(Summed):
         return self.weight * self.encoder(ids, mask).last_hidden_state
 
 
-@pytest.mark.parametrize("module", [Summed, SummedByText, ByToken])
+class WithKeyword(Summed):
+    def __call__(self, ids, *, attention_mask):
+        return super().__call__(ids, attention_mask)
+
+
+@pytest.mark.parametrize("module", [Summed, SummedByText, ByToken, WithKeyword])
 def test_a_users_own_module(load, module):
     model, alone = load("Model")
     texts = random_lists([5, 16, 1, 9, 3])
     expected = [3 * alone(x) if module is ByToken else 3 * alone(x).sum(0) for x in texts]
     assert_all_close(Predictor(module(model), [(2, 16)])(texts), expected)
+
+
+def bert(**fields):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
+    fields |= {"model_type": "bert", "num_hidden_layers": 1}
+    return filled(lambda: AutoModel.from_config(sizes | fields, rngs=nnx.Rngs(0)))
+
+
+def test_types_that_a_module_cannot_take_are_refused():
+    with pytest.raises(ValueError, match="no parameter named token_type_ids"):
+        Predictor(Summed(bert()))([[2, 5, 3, 6, 3]], [[0, 0, 0, 1, 1]])
+
+
+def test_a_module_gets_types_that_its_encoder_has_no_use_for():
+    class Types(Summed):
+        def __call__(self, ids, token_type_ids=None, attention_mask=None):
+            return token_type_ids + 2 * attention_mask
+
+    found = Predictor(Types(bert(type_vocab_size=0)))([[2, 5, 3, 6, 3]], [[0, 0, 0, 1, 1]])
+    assert found[0].tolist() == [2, 2, 2, 3, 3]
+
+
+def test_a_text_must_fit_every_encoder_of_a_module():
+    module = Summed(bert(max_position_embeddings=16))
+    module.other = bert(max_position_embeddings=8)
+    with pytest.raises(ValueError, match="the model has 8 absolute positions"):
+        Predictor(module)([[2] * 9])
