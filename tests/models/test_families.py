@@ -260,6 +260,7 @@ def test_deberta_keeps_its_classes_and_distilbert_takes_either_name():
     "fields",
     [
         {"layer_types": ["sliding_attention", "full_attention"], "global_rope_theta": 50.0},
+        {"sliding_window": 1, "rope_scaling": {"rope_type": "default", "rope_theta": 5.0}},
         {"layer_types": None, "global_attn_every_n_layers": 1, "global_rope_theta": 50.0},
         {
             "rope_parameters": {
@@ -287,12 +288,39 @@ def test_both_spellings_of_modernberts_layers(fields, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "keywords",
+    [{"global_rope_theta": 5.0, "local_rope_theta": 3.0}, {"global_attn_every_n_layers": 1}],
+)
+def test_a_keyword_overrides_the_other_spelling(keywords):
+    expected = in_torch(saved("modernbert", **keywords)[0], IDS).last_hidden_state.detach()
+    assert_trees_close(run(load("modernbert", **keywords), IDS).last_hidden_state, expected, 1e-4)
+
+
+def test_modernberts_tagger_is_no_head_for_questions():
+    folder = saved("modernbert", "ForTokenClassification")[1]
+    with pytest.warns(UserWarning, match="has no classifier that fits"):
+        model = auto("ForQuestionAnswering").from_pretrained(folder)
+    assert model.classifier.kernel.shape == (64, 2)
+
+
+def test_modernberts_own_decoder_starts_as_in_transformers():
+    transformers = pytest.importorskip("transformers")
+    config = saved("modernbert with biases", "ForMaskedLM")[0].config
+    theirs = transformers.AutoModelForMaskedLM.from_config(config).decoder.weight.detach().std()
+    ours = auto("ForMaskedLM").from_config(config, rngs=nnx.Rngs(0)).decoder.kernel[...].std()
+    np.testing.assert_allclose(ours, theirs, rtol=0.1)
+
+
+@pytest.mark.parametrize(
     ("fields", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported.* bert, .*modernbert"),
         ({}, "None is not supported"),
         ({"model_type": "bert", "auto_map": {"AutoModel": "a.B"}}, "auto_map.* families are bert"),
         ({"model_type": "bert", "is_decoder": True}, "is_decoder"),
+        ({"model_type": "distilbert", "is_causal": True}, "is_causal"),
+        ({"model_type": "modernbert", "is_causal": True}, "is_causal"),
+        ({"model_type": "bert", "transformers_weights": "b.safetensors"}, "transformers_weights"),
         ({"model_type": "roberta", "add_cross_attention": True}, "add_cross_attention"),
         (
             {"model_type": "bert", "position_embedding_type": "relative_key"},

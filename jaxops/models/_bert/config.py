@@ -86,7 +86,7 @@ VARIANTS = {
 class BertConfig(Config):
     """Names and defaults are those of transformers. DistilBERT's own names work too."""
 
-    _unsupported = (*Config._unsupported, "is_decoder", "add_cross_attention")
+    _unsupported = (*Config._unsupported, "is_decoder", "is_causal", "add_cross_attention")
     _half_dtype = "float16"
 
     model_type: str = one_of("bert", VARIANTS)

@@ -33,13 +33,21 @@ _KEPT_FIELDS = (
     *("_name_or_path", "gradient_checkpointing", "return_dict", "use_cache"),
 )
 
+# Keywords that transformers acts on, and what does the same here.
+_COUNTERPARTS = {
+    "torch_dtype": "dtype=",
+    "gradient_checkpointing": "remat=True",
+    "output_attentions": "it to each call",
+    "output_hidden_states": "it to each call",
+}
+
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Config:
     """Checked, frozen and hashable fields. A family gives these their defaults, and adds more."""
 
     # Ignoring one of these would give wrong answers.
-    _unsupported: ClassVar[tuple[str, ...]] = ("quantization_config",)
+    _unsupported: ClassVar[tuple[str, ...]] = ("quantization_config", "transformers_weights")
     # The 16-bit type that suits the family. float16 is the more exact, where it has the range.
     _half_dtype: ClassVar[str] = "bfloat16"
 
@@ -78,6 +86,8 @@ class Config:
         spellings = cls._spellings(stored.get("model_type"))
         overrides = {spellings.get(name, name): value for name, value in overrides.items()}
         known = cls._known_names() | stored.keys() | {*spellings.values()}
+        for name in filter(overrides.get, _COUNTERPARTS):
+            warn(f"{name} has no effect on from_pretrained. Pass {_COUNTERPARTS[name]}.")
         for name in overrides.keys() - known:
             raise TypeError(
                 f"{name!r} is neither an argument of from_pretrained nor a field of the config."

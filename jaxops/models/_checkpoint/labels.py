@@ -8,7 +8,7 @@ _MAX_LABEL_COUNT = 2**20
 
 LABEL_FIELDS = ("num_labels", "id2label", "label2id")
 # These say how to read a head's logits, so they go when the head does.
-_OF_THE_HEAD = (
+OF_THE_HEAD = (
     "problem_type",
     "_num_labels",
     "sentence_transformers",
@@ -28,7 +28,7 @@ def merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """`old | new`, less whatever followed from labels that `new` replaces."""
     dropped: tuple[str, ...] = ()
     if (count := stated_count(new)) not in (None, stated_count(old) or DEFAULT_LABEL_COUNT):
-        dropped = LABEL_FIELDS + _OF_THE_HEAD
+        dropped = LABEL_FIELDS + OF_THE_HEAD
     elif count is not None and (new.get("id2label") or new.get("label2id")):
         dropped = LABEL_FIELDS
     return {name: value for name, value in old.items() if name not in dropped} | dict(new)
@@ -40,7 +40,10 @@ def spelt_out(fields: dict[str, Any]) -> dict[str, Any]:
     if not names and fields.get("label2id"):
         names = _inverse(fields["label2id"])
     if names and not (isinstance(names, dict) and _count_from_zero(names)):
-        raise ValueError(f"id2label must map indices to names, from 0 on, but got {names!r}.")
+        raise ValueError(
+            f"id2label must map indices to names, from 0 on, but got {names!r}. "
+            "from_pretrained takes another as id2label=."
+        )
     if count is not None:
         _check_count(count, names)
         names = names or {str(index): f"LABEL_{index}" for index in range(count)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxops.models._checkpoint.adapters import Adapter, base_of, read_config
 from jaxops.models._checkpoint.config import C
-from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, merged, stated_count
+from jaxops.models._checkpoint.labels import DEFAULT_LABEL_COUNT, OF_THE_HEAD, merged, stated_count
 from jaxops.models._checkpoint.source import Source
 from jaxops.models._checkpoint.tensors import Checkpoint
 from jaxops.models._checkpoint.weights import read_tensors
@@ -18,11 +18,14 @@ def open_checkpoint(
     adapter: Adapter | None,
     overrides: Mapping[str, Any],
     *,
+    new_head: bool,
     classifies: bool,
     predicts_words: bool,
 ) -> tuple[Checkpoint[C], bool]:
     """The checkpoint, and whether the caller wants other labels than its classifier has."""
     stored = read_config(source)
+    if new_head:
+        stored = {name: value for name, value in stored.items() if name not in OF_THE_HEAD}
     config = family.config_class._overridden(stored, overrides)
     checkpoint = family(config, read_tensors(base_of(source)))
     if adapter:

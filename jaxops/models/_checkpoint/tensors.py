@@ -73,7 +73,8 @@ class Checkpoint(Generic[C]):
                 "prefix and the config: its first tensors are "
                 f"{list(itertools.islice(self.tensors, 3))}."
             )
-        self._read.add(name)
+        if path[-len(self.words) :] != self.words:  # Those may lie among an unused head's tensors.
+            self._read.add(name)
         self.skip([path])
         if path[-1] == "kernel":  # PyTorch orders a kernel's axes the other way round.
             return self._checked(name, shape[::-1]).T

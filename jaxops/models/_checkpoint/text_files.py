@@ -1,18 +1,23 @@
 """The files beside a model's weights that say how to tokenise and pool its texts."""
 
 import dataclasses
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, MutableMapping
 from pathlib import PurePosixPath
-from typing import Self
+from typing import Any, ClassVar, Self
 
 from jaxops.models._checkpoint.source import CONFIG, Source, parse_json
 from jaxops.models._checkpoint.weights import PICKLE, SAFETENSORS
 
 # A tokenizer has at least one of these. The first are the least likely to hold settings too.
-VOCABULARIES = ("spm.model", "sentencepiece.bpe.model", "vocab.txt", "vocab.json", "tokenizer.json")
+VOCABULARIES = (
+    *("spm.model", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model"),
+    *("vocab.txt", "vocab.json", "tokenizer.json"),
+)
 TOKENIZER = (
     *VOCABULARIES,
     "merges.txt",
+    "bpe.codes",
     "added_tokens.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
@@ -67,6 +72,26 @@ class TextFiles:
 
     def __repr__(self) -> str:
         return f"TextFiles({', '.join(self.contents)})"
+
+
+class OwnTextFiles:
+    """The attribute for a model's `TextFiles`, which after its first value only `give` changes.
+
+    `nnx.jit` writes back the static data of the first like model that it traced.
+    """
+
+    _of_model: ClassVar[MutableMapping[Any, TextFiles]] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def give(cls, encoder: Any, files: TextFiles) -> None:
+        cls._of_model[encoder] = files
+        encoder._text_files = files
+
+    def __get__(self, encoder: Any, owner: type) -> Any:
+        return self if encoder is None else vars(encoder)["_text_files"]
+
+    def __set__(self, encoder: Any, files: TextFiles) -> None:
+        vars(encoder)["_text_files"] = self._of_model.setdefault(encoder, files)
 
 
 def read_modules(contents: bytes) -> list[tuple[str, str]]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxops.core.arguments import read_array
 from jaxops.models._checkpoint.config import C
-from jaxops.models._checkpoint.text_files import TextFiles
+from jaxops.models._checkpoint.text_files import OwnTextFiles
 from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.outputs import EncoderOutput
 from jaxops.models._layers.pretrained import Pretrained
@@ -44,7 +44,7 @@ class Inputs:
 
 class EncoderModel(Pretrained[C]):
     _architecture = "Model"
-    _text_files = TextFiles()
+    _text_files = OwnTextFiles()
 
     def __call__(
         self,

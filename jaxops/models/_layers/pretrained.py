@@ -22,7 +22,7 @@ from jaxops.models._checkpoint.plain_parameters import plain_parameters
 from jaxops.models._checkpoint.restore import ShardingRule, parameters_of, read_rngs, restore
 from jaxops.models._checkpoint.source import CONFIG, Source
 from jaxops.models._checkpoint.tensors import Checkpoint
-from jaxops.models._checkpoint.text_files import TextFiles
+from jaxops.models._checkpoint.text_files import OwnTextFiles, TextFiles
 from jaxops.models._checkpoint.weights import SAFETENSORS
 from jaxops.models._layers import lora
 from jaxops.models._layers.settings import Precision, Settings
@@ -58,6 +58,7 @@ class Pretrained(nnx.Module, Generic[C]):
         config_class = self._checkpoint_class.config_class
         self.settings = Settings[C].read(config_class, config, dtype, param_dtype, implementation)
         self._build(remat, read_rngs(rngs))
+        self._encoder._text_files = TextFiles()
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         raise NotImplementedError
@@ -136,13 +137,17 @@ class Pretrained(nnx.Module, Generic[C]):
             source,
             adapter,
             overrides,
+            new_head=new_head,
             classifies="classifier" in cls._heads,
             predicts_words=cls._architecture == "ForMaskedLM",
         )
+        if cls._architecture == "ForQuestionAnswering":  # ModernBERT's head is a `classifier`.
+            has_new_labels = checkpoint.label_count != 2
         discarded = ("classifier",) if has_new_labels or new_head else ()
         model, new_heads = cls._restore(checkpoint, discarded=discarded, **options)
         # The rest of a sentence-transformers pipeline does not fit a model with a new head.
-        model._encoder._text_files = TextFiles.read(source, base, tokenizer_only=bool(new_heads))
+        files = TextFiles.read(source, base, tokenizer_only=bool(new_heads))
+        OwnTextFiles.give(model._encoder, files)
         if adapter:
             replaced = set(map(checkpoint.stored_name, adapter.replaced))
             # A head is trained and saved whole.
@@ -329,7 +334,7 @@ class Pretrained(nnx.Module, Generic[C]):
                 _resize(parameter, jnp.zeros(added), n)
         if n != self.config.vocab_size:
             files = self._encoder._text_files
-            self._encoder._text_files = dataclasses.replace(files, is_resized=True)
+            OwnTextFiles.give(self._encoder, dataclasses.replace(files, is_resized=True))
         self._change_settings(config=config)
 
     def for_inference(self, *, precision: Precision = None) -> Self:

@@ -1,7 +1,9 @@
 """The architecture of a ModernBERT checkpoint, as its config.json states it."""
 
 import dataclasses
-from typing import Any
+import numbers
+from collections.abc import Mapping
+from typing import Any, Self
 
 import jax
 
@@ -30,6 +32,8 @@ _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 @dataclasses.dataclass(frozen=True, init=False)
 class ModernBertConfig(Config):
     """Names and defaults are those of transformers. `rope_parameters` becomes the two thetas."""
+
+    _unsupported = (*Config._unsupported, "is_causal")
 
     model_type: str = one_of("modernbert", ("modernbert",))
 
@@ -72,6 +76,23 @@ class ModernBertConfig(Config):
         return self.layer_types[layer] == _GLOBAL
 
     @classmethod
+    def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """A keyword displaces the stored field that says the same in another way."""
+        kept = dict(stored)
+        if "global_attn_every_n_layers" in overrides:
+            kept.pop("layer_types", None)
+        if "local_attention" in overrides:
+            kept.pop("sliding_window", None)
+        if isinstance(by_type := kept.get("rope_parameters"), dict):
+            kept["rope_parameters"] = {
+                kind: rope | {"rope_theta": overrides[_BASES[kind]]}
+                if isinstance(rope, dict) and _BASES.get(kind) in overrides
+                else rope
+                for kind, rope in by_type.items()
+            }
+        return super()._overridden(kept, overrides)
+
+    @classmethod
     def _spellings(cls, model_type: Any) -> dict[str, str]:
         return {
             "hidden_act": "hidden_activation",
@@ -82,7 +103,7 @@ class ModernBertConfig(Config):
 
     @classmethod
     def _known_names(cls) -> set[str]:
-        return super()._known_names() | {"rope_parameters", "rope_scaling"}
+        return super()._known_names() | {"rope_parameters", "rope_scaling", "sliding_window"}
 
     def _initializer(self, deviation: float) -> jax.nn.initializers.Initializer:
         cutoff = self.initializer_cutoff_factor or 3
@@ -99,12 +120,15 @@ class ModernBertConfig(Config):
                 or rope.get("rope_type", rope.get("type", "default")) != "default"
             ):
                 raise ValueError(f'rope_type must be "default", but got {rope!r}.')
-        for layer_type, rope in by_type.items():
-            if rope and "rope_theta" in rope:
-                given[_BASES[layer_type]] = rope["rope_theta"]
-        if isinstance(types := given.get("layer_types"), list | tuple):
+        for layer_type, base in _BASES.items():
+            if "rope_theta" in (rope := (by_type.get(layer_type) or {}) | (scaling or {})):
+                given[base] = rope["rope_theta"]
+        if isinstance(window := given.pop("sliding_window", None), int):
+            given["local_attention"] = 2 * window
+        types, layers = given.get("layer_types"), given.get("num_hidden_layers")
+        if isinstance(types, list | tuple) and isinstance(layers, numbers.Integral):
             # Fewer layers may be asked for than were stored.
-            given["layer_types"] = types[: given.get("num_hidden_layers", len(types))]
+            given["layer_types"] = types[: int(layers)]
         return given
 
     def _check(self) -> None:

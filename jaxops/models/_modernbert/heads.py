@@ -10,7 +10,7 @@ from jaxops.models._layers.dropout import DropoutMode
 from jaxops.models._layers.projections import add_bias, project, whole
 from jaxops.models._layers.settings import Settings
 from jaxops.models._modernbert.config import ModernBertConfig
-from jaxops.models._modernbert.model import ModernBertModel, closing, norm
+from jaxops.models._modernbert.model import ModernBertModel, closing, closing_initializer, norm
 from jaxops.models._modernbert.names import ModernBertCheckpoint
 
 
@@ -59,7 +59,12 @@ class ModernBertForMaskedLM(_OnModernBert, heads.MaskedLM[ModernBertConfig]):
         if config.tie_word_embeddings:
             self.decoder = TiedDecoder(self.settings)
         else:
-            self.decoder = self._scorer(config.vocab_size, rngs, use_bias=config.decoder_bias)
+            self.decoder = self._scorer(
+                config.vocab_size,
+                rngs,
+                use_bias=config.decoder_bias,
+                kernel_init=closing_initializer(config),
+            )
 
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         if isinstance(self.decoder, TiedDecoder):

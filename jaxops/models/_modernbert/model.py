@@ -162,6 +162,9 @@ def closing(
     inputs: int, settings: Settings[ModernBertConfig], rngs: nnx.Rngs, *, use_bias: bool
 ) -> nnx.Linear:
     """A projection to the hidden size, which starts smaller the more of them add to the stream."""
-    config = settings.config
-    start = config._initializer(config.initializer_range / (2 * config.num_hidden_layers) ** 0.5)
-    return settings.linear(inputs, config.hidden_size, rngs, use_bias=use_bias, kernel_init=start)
+    width, start = settings.config.hidden_size, closing_initializer(settings.config)
+    return settings.linear(inputs, width, rngs, use_bias=use_bias, kernel_init=start)
+
+
+def closing_initializer(config: ModernBertConfig) -> nnx.Initializer:
+    return config._initializer(config.initializer_range / (2 * config.num_hidden_layers) ** 0.5)

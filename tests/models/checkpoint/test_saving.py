@@ -14,7 +14,7 @@ from jaxops.models import DebertaForSequenceClassification
 
 load = DebertaForSequenceClassification.from_pretrained
 NLI = "cross-encoder/nli-deberta-v3-xsmall"
-TOKENIZER = {"vocab.txt": b"a\nb", "tokenizer_config.json": b"{}"}
+TOKENIZER = {"vocab.txt": b"a\nb", "bpe.codes": b"a b 1", "tokenizer_config.json": b"{}"}
 PIPELINE = {"modules.json": b'[{"path": ""}, {"path": "1_P"}]', "1_P/config.json": b"{}"}
 
 
@@ -38,8 +38,19 @@ def test_text_files_outlive_their_folder_and_a_training_step(loaded, folder, tar
 
 
 def test_text_files_do_not_part_a_model_from_its_like(folder, request):
-    without = jax.tree.structure(load(folder))
-    assert jax.tree.structure(request.getfixturevalue("loaded")) == without
+    without = load(folder)
+    built = nnx.eval_shape(lambda: type(without)(without.config, rngs=nnx.Rngs(0)))
+    built.eval()
+    for like in without, built:
+        assert jax.tree.structure(request.getfixturevalue("loaded")) == jax.tree.structure(like)
+
+
+def test_a_model_keeps_its_files_in_a_step_that_was_traced_for_another(folder, target, request):
+    step = nnx.jit(lambda model: None)
+    step(load(folder))
+    step(loaded := request.getfixturevalue("loaded"))
+    loaded.for_inference().save_pretrained(target)
+    assert contents(target).items() >= (TOKENIZER | PIPELINE).items()
 
 
 def test_a_new_head_keeps_only_the_tokenizer(loaded, folder, target):

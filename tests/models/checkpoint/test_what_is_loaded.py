@@ -109,6 +109,36 @@ def test_nothing_of_the_old_head_survives_new_labels(folder, labels):
     assert len(fields["label2id"]) == 2
 
 
+def test_a_new_head_of_the_same_size_loses_the_old_ones_settings(folder):
+    edit_config(folder, problem_type="regression")
+    with pytest.warns(UserWarning, match="has no classifier"):
+        assert "problem_type" not in load(folder, new_head=True).config.to_dict()
+
+
+@pytest.mark.parametrize(
+    ("keyword", "advice"),
+    [
+        ({"torch_dtype": "bfloat16"}, "dtype="),
+        ({"gradient_checkpointing": True}, "remat=True"),
+        ({"output_hidden_states": True}, "it to each call"),
+    ],
+)
+def test_a_keyword_of_transformers_is_not_ignored_in_silence(folder, keyword, advice):
+    edit_config(folder, torch_dtype="float32")
+    with pytest.warns(UserWarning, match=f"has no effect on from_pretrained. Pass {advice}"):
+        load(folder, **keyword)
+
+
+@pytest.mark.filterwarnings("error:The checkpoint")
+def test_an_encoder_takes_its_words_from_a_decoder_without_a_warning(tmp_path):
+    theirs("ForMaskedLM").save_pretrained(tmp_path)
+    tensors = take_tensors(tmp_path)
+    words = tensors.pop("deberta.embeddings.word_embeddings.weight")
+    put_tensors(tmp_path, tensors | {"cls.predictions.decoder.weight": words})
+    table = DebertaModel.from_pretrained(tmp_path).embeddings.word_embeddings.embedding
+    np.testing.assert_array_equal(table[...], words)
+
+
 @pytest.mark.parametrize(
     ("stored", "override"),
     [
