@@ -17,4 +17,6 @@ def saturated(x: jax.Array) -> jax.Array:
 def round_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each row in e4m3 with its largest element at 448, and the scale that brings it back."""
     largest = jnp.abs(widen(x)).max(-1, initial=_TINY)
+    # On a CPU, jax 0.10's maximum of a long row skips NaN.
+    largest = jnp.where(jnp.isnan(x).any(-1), jnp.nan, largest)
     return saturated(widen(x) * (_LARGEST / largest[..., None])), largest / _LARGEST
