@@ -26,7 +26,8 @@ __device__ __forceinline__ bool clean_step(Shared<C>& shared, uint32_t number) {
     }
   }
   C::Engine::publish();
-  __syncwarp();
+  // `__syncwarp` would do, but racecheck does not follow it through one lane's arrival at `ready`.
+  shared.cleaned.arrive(), shared.cleaned.wait(number % 2);
   C::Engine::finish(stage.ready, 0, [] {});
   return has_tile;
 }

@@ -187,12 +187,14 @@ struct Shared {
     Barrier landed;
     uint32_t step;
   } padded_steps[C::kSizes.steps];
+  Barrier cleaned;
 
   __device__ void init() {
     if (threadIdx.x < C::kSizes.steps) {
       stages[threadIdx.x].ready.init(C::Engine::kProducerArrivals);
       stages[threadIdx.x].done.init(C::kGroups * kGroupThreads);
       padded_steps[threadIdx.x].landed.init(C::Engine::kProducerArrivals);
+      if (threadIdx.x == 0) cleaned.init(kWarpSize);
       C::Engine::publish();
     }
     __syncthreads();
