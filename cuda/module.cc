@@ -1,10 +1,41 @@
-// Hands the handlers to Python.
+// Hands the handlers and the mailboxes to Python.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
 
+#include <functional>
+#include <numeric>
+
+#include "common/mailbox.h"
 #include "common/modules.h"
 #include "ffi/registry.h"
 
 namespace nb = nanobind;
+
+namespace {
+
+// Its stream, and its inbox for DLPack: as the host sees it, and as the GPU does.
+nb::tuple open_mailbox(int device, const std::vector<size_t>& shape) {
+  const size_t words = std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies());
+  const jaxops::Mailbox mailbox = jaxops::open_mailbox(device, words * sizeof(int32_t));
+  const auto inbox = [&](int device_type, int id) {
+    const nb::ndarray<nb::array_api, int32_t> view(mailbox.inbox, shape.size(), shape.data(), {},
+                                                   nullptr, nb::dtype<int32_t>(), device_type, id);
+    return nb::cast(view, nb::rv_policy::reference);
+  };
+  return nb::make_tuple(uintptr_t(mailbox.stream), inbox(nb::device::cpu::value, 0),
+                        inbox(nb::device::cuda::value, device));
+}
+
+// Fills `to` with the first bytes of `from`.
+void fetch(nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu> to,
+           nb::ndarray<nb::ro, nb::c_contig, nb::device::cuda> from, uintptr_t stream) {
+  jaxops::require(to.nbytes() <= from.nbytes(), "fetch: the target is larger than the source");
+  const nb::gil_scoped_release release;
+  jaxops::fetch(to.data(), from.data(), to.nbytes(), from.device_id(), cudaStream_t(stream));
+}
+
+}  // namespace
 
 NB_MODULE(_cuda, module) {
   module.attr("architectures") = JAXOPS_ARCHITECTURES;
@@ -22,6 +53,8 @@ NB_MODULE(_cuda, module) {
     const auto [all, loaded] = jaxops::count_kernels();
     return nb::make_tuple(all, loaded);
   });
+  module.def("open_mailbox", open_mailbox);
+  module.def("fetch", fetch);
   module.def("handlers", [] {
     nb::dict capsules;
     for (const auto& [name, handler] : jaxops::handlers()) {

@@ -100,9 +100,9 @@ class Job:
         self._tokenizer = self._make_tokenizer()
         self.max_length = self._read_max_length(max_length)
         module = frozen_copy(self._module(), precision)
-        shapes = read_shapes(_shapes_for(self.max_length), self.model.config.longest_text)
+        shapes = read_shapes(shapes_for(self.max_length), self.model.config.longest_text)
         program = program_of(module, self.max_length, self._tokens_per_text)
-        self._runner = Runner(module, program, shapes, devices)
+        self._runner = Runner(module, program, shapes, devices, may_join_rows=True)
 
     def warmup(self) -> None:
         """Compiles and runs every shape on every device, so that no later call waits for that."""
@@ -162,7 +162,7 @@ class Job:
                 chunk = encoded.popleft()
                 _check_finite(results, chunk, span.start)
                 decoded.append(chunk.decode(results.values))
-                cut += int(np.sum(chunk.is_long & chunk.is_cut))
+                cut += int(np.count_nonzero(chunk.is_long & chunk.is_cut))
                 count(span.stop - span.start)
         if cut:
             warn(CutWarning(cut, self.max_length))
@@ -177,7 +177,7 @@ def _platform(devices: Devices) -> str:
     return getattr(first, "platform", jax.default_backend())
 
 
-def _shapes_for(max_length: int) -> list[tuple[int, int]]:
+def shapes_for(max_length: int) -> list[tuple[int, int]]:
     shapes = default_shapes()
     tokens, length = max(rows * length for rows, length in shapes), ORDINARY_ROW
     while length < max_length:
@@ -187,6 +187,9 @@ def _shapes_for(max_length: int) -> list[tuple[int, int]]:
 
 
 def _chunks(items: Sequence[Any], repeats: int) -> Iterator[slice]:
+    if len(items) == 1:
+        yield slice(0, 1)
+        return
     # Even an empty text has its special tokens, which cost as much as a few words.
     sizes = (len(item) if isinstance(item, str) else sum(map(len, item)) for item in items)
     ends = np.cumsum((np.fromiter(sizes, np.int64, len(items)) + 16) * repeats)

@@ -84,6 +84,11 @@ class Tokenizer:
     def framed(self, *parts: TokenLists) -> Texts:
         """Texts or pairs as the model takes them."""
         specials, part_types = self._frames[len(parts)]
+        if len(parts) == parts[0].lengths.size == 1 and parts[0].lengths[0]:
+            # For one text, the rest would take a tenth of a whole call.
+            (before, _), (after, _) = specials
+            text = np.array([*before, *parts[0].of(0).tolist(), *after], np.int32)
+            return Texts(TokenLists(text, np.zeros(1, np.int64), np.array([text.size])))
         lengths = sum(part.lengths for part in parts) + sum(len(ids) for ids, _ in specials)
         framed = TokenLists.end_to_end(np.empty(np.sum(lengths), np.int32), np.asarray(lengths))
         if not framed.lengths.all():
@@ -108,8 +113,8 @@ class Tokenizer:
 
     def _as_lists(self, lists: list[list[int]]) -> TokenLists:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-        tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum())
-        if tokens.max(initial=0) >= self._config.vocab_size:
+        tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, sum(map(len, lists)))
+        if tokens.size and tokens[tokens.argmax()] >= self._config.vocab_size:
             raise ValueError(
                 f"The tokenizer gave the id {tokens.max()}, but the model has "
                 f"{self._config.vocab_size} words. They do not belong together."

@@ -62,7 +62,9 @@ def _is_a_mask(types: TokenLists, ids: TokenLists, config: Config) -> bool:
 
 
 def _looks_padded(ids: TokenLists, padding: int | None) -> bool:
-    if not ids.lengths.size or np.ptp(ids.lengths) or ids.lengths[0] < 2:
+    if padding is None or not np.count_nonzero(ids.tokens == padding):
+        return False
+    if np.ptp(ids.lengths) or ids.lengths[0] < 2:
         return False
     rows = ids.tokens.reshape(ids.lengths.size, -1)
     # One end holds padding, and the other the same special token in every row.

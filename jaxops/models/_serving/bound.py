@@ -1,28 +1,65 @@
-"""A jitted function of a fixed model, with as little work in each call as may be."""
+"""Starts batches on a fixed model, with as little work in each call as may be."""
 
 import collections
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxops.models._serving import mailbox
+
+Function = Callable[[Any, jax.Array], jax.Array]
 
 
-def jit_bound(
-    function: Callable[[Any, jax.Array], jax.Array], model: Any, *, is_small: bool
+class Launched(Protocol):
+    def result(self, leading: int | None = None) -> np.ndarray:
+        """Waits for the whole output, or for `output[0, :leading]` as an array of its own."""
+
+
+Launch = Callable[[np.ndarray], Launched]
+
+
+class _Queued:
+    def __init__(self, output: jax.Array) -> None:
+        self._output = output
+        output.copy_to_host_async()
+
+    def result(self, leading: int | None = None) -> np.ndarray:
+        values = np.asarray(self._output)
+        return values[0, :leading].copy() if leading else values
+
+
+def launcher(function: Function, model: Any, device: Any, *, is_small: bool) -> Launch:
+    """For a model on one device, `is_small` shortens a call in ways that slow a large batch."""
+    if is_small and mailbox.serves(device):
+        program = _jit_bound(
+            lambda model, inputs: function(model, mailbox.received(inputs)),
+            model,
+            stacks_vectors=True,
+            # With few rows, cuBLAS is quicker.
+            compiler_options={"xla_gpu_enable_triton_gemm": False},
+        )
+        return lambda inputs: mailbox.Posted(program, inputs, device)
+    program = _jit_bound(function, model, stacks_vectors=False)
+    return lambda inputs: _Queued(program(inputs))
+
+
+def _jit_bound(
+    function: Function, model: Any, *, stacks_vectors: bool, **options: Any
 ) -> Callable[[Any], jax.Array]:
     """`partial(jax.jit(function), model)`, but the model is flattened only once.
 
-    For a model on one device, `is_small` shortens a call in ways that slow a large batch: vectors
-    of one kind are passed as a single array, and a GPU writes its result to the host's memory.
+    A call also spends time on each array, so `stacks_vectors` passes those of one kind as one.
     """
     leaves, structure = jax.tree.flatten(model)
     groups = collections.defaultdict(list)
     for index, leaf in enumerate(leaves):
-        groups[_kind(leaf) if is_small and leaf.ndim == 1 else index].append(index)
+        groups[_kind(leaf) if stacks_vectors and leaf.ndim == 1 else index].append(index)
 
-    @partial(jax.jit, **_options_for_small(leaves[0].sharding) if is_small else {})
+    @partial(jax.jit, **options)
     def run(arrays: list[Any], inputs: jax.Array) -> jax.Array:
         by_index: dict[int, Any] = {}
         for group, array in zip(groups.values(), arrays, strict=True):
@@ -34,15 +71,5 @@ def jit_bound(
     return partial(run, [jnp.stack(group) if group[1:] else group[0] for group in members])
 
 
-def _options_for_small(sharding: Any) -> dict[str, Any]:
-    if next(iter(sharding.device_set)).platform != "gpu":
-        return {}
-    return {
-        "out_shardings": sharding.with_memory_kind("pinned_host"),
-        # With few rows, cuBLAS is quicker.
-        "compiler_options": {"xla_gpu_enable_triton_gemm": False},
-    }
-
-
 def _kind(vector: jax.Array) -> Hashable:
-    return vector.shape, vector.dtype, vector.sharding
+    return vector.shape, vector.dtype

@@ -1,7 +1,7 @@
 """Which texts go into which batch, and in what shape."""
 
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,10 @@ from jaxops.models._serving.packing import Layout
 
 # A longer row costs more for each token, so it takes only the texts that need it.
 ORDINARY_ROW = 512
-_SMALL_SHAPES = ((1, 32), (1, 128), (8, 128), (2, 512))
+# Up to here, the host takes as long to launch a batch as a GPU to run it.
+FEW_TOKENS = 1024
+_ROWS_IN_ONE = 8
+_SMALL_SHAPES = ((1, 32), (1, 64), (1, 128), (1, 256), (1, 512), (8, 128), (2, 512))
 _LARGE_SHAPES = ((1, 128), (2, 512), (8, 512), (32, 512))
 
 
@@ -55,12 +58,23 @@ def read_shapes(shapes: Any, longest_text: int | None) -> list[Shape]:
     return sorted(distinct, key=lambda shape: (shape.tokens, shape.length))
 
 
+def with_longer_rows(shapes: list[Shape]) -> dict[Shape, Shape]:
+    """The same tokens for texts that pack badly: those of 300 tokens fill 59% of a row of 512."""
+    large = (s for s in shapes if s.tokens > FEW_TOKENS and s.length <= ORDINARY_ROW)
+    return {s: Shape(s.rows // _ROWS_IN_ONE, s.length * _ROWS_IN_ONE) for s in large}
+
+
 @dataclasses.dataclass(frozen=True)
 class Planner:
-    """`shapes` run from the fewest tokens to the most. `texts_in_row` takes a row's length."""
+    """`shapes` run from the fewest tokens to the most. `texts_in_row` takes a row's length.
+
+    Besides its own tokens, a batch takes as long as `launch_tokens` more would.
+    """
 
     shapes: list[Shape]
     texts_in_row: Callable[[int], int]
+    launch_tokens: int
+    longer_rows: Mapping[Shape, Shape]
 
     def plan(
         self, lengths: np.ndarray, compiled: Container[Shape], *, is_whole_call: bool
@@ -68,27 +82,56 @@ class Planner:
         """Batches that hold every text once.
 
         A call that fits in one batch takes the smallest shape that will do. Otherwise a partly
-        filled batch moves only to a shape that is `compiled`, since compiling costs far more.
+        filled batch moves only to shapes that are `compiled`, since compiling costs far more.
         """
         waiting = np.arange(lengths.size)
-        if is_whole_call and lengths.size == 1:  # Packing it would take as long as running it.
-            yield self.alone(0, lengths[0])
-            return
         if is_whole_call and (whole := self._smallest(waiting, lengths, self.shapes)):
-            yield whole
+            yield from self._divided(whole, compiled)
             return
         for shape in sorted(self.shapes, key=self._preference):
             fits = lengths[waiting] <= shape.length
             texts, waiting = waiting[fits], waiting[~fits]
-            for members, layout in self._lay_out(lengths[texts], shape).split(shape.rows):
-                smaller = [s for s in self.shapes if s.tokens < shape.tokens and s in compiled]
-                moved = self._smallest(texts[members], layout.lengths, smaller)
-                yield moved or Batch(shape, texts[members], layout)
+            if texts.size:
+                *full, last = self._fill(texts, lengths[texts], shape, self.longer_rows.get(shape))
+                yield from full
+                yield from self._shrunk(last, compiled)
 
-    def alone(self, text: int, length: int) -> Batch:
-        shape, zero = next(s for s in self.shapes if length <= s.length), np.zeros(1, int)
-        layout = Layout(rows=zero, starts=zero, lengths=zero + length, ranks=zero)
-        return Batch(shape, zero + text, layout)
+    def smallest_for(self, length: int) -> Shape:
+        return next(shape for shape in self.shapes if length <= shape.length)
+
+    def _fill(
+        self, texts: np.ndarray, lengths: np.ndarray, shape: Shape, longer: Shape | None
+    ) -> list[Batch]:
+        """Batches of that shape, or of the longer rows if those save a tenth of the tokens."""
+        layout = self._lay_out(lengths, shape)
+        limit = 0.9 * layout.row_count * shape.length
+        if longer and layout.row_count > shape.rows and lengths.sum() < limit:
+            other = self._lay_out(lengths, longer)
+            if (other.rows * longer.length + other.starts + lengths).max() < limit:
+                shape, layout = longer, other
+        return [Batch(shape, texts[members], part) for members, part in layout.split(shape.rows)]
+
+    def _shrunk(self, batch: Batch, compiled: Container[Shape]) -> list[Batch]:
+        moved = self._smallest(batch.texts, batch.layout.lengths, self._below(batch, compiled))
+        return self._divided(moved or batch, compiled)
+
+    def _divided(self, batch: Batch, compiled: Container[Shape]) -> list[Batch]:
+        """The batch, or several of the next shape down if those are quicker."""
+        lengths = batch.layout.lengths
+        smaller = self._suited(lengths, self._below(batch, compiled))
+        if not smaller or lengths.sum() + self.launch_tokens >= batch.shape.tokens:
+            return [batch]
+        longer = self.longer_rows.get(smaller[-1])
+        *full, last = self._fill(
+            batch.texts, lengths, smaller[-1], longer if longer in compiled else None
+        )
+        return min([batch], [*full, *self._shrunk(last, compiled)], key=self._cost)
+
+    def _below(self, batch: Batch, compiled: Container[Shape]) -> list[Shape]:
+        return [s for s in self.shapes if s.tokens < batch.shape.tokens and s in compiled]
+
+    def _cost(self, batches: list[Batch]) -> int:
+        return sum(batch.shape.tokens + self.launch_tokens for batch in batches)
 
     def _preference(self, shape: Shape) -> tuple[int, ...]:
         packs = self.texts_in_row(shape.length) > 1
@@ -101,12 +144,14 @@ class Planner:
         self, texts: np.ndarray, lengths: np.ndarray, shapes: list[Shape]
     ) -> Batch | None:
         """One batch for all these texts, if any shape holds them."""
-        longest = lengths.max()
-        needed = min(shape.length for shape in self.shapes if shape.length >= longest)
-        for shape in shapes:
-            is_suited = longest <= shape.length <= max(needed, ORDINARY_ROW)
-            if is_suited and lengths.sum() <= shape.tokens:
+        for shape in self._suited(lengths, shapes):
+            if lengths.sum() <= shape.tokens:
                 layout = self._lay_out(lengths, shape)
                 if layout.row_count <= shape.rows:
                     return Batch(shape, texts, layout)
         return None
+
+    def _suited(self, lengths: np.ndarray, shapes: list[Shape]) -> list[Shape]:
+        longest = lengths.max()
+        needed = min(shape.length for shape in self.shapes if shape.length >= longest)
+        return [shape for shape in shapes if longest <= shape.length <= max(needed, ORDINARY_ROW)]

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxops.models._checkpoint.warning import warn
 from jaxops.models._layers.heads import MaskedLM
+from jaxops.models._layers.pretrained import Pretrained
 from jaxops.models._layers.settings import Precision
 from jaxops.models._serving.arguments import read_texts
 from jaxops.models._serving.planning import default_shapes, read_shapes
@@ -36,8 +37,8 @@ class Predictor:
         shapes: the `(rows, length)` that a batch may have. A text goes to the shape with the most
             tokens whose rows can hold it, but to rows of more than 512 only if it needs them. By
             default (1, 128), (2, 512), (8, 512) and (32, 512). On a CPU, and for a masked LM, whose
-            logits would fill the memory, (1, 32), (1, 128), (8, 128) and (2, 512). Rows are
-            shortened to the model's table of absolute positions, if it has one.
+            logits would fill the memory, one row of 32, 64, ... 512, (8, 128) and (2, 512). Rows
+            are shortened to the model's table of absolute positions, if it has one.
         too_long: for a text that is longer than every shape: "error", or "truncate" to keep its
             beginning and its last token, the separator.
         progress: whether calls show a progress bar on standard error.
@@ -62,6 +63,7 @@ class Predictor:
             raise ValueError(
                 f'Predictor: too_long must be "error" or "truncate", but got {too_long!r}.'
             )
+        may_join_rows = shapes is None and isinstance(model, Pretrained)
         if shapes is None:
             shapes = default_shapes(are_results_large=isinstance(model, MaskedLM))
         self._shapes = read_shapes(shapes, self._config.longest_text)
@@ -71,7 +73,7 @@ class Predictor:
         frozen = frozen_copy(model, precision)
         program = program_of(frozen, self._max_length)
         self._loses_types = not program.takes_types and any(c.token_types for c in configs)
-        self._runner = Runner(frozen, program, self._shapes, devices)
+        self._runner = Runner(frozen, program, self._shapes, devices, may_join_rows=may_join_rows)
 
     def warmup(self) -> None:
         """Compiles and runs every shape on every device, so that no later call waits for that."""
@@ -107,7 +109,7 @@ class Predictor:
                 "Predictor: token types were given, but the module's __call__ has no parameter "
                 "named token_type_ids. Add one, and pass it on to the encoder."
             )
-        if (ids.lengths > self._max_length).any():
+        if np.count_nonzero(ids.lengths > self._max_length):
             if not self._truncates:
                 raise self._too_long_error(ids.lengths)
             ids = ids.truncated(self._max_length)
@@ -117,7 +119,7 @@ class Predictor:
             return []
         with progress_bar(ids.lengths.size, is_shown=self._progress) as count:
             values, is_finite = self._runner.run(Texts(ids, types), count)
-        if not is_finite.all():
+        if np.count_nonzero(is_finite) < is_finite.size:
             warn(
                 f"Predictor: the results of texts {np.flatnonzero(~is_finite).tolist()} are not "
                 "finite. If float16 has overflowed, use bfloat16.",

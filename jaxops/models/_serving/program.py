@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops.core import backend
 from jaxops.models._layers.encoder import EncoderModel
 from jaxops.models._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
 from jaxops.models._layers.pretrained import Pretrained
@@ -37,6 +38,18 @@ def encoders_in(module: Any) -> list[EncoderModel[Any]]:
             f"but got {type(module).__name__}."
         )
     return encoders
+
+
+def skips_other_texts(module: nnx.Module) -> bool:
+    """Whether attention runs on the kernels. The portable path scores all pairs in a row."""
+    settings = encoders_in(module)[0].settings
+    return (
+        bool(backend.nvidia_gpus())
+        and not backend.machine_obstacle()
+        and settings.implementation != "xla"
+        and settings.dtype.itemsize == 2
+        and settings.config.head_dim in (32, 64, 128)
+    )
 
 
 def frozen_copy(module: nnx.Module, precision: Precision) -> nnx.Module:

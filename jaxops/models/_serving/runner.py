@@ -11,19 +11,19 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxops.models._serving.bound import jit_bound
-from jaxops.models._serving.planning import Batch, Planner, Shape
-from jaxops.models._serving.program import Program
+from jaxops.models._serving.bound import Launch, Launched, launcher
+from jaxops.models._serving.planning import FEW_TOKENS, Batch, Planner, Shape, with_longer_rows
+from jaxops.models._serving.program import Program, skips_other_texts
 from jaxops.models._serving.sharing import Sharing
-from jaxops.models._serving.token_lists import Texts, TokenLists
+from jaxops.models._serving.token_lists import Texts
 
 T = TypeVar("T")
 Devices = Sequence[Any] | None
 
 # Each device has this many batches queued while the host unpacks one and builds the next.
 _BATCHES_AHEAD = 2
-# Up to here, the host takes as long to launch a batch as a GPU to run it.
-_FEW_TOKENS = 1024
+# A CPU reads the weights in the time that it takes for about this many tokens.
+_CPU_LAUNCH_TOKENS = 32
 
 
 class Results(NamedTuple):
@@ -41,28 +41,35 @@ class _Chunk:
 
 
 class Runner:
-    """`module` is a frozen copy. `shapes` run from the fewest tokens to the most."""
+    """`module` is a frozen copy. `shapes` run from the fewest tokens to the most.
+
+    `may_join_rows` is for default shapes and our own models, which restart positions at a text.
+    """
 
     def __init__(
-        self, module: nnx.Module, program: Program, shapes: list[Shape], devices: Devices
+        self,
+        module: nnx.Module,
+        program: Program,
+        shapes: list[Shape],
+        devices: Devices,
+        *,
+        may_join_rows: bool,
     ) -> None:
         self._module, self._program = module, program
-        self._planner = Planner(shapes, program.texts_in_row)
+        launch_tokens = _CPU_LAUNCH_TOKENS if jax.default_backend() == "cpu" else FEW_TOKENS
+        longer = with_longer_rows(shapes) if may_join_rows and skips_other_texts(module) else {}
+        self._planner = Planner(shapes, program.texts_in_row, launch_tokens, longer)
         self._devices = _read_devices(devices, module)
-        self._bound: dict[tuple[int, bool], Callable[[np.ndarray], jax.Array]] = {}
+        self._launchers: dict[tuple[int, bool], Launch] = {}
         self._copies: dict[int, nnx.Module] = {}
         self._compiled: set[Shape] = set()
         self._capacity = shapes[-1].tokens
         self._share = Sharing(self._run_together, len(self._devices), self._capacity)
 
     def warmup(self) -> None:
-        texts = Texts(TokenLists.read("warmup", [[0]]))
-        alone = self._planner.alone(0, 1)
-
         def on(device: int) -> None:
-            for shape in self._planner.shapes:
-                batch = dataclasses.replace(alone, shape=shape)
-                self._launch(batch, texts, device).block_until_ready()
+            for shape in (*self._planner.shapes, *self._planner.longer_rows.values()):
+                self._launch(_alone_in(shape, [0], 0), shape, device).result()
 
         on(0)  # First, so that the others find its GEMMs tuned.
         with ThreadPoolExecutor() as pool:
@@ -70,7 +77,7 @@ class Runner:
 
     def run(self, texts: Texts, count: Callable[[int], Any] = int) -> Results:
         """`count` is told how many more texts are done."""
-        if (tokens := int(texts.ids.lengths.sum())) > self._capacity:
+        if (tokens := sum(texts.ids.lengths.tolist())) > self._capacity:
             return next(self.stream([texts], count))
         results = self._share(texts, tokens)
         count(texts.ids.lengths.size)
@@ -83,7 +90,10 @@ class Runner:
         return self._stream(chunks, range(len(self._devices)), count, is_whole_call=False)
 
     def _run_together(self, requests: list[Texts], device: int) -> list[Results]:
-        results = next(self._stream([Texts.chained(requests)], [device], int, is_whole_call=True))
+        chained = Texts.chained(requests)
+        if chained.ids.lengths.size == 1:  # Packing it would take as long as running it.
+            return [self._run_alone(chained, 0, device)]
+        results = next(self._stream([chained], [device], int, is_whole_call=True))
         if len(requests) == 1:
             return [results]
         edges = itertools.accumulate((texts.ids.lengths.size for texts in requests), initial=0)
@@ -101,7 +111,7 @@ class Runner:
     ) -> Iterator[Results]:
         turns = itertools.cycle(devices)
         launched = (
-            (chunk, batch, self._launch(batch, chunk.texts, next(turns)))
+            (chunk, batch, self._launch(_packed(batch, chunk.texts), batch.shape, next(turns)))
             for chunk in map(_Chunk, chunks)
             for batch in self._planner.plan(
                 chunk.texts.ids.lengths, self._compiled, is_whole_call=is_whole_call
@@ -115,35 +125,36 @@ class Runner:
                 continue
             # A text that overflows spoils its neighbours too, so each gets a batch to itself.
             for text in np.flatnonzero(~results.is_finite):
-                alone = self._planner.alone(int(text), lengths[text])
-                self._unpack(chunk, alone, self._launch(alone, chunk.texts, devices[0]))
+                alone = self._run_alone(chunk.texts, int(text), devices[0])
+                results.values[text : text + 1], results.is_finite[text : text + 1] = alone
             yield results
 
-    def _launch(self, batch: Batch, texts: Texts, device: int) -> jax.Array:
-        """Queues the batch and the copy of its output to the host, and waits for neither."""
-        # One array is one transfer, and one signature with or without token types.
-        inputs = np.zeros((3, *batch.shape), np.int32)
-        inputs[0] = batch.layout.fill(batch.shape, texts.ids[batch.texts].joined())
-        inputs[1] = batch.layout.mask(batch.shape)
-        if texts.types is not None:
-            inputs[2] = batch.layout.fill(batch.shape, texts.types[batch.texts].joined())
-        is_small = batch.shape.tokens <= _FEW_TOKENS and self._devices[device] is not None
-        output = self._function(device, is_small)(inputs)
-        output.copy_to_host_async()
-        self._compiled.add(batch.shape)
+    def _run_alone(self, texts: Texts, text: int, device: int) -> Results:
+        ids, types = texts.ids.of(text), 0 if texts.types is None else texts.types.of(text)
+        shape = self._planner.smallest_for(ids.size)
+        launched = self._launch(_alone_in(shape, ids, types), shape, device)
+        if self._program.pools:
+            pooled = launched.result(1)
+            return Results(pooled, np.array([_is_finite(pooled)]))
+        by_token = launched.result(ids.size)
+        is_finite = _is_finite(by_token.reshape(ids.size, -1)[:, 0])
+        return Results(np.fromiter([by_token], object, 1), np.array([is_finite]))
+
+    def _launch(self, inputs: np.ndarray, shape: Shape, device: int) -> Launched:
+        """A device gets its copy of the model when it first has work."""
+        is_small = shape.tokens <= FEW_TOKENS
+        if (device, is_small) not in self._launchers:
+            place = self._devices[device]
+            if device not in self._copies:
+                self._copies[device] = jax.device_put(self._module, place)
+            launch = launcher(self._program.run, self._copies[device], place, is_small=is_small)
+            self._launchers.setdefault((device, is_small), launch)
+        output = self._launchers[device, is_small](inputs)
+        self._compiled.add(shape)
         return output
 
-    def _function(self, device: int, is_small: bool) -> Callable[[np.ndarray], jax.Array]:
-        """A device gets its copy of the model when it first has work."""
-        if (device, is_small) not in self._bound:
-            if device not in self._copies:
-                self._copies[device] = jax.device_put(self._module, self._devices[device])
-            bound = jit_bound(self._program.run, self._copies[device], is_small=is_small)
-            self._bound.setdefault((device, is_small), bound)
-        return self._bound[device, is_small]
-
-    def _unpack(self, chunk: _Chunk, batch: Batch, output: jax.Array) -> Results:
-        layout, values, size = batch.layout, np.asarray(output), chunk.texts.ids.lengths.size
+    def _unpack(self, chunk: _Chunk, batch: Batch, output: Launched) -> Results:
+        layout, values, size = batch.layout, output.result(), chunk.texts.ids.lengths.size
         if self._program.pools:
             found = values[layout.rows, layout.ranks]
             is_finite = np.isfinite(found).reshape(len(found), -1).all(1)
@@ -154,14 +165,34 @@ class Runner:
                 (values[row, start:stop].copy() for row, start, stop in spans), object
             )
             # Past a norm, a vector with any such element is NaN throughout.
-            is_finite = np.isfinite(values.reshape(*batch.shape, -1)[..., 0]).all()
-            is_finite = is_finite or [np.isfinite(x).all() for x in found]
+            is_finite = _is_finite(values.reshape(*batch.shape, -1)[..., 0])
+            is_finite = is_finite or [_is_finite(x) for x in found]
         if chunk.results is None:
             chunk.results = Results(
                 np.empty((size, *found.shape[1:]), found.dtype), np.empty(size, bool)
             )
         chunk.results.values[batch.texts], chunk.results.is_finite[batch.texts] = found, is_finite
         return chunk.results
+
+
+def _packed(batch: Batch, texts: Texts) -> np.ndarray:
+    # One array is one transfer, and one signature with or without token types.
+    inputs = np.zeros((3, *batch.shape), np.int32)
+    inputs[0] = batch.layout.fill(batch.shape, texts.ids[batch.texts].joined())
+    inputs[1] = batch.layout.mask(batch.shape)
+    if texts.types is not None:
+        inputs[2] = batch.layout.fill(batch.shape, texts.types[batch.texts].joined())
+    return inputs
+
+
+def _alone_in(shape: Shape, ids: Any, types: Any) -> np.ndarray:
+    inputs, text = np.zeros((3, *shape), np.int32), slice(len(ids))
+    inputs[0, 0, text], inputs[1, 0, text], inputs[2, 0, text] = ids, 1, types
+    return inputs
+
+
+def _is_finite(values: np.ndarray) -> Any:
+    return np.count_nonzero(np.isfinite(values)) == values.size
 
 
 def _read_devices(devices: Devices, module: nnx.Module) -> list[Any]:

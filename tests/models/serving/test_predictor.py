@@ -168,6 +168,10 @@ def test_progress_counts_texts_on_standard_error(capsys, progress):
         ([[[1], []]], ValueError, r"texts\[1\] is empty"),
         ([[[1], [50, 2]]], ValueError, r"texts\[1\] must hold ids in \[0, 50\), but holds 50"),
         ([[[1, -1]]], ValueError, r"texts\[0\] must hold ids in \[0, 50\), but holds -1"),
+        ([np.array([[1, 2], [3, 2**32 + 1]])], ValueError, r"texts\[1\] must hold ids in"),
+        ([np.array([[1, -1]])], ValueError, r"texts\[0\] must hold ids in"),
+        ([np.ones((1, 2))], TypeError, r"texts\[0\] must be a flat list of integers"),
+        ([np.ones((1, 0), int)], ValueError, r"texts\[0\] is empty"),
         ([["It rained."]], TypeError, r"texts\[0\] must be a flat list .* 'It rained.'"),
         ([[1, 7, 2]], TypeError, r"texts\[0\] must be a flat list .* one list for each text"),
         ([[[[1, 7, 2]]]], TypeError, r"texts\[0\] must be a flat list"),
@@ -273,6 +277,32 @@ def test_a_users_own_module(load, module):
     texts = random_lists([5, 16, 1, 9, 3])
     expected = [3 * alone(x) if module is ByToken else 3 * alone(x).sum(0) for x in texts]
     assert_all_close(Predictor(module(model), [(2, 16)])(texts), expected)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_a_program_that_fails_raises_and_the_next_is_served(load, count):
+    def checked(ids):
+        if (ids == 49).any():
+            raise KeyError("a forbidden word")
+        return ids
+
+    class Checking(Summed):
+        def __call__(self, ids, mask):
+            return super().__call__(jax.pure_callback(checked, jax.typeof(ids), ids), mask)
+
+    model, alone = load("Model")
+    predictor = Predictor(Checking(model), [(2, 16)])
+    with pytest.raises(Exception, match="a forbidden word"):
+        predictor([[1, 49, 2]] * count)
+    assert_all_close(predictor([[1, 7, 2]]), [3 * alone([1, 7, 2]).sum(0)])
+
+
+def test_a_result_is_the_callers_own(load):
+    model, alone = load("Model")
+    predictor, texts = Predictor(model, [(1, 16)]), random_lists([16, 3, 9])
+    results = [predictor([text])[0] for text in texts]
+    assert_all_close(results, [alone(text) for text in texts])
+    assert all(x.flags.writeable and x.flags.owndata for x in results)
 
 
 def bert(**fields):

@@ -1,0 +1,38 @@
+#include "common/mailbox.h"
+
+#include "common/driver.h"
+
+namespace jaxops {
+namespace {
+
+// Puts the thread's context back afterwards, since XLA and PyTorch rely on what they last set.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) {
+    check(JAXOPS_DRIVER(cuCtxGetCurrent)(&previous_));
+    check(cudaSetDevice(device));
+  }
+  ~OnDevice() { set_context_(previous_); }
+
+ private:
+  decltype(&cuCtxSetCurrent) set_context_ = JAXOPS_DRIVER(cuCtxSetCurrent);
+  CUcontext previous_;
+};
+
+}  // namespace
+
+Mailbox open_mailbox(int device, size_t bytes) {
+  const OnDevice scope(device);
+  Mailbox mailbox;
+  check(cudaHostAlloc(&mailbox.inbox, bytes, cudaHostAllocMapped));
+  check(cudaStreamCreateWithFlags(&mailbox.stream, cudaStreamNonBlocking));
+  return mailbox;
+}
+
+void fetch(void* to, const void* from, size_t bytes, int device, cudaStream_t stream) {
+  const OnDevice scope(device);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
+  check(cudaStreamSynchronize(stream));
+}
+
+}  // namespace jaxops
