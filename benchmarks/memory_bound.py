@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
-from timing import copy_rate, integers, microseconds, random
+from jax.stages import Compiled
+from timing import check_agreement, copy_rate, integers, microseconds, random
 
 import jaxops
 
@@ -38,6 +39,13 @@ class Case:
     backward_bytes: float = 0
     # An argument whose gradient is the same array as another's, and so is not returned.
     twin: int | None = None
+
+    def times(self) -> tuple[float, float]:
+        """Ours and plain JAX's, once their first results are seen to agree."""
+        sides = [f if isinstance(f, Compiled) else jax.jit(f) for f in (self.ours, self.plain)]
+        check_agreement(*(np.ravel(jax.tree.leaves(side(*self.arguments))[0]) for side in sides))
+        ours, theirs = (microseconds(side, *self.arguments) for side in sides)
+        return ours, theirs
 
     def with_backward(self) -> "Case":
         """Adds the gradients of the float arguments, through the first result."""
@@ -182,7 +190,7 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             if not wanted(f"{name} {batch}x{length}"):
                 continue
             case = make(Point(batch, length))
-            ours, theirs = (microseconds(f, *case.arguments) for f in (case.ours, case.plain))
+            ours, theirs = case.times()
             floor = case.bytes_moved / rate
             times = (f"{time:.1f}" for time in (ours, theirs, floor))
             yield [name, f"{batch}x{length}", *times, f"{floor / ours:.1%}"]

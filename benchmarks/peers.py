@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import plain
 from attention import SHAPES, SPAN, Case, attention_time
 from timing import ON_GPU, REPEATS, check_agreement
@@ -54,17 +55,23 @@ def _disentangled_flash(case: Case) -> Callable[..., Any]:
 _LIBRARIES = {"flashdeberta": _flashdeberta, "disentangled_flash": _disentangled_flash}
 
 
-def _library_time(library: str, case: Case, backward: bool) -> str:
+def _library_time(library: str, case: Case, given: list[jax.Array], backward: bool) -> str:
     if not ON_GPU or not importlib.util.find_spec(library):
         return "not installed"
     import torch
 
     attend = _LIBRARIES[library](case)
-    # Both want heads before tokens, so they get that layout for free.
-    shapes = [(case.batch, case.heads, case.length)] * 3 + [(1, case.heads, 2 * SPAN)] * 2
-    normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
-    arrays = [normal(*shape, case.head_dim, requires_grad=backward) for shape in shapes]
-    cotangent = normal(attend(*arrays).shape)
+
+    def heads_first(x: jax.Array) -> Any:
+        """Both want that layout, so they get it for free."""
+        tensor = torch.tensor(np.asarray(x, np.float32)).to("cuda", torch.bfloat16)
+        return tensor.reshape(-1, *x.shape[-3:]).transpose(1, 2).contiguous()
+
+    arrays = [heads_first(x).requires_grad_(backward) for x in given]
+    theirs = attend(*arrays).detach()
+    ours = heads_first(jaxops.flash_disentangled_attention(*given))
+    check_agreement(ours.float().cpu(), theirs.float().cpu())
+    cotangent = torch.randn_like(theirs)
 
     def run() -> None:
         out = attend(*arrays)
@@ -104,7 +111,7 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             time = partial(attention_time, arrays=arrays, backward=backward)
             ours = time(jaxops.flash_disentangled_attention)
             best_plain = min((f"{time(way):.0f}" for way in ways), key=float, default="")
-            libraries = (_library_time(library, case, backward) for library in _LIBRARIES)
+            libraries = (_library_time(library, case, arrays, backward) for library in _LIBRARIES)
             yield [name, str(case), f"{ours:.0f}", best_plain, *libraries]
 
     name, case = "float32 forward, portable", Case(*SHAPES[1])

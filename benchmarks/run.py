@@ -18,6 +18,7 @@ SUITES = (
     "fine_tuning",
     "encoders",
     "deberta",
+    "model_sweep",
     "fp8",
     "fp8_accuracy",
     "model_peers",

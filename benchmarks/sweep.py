@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import memory_bound
 import plain
 from memory_bound import HEAD_DIM, SPAN, Case, Point
-from timing import microseconds, random
+from timing import random
 
 import jaxops
 
@@ -84,10 +84,7 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
         for name, case in job.result().items():
             rows.setdefault(name, {})[at] = case
     for name, cases in rows.items():
-        timed = [
-            (microseconds(c.ours, *c.arguments), microseconds(c.plain, *c.arguments), _label(at))
-            for at, c in cases.items()
-        ]
+        timed = [(*case.times(), _label(at)) for at, case in cases.items()]
         for rank, (ours, theirs, label) in enumerate(sorted(timed, key=lambda t: t[1] / t[0])):
             if rank < LISTED or ours > theirs:
                 yield [name, label, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}"]

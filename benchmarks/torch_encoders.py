@@ -4,6 +4,8 @@ q, k and v are joined, each layer is compiled, attention is cuDNN's or for windo
 and a call is one CUDA graph. transformers' own modules are slower once captured.
 """
 
+import functools
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 Weights = dict[str, torch.Tensor]
+
+
+def loaded_as(model_class: Any, model: Any) -> Any:
+    """Our model in a class of transformers' kind, on the GPU."""
+    return model_class.from_pretrained(_saved(model).name, dtype=torch.bfloat16).cuda()
+
+
+@functools.cache
+def _saved(model: Any) -> tempfile.TemporaryDirectory[str]:
+    folder = tempfile.TemporaryDirectory()
+    model.save_pretrained(folder.name)
+    return folder
 
 
 def weights_of(module: nnx.Module) -> Weights:
