@@ -3,48 +3,31 @@
 import collections
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.models._serving import mailbox
+from jaxops.models._serving.transfers import Posted, Queued, has_mailboxes, received
 
 Function = Callable[[Any, jax.Array], jax.Array]
-
-
-class Launched(Protocol):
-    def result(self, leading: int | None = None) -> np.ndarray:
-        """Waits for the whole output, or for `output[0, :leading]` as an array of its own."""
-
-
-Launch = Callable[[np.ndarray], Launched]
-
-
-class _Queued:
-    def __init__(self, output: jax.Array) -> None:
-        self._output = output
-        output.copy_to_host_async()
-
-    def result(self, leading: int | None = None) -> np.ndarray:
-        values = np.asarray(self._output)
-        return values[0, :leading].copy() if leading else values
+Launch = Callable[[np.ndarray], Queued]
 
 
 def launcher(function: Function, model: Any, device: Any, *, is_small: bool) -> Launch:
-    """For a model on one device, `is_small` shortens a call in ways that slow a large batch."""
-    if is_small and mailbox.serves(device):
-        program = _jit_bound(
-            lambda model, inputs: function(model, mailbox.received(inputs)),
-            model,
-            stacks_vectors=True,
-            # With few rows, cuBLAS is quicker.
-            compiler_options={"xla_gpu_enable_triton_gemm": False},
-        )
-        return lambda inputs: mailbox.Posted(program, inputs, device)
-    program = _jit_bound(function, model, stacks_vectors=False)
-    return lambda inputs: _Queued(program(inputs))
+    """On one GPU, `is_small` shortens a call in ways that would slow a large batch."""
+    if not has_mailboxes(device):
+        program = _jit_bound(function, model, stacks_vectors=False)
+        return lambda inputs: Queued(program(inputs))
+    program = _jit_bound(
+        lambda model, inputs: function(model, received(inputs)),
+        model,
+        stacks_vectors=is_small,
+        # With few rows, cuBLAS is quicker.
+        compiler_options={"xla_gpu_enable_triton_gemm": False} if is_small else None,
+    )
+    return lambda inputs: Posted(program, inputs, device)
 
 
 def _jit_bound(

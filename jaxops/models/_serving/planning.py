@@ -16,7 +16,7 @@ ORDINARY_ROW = 512
 FEW_TOKENS = 1024
 _ROWS_IN_ONE = 8
 _SMALL_SHAPES = ((1, 32), (1, 64), (1, 128), (1, 256), (1, 512), (8, 128), (2, 512))
-_LARGE_SHAPES = ((1, 128), (2, 512), (8, 512), (32, 512))
+_LARGE_SHAPES = ((1, 128), (2, 512), (8, 512), (16, 512), (32, 512))
 
 
 class Shape(NamedTuple):

@@ -36,7 +36,7 @@ class Predictor:
             `max_texts`: then they are packed, and the first form is `[rows, max_texts, ...]`.
         shapes: the `(rows, length)` that a batch may have. A text goes to the shape with the most
             tokens whose rows can hold it, but to rows of more than 512 only if it needs them. By
-            default (1, 128), (2, 512), (8, 512) and (32, 512). On a CPU, and for a masked LM, whose
+            default (1, 128), and 2, 8, 16 or 32 rows of 512. On a CPU, and for a masked LM, whose
             logits would fill the memory, one row of 32, 64, ... 512, (8, 128) and (2, 512). Rows
             are shortened to the model's table of absolute positions, if it has one.
         too_long: for a text that is longer than every shape: "error", or "truncate" to keep its

@@ -11,11 +11,12 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxops.models._serving.bound import Launch, Launched, launcher
+from jaxops.models._serving.bound import Launch, launcher
 from jaxops.models._serving.planning import FEW_TOKENS, Batch, Planner, Shape, with_longer_rows
 from jaxops.models._serving.program import Program, skips_other_texts
 from jaxops.models._serving.sharing import Sharing
 from jaxops.models._serving.token_lists import Texts
+from jaxops.models._serving.transfers import Queued
 
 T = TypeVar("T")
 Devices = Sequence[Any] | None
@@ -140,7 +141,7 @@ class Runner:
         is_finite = _is_finite(by_token.reshape(ids.size, -1)[:, 0])
         return Results(np.fromiter([by_token], object, 1), np.array([is_finite]))
 
-    def _launch(self, inputs: np.ndarray, shape: Shape, device: int) -> Launched:
+    def _launch(self, inputs: np.ndarray, shape: Shape, device: int) -> Queued:
         """A device gets its copy of the model when it first has work."""
         is_small = shape.tokens <= FEW_TOKENS
         if (device, is_small) not in self._launchers:
@@ -153,7 +154,7 @@ class Runner:
         self._compiled.add(shape)
         return output
 
-    def _unpack(self, chunk: _Chunk, batch: Batch, output: Launched) -> Results:
+    def _unpack(self, chunk: _Chunk, batch: Batch, output: Queued) -> Results:
         layout, values, size = batch.layout, output.result(), chunk.texts.ids.lengths.size
         if self._program.pools:
             found = values[layout.rows, layout.ranks]

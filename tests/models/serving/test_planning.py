@@ -35,15 +35,16 @@ def test_texts_that_pack_well_keep_ordinary_rows():
 
 
 @pytest.mark.parametrize(
-    ("count", "rows"), [(8, [8]), (9, [8, 2]), (17, [8, 8, 2]), (25, [32]), (41, [32, 8, 2])]
+    ("count", "rows"),
+    [(8, [8]), (9, [8, 2]), (17, [16, 2]), (24, [16, 8]), (27, [32]), (41, [32, 8, 2])],
 )
 def test_a_partly_filled_batch_is_divided_where_that_is_quicker(count, rows):
     assert planned([512] * count) == [(each, 512) for each in rows]
 
 
 def test_nothing_compiles_for_the_sake_of_dividing():
-    assert planned([512] * 9, compiled=[]) == [(32, 512)]
-    assert planned([257] * 14, compiled=SHAPES) == [(8, 512), (8, 512)]
+    assert planned([512] * 9, compiled=[]) == [(16, 512)]
+    assert planned([257] * 14, compiled=SHAPES) == [(16, 512)]
     assert planned([257] * 14) == [(1, 4096)]
 
 

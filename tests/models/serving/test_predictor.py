@@ -305,6 +305,13 @@ def test_a_result_is_the_callers_own(load):
     assert all(x.flags.writeable and x.flags.owndata for x in results)
 
 
+@pytest.mark.parametrize("count", [1, 9])
+def test_results_of_more_than_a_megabyte(load, count):
+    model, alone = load("ForMaskedLM", vocab_size=20_000)
+    texts = random_lists([11] * count)
+    assert_all_close(Predictor(model, [(1, 16)])(texts), [alone(text) for text in texts])
+
+
 def bert(**fields):
     sizes = {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8, "vocab_size": 9}
     fields |= {"model_type": "bert", "num_hidden_layers": 1}
