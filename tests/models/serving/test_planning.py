@@ -31,7 +31,7 @@ def test_many_texts_of_one_length_fill_most_of_their_batches(length):
 
 def test_texts_that_pack_well_keep_ordinary_rows():
     lengths = np.random.default_rng(0).integers(1, 513, 1000).tolist()
-    assert max(shape.length for shape in planned(lengths)) == 512
+    assert set(planned(lengths)[: sum(lengths) // 16384]) == {(32, 512)}
 
 
 @pytest.mark.parametrize(
@@ -53,14 +53,16 @@ def test_the_portable_path_keeps_ordinary_rows():
 
 
 @every_family
-def test_a_row_may_outrun_the_table_of_positions(family, monkeypatch):
+def test_a_row_may_outrun_the_table_of_positions(family, implementation, monkeypatch):
+    dtype, tolerance = ("float16", 3e-2) if implementation == "cuda" else ("float32", 1e-4)
     monkeypatch.setattr(planning, "_SMALL_SHAPES", [(48, LONGEST)])
     monkeypatch.setattr(planning, "_LARGE_SHAPES", [(48, LONGEST)])
-    monkeypatch.setattr(runner, "skips_other_texts", lambda _: True)
+    if implementation == "xla":
+        monkeypatch.setattr(runner, "skips_other_texts", lambda _: True)
     shapes, launch = [], runner.Runner._launch
     monkeypatch.setattr(runner.Runner, "_launch", lambda *x: shapes.append(x[2]) or launch(*x))
     head, ids = "ForSequenceClassification", np.tile(IDS[:, :13], (20, 1))
-    found = Predictor(load(family, head))(ids)
+    found = Predictor(load(family, head, dtype=dtype, implementation=implementation))(ids)
     assert shapes == [(6, 8 * LONGEST)]
     expected = in_torch(saved(family, head)[0], ids).logits.detach()
-    np.testing.assert_allclose(found, expected, atol=1e-4)
+    np.testing.assert_allclose(found, expected, atol=tolerance)
