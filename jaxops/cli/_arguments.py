@@ -90,7 +90,11 @@ def _add_common(parser: argparse.ArgumentParser, job: Job) -> None:
     if job.first:
         add(f"--{job.first}", dest="first", metavar="TEXT", help="the same for every record")
     add("--skip-bad", action="store_true", help="give a bad record a null result, and go on")
-    add("--dtype", choices=("float32", "float16", "bfloat16"), help="by default 16 bits on a GPU")
+    add(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="by default 16 bits on a GPU, which the kernels need",
+    )
     add("--precision", choices=("fp8",), help="faster on an H100, and less exact: see check")
     add("--max-length", type=int, metavar="TOKENS", help="by default the model's own")
     add("--too-long", choices=("truncate", "error"), help="by default what suits the job")

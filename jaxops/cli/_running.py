@@ -42,6 +42,9 @@ def run(options: argparse.Namespace) -> None:
 def load(options: argparse.Namespace, job: Job, **changes: Any) -> Any:
     names = "dtype", "precision", "max_length", "too_long", "revision"
     keywords = {name: getattr(options, name) for name in names} | changes
+    if keywords["dtype"] == "float32" and not keywords["precision"]:
+        # The attention kernels take none, and their warning's advice is for Python.
+        keywords["implementation"] = "xla"
     return getattr(importlib.import_module("jaxops.text"), job.class_name)(
         options.model, **keywords
     )

@@ -76,6 +76,8 @@ def adapter_by_peft(peft, folder, family, base_head, **fields):
 
 @every_family
 def test_we_load_pefts(peft, tmp_path, family):
+    if family == "distilbert":
+        pytest.importorskip("peft", "0.22")  # An earlier one fails on this model's head.
     theirs = adapter_by_peft(peft, tmp_path, family, CLASSIFIER, r=3, target_modules="all-linear")
     assert_same_outputs(auto(CLASSIFIER).from_pretrained(tmp_path, implementation="xla"), theirs)
 

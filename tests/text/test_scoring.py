@@ -3,17 +3,23 @@
 import numpy as np
 import pytest
 import text_oracles
+import tokenizers
+from packaging.version import Version
 from text_checkpoints import AWKWARD, LONG, NLI, TEXTS, checkpoint, classifier, each_tokenizer
 from text_oracles import EXACT, assert_same_scores
 
 from jaxops.text import Classifier, Reranker, ZeroShotClassifier
 
+HALF = "red cat " * 20
 PAIRS = [
     *(("Where is Paris?", text) for text in TEXTS if text),
     (LONG, "red cat"),
     (LONG, LONG + "blue dog"),
-    ("a " + LONG, LONG),
+    ("a " + HALF, HALF),
 ]
+# Before this version, the library cut each text to the limit first, and so lost which was longer.
+if Version(tokenizers.__version__) >= Version("0.23.3"):
+    PAIRS.append(("a " + LONG, LONG))
 
 
 @each_tokenizer

@@ -80,6 +80,8 @@ def test_results_and_saved_files(case, tmp_path):
     model = load(reference, head, tmp_path / "theirs")
     assert_trees_close(on_real_tokens(result(run(model, IDS, MASK, TYPES))), expected, 1e-4)
 
+    if fields.get("legacy") is False:
+        pytest.importorskip("transformers", "5.27")  # 5.17 cannot load its own file of this head.
     model.save_pretrained(tmp_path / "ours")
     saved, report = type(reference).from_pretrained(tmp_path / "ours", output_loading_info=True)
     assert not any(report.values()), report

@@ -128,7 +128,7 @@ def test_activation(name):
 @torch.no_grad()
 @pytest.mark.hub(BERT)
 def test_bert_emb_layer_norm_equals_pretrained_embeddings(implementation):
-    embeddings = transformers.AutoModel.from_pretrained(BERT).embeddings
+    embeddings = transformers.AutoModel.from_pretrained(BERT, dtype=torch.float32).embeddings
     weights = {name: tensor.numpy() for name, tensor in embeddings.state_dict().items()}
     tokens = tokenize(BERT)
     embedded, lengths = jaxops.bert_emb_layer_norm(
