@@ -17,7 +17,10 @@ namespace {
 // Its stream, and its inbox for DLPack: as the host sees it, and as the GPU does.
 nb::tuple open_mailbox(int device, const std::vector<size_t>& shape) {
   const size_t words = std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies());
-  const jaxops::Mailbox mailbox = jaxops::open_mailbox(device, words * sizeof(int32_t));
+  const jaxops::Mailbox mailbox = [&] {
+    const nb::gil_scoped_release release;
+    return jaxops::open_mailbox(device, words * sizeof(int32_t));
+  }();
   const auto inbox = [&](int device_type, int id) {
     const nb::ndarray<nb::array_api, int32_t> view(mailbox.inbox, shape.size(), shape.data(), {},
                                                    nullptr, nb::dtype<int32_t>(), device_type, id);

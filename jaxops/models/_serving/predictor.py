@@ -38,7 +38,8 @@ class Predictor:
             tokens whose rows can hold it, but to rows of more than 512 only if it needs them. By
             default (1, 128), and 2, 8, 16 or 32 rows of 512. On a CPU, and for a masked LM, whose
             logits would fill the memory, one row of 32, 64, ... 512, (8, 128) and (2, 512). Rows
-            are shortened to the model's table of absolute positions, if it has one.
+            are shortened to the model's table of absolute positions, if it has one. Only the
+            default shapes may have their rows joined, for texts that pack badly.
         too_long: for a text that is longer than every shape: "error", or "truncate" to keep its
             beginning and its last token, the separator.
         progress: whether calls show a progress bar on standard error.

@@ -40,11 +40,11 @@ def encoders_in(module: Any) -> list[EncoderModel[Any]]:
     return encoders
 
 
-def skips_other_texts(module: nnx.Module) -> bool:
+def skips_other_texts(module: nnx.Module, devices: list[Any]) -> bool:
     """Whether attention runs on the kernels. The portable path scores all pairs in a row."""
     settings = encoders_in(module)[0].settings
     return (
-        bool(backend.nvidia_gpus())
+        all(device in backend.nvidia_gpus() for device in devices)
         and not backend.machine_obstacle()
         and settings.implementation != "xla"
         and settings.dtype.itemsize == 2

@@ -57,10 +57,11 @@ class Runner:
         may_join_rows: bool,
     ) -> None:
         self._module, self._program = module, program
-        launch_tokens = _CPU_LAUNCH_TOKENS if jax.default_backend() == "cpu" else FEW_TOKENS
-        longer = with_longer_rows(shapes) if may_join_rows and skips_other_texts(module) else {}
-        self._planner = Planner(shapes, program.texts_in_row, launch_tokens, longer)
         self._devices = _read_devices(devices, module)
+        launch_tokens = _CPU_LAUNCH_TOKENS if jax.default_backend() == "cpu" else FEW_TOKENS
+        joins_rows = may_join_rows and skips_other_texts(module, self._devices)
+        longer = with_longer_rows(shapes) if joins_rows else {}
+        self._planner = Planner(shapes, program.texts_in_row, launch_tokens, longer)
         self._launchers: dict[tuple[int, bool], Launch] = {}
         self._copies: dict[int, nnx.Module] = {}
         self._compiled: set[Shape] = set()
@@ -126,8 +127,8 @@ class Runner:
                 continue
             # A text that overflows spoils its neighbours too, so each gets a batch to itself.
             for text in np.flatnonzero(~results.is_finite):
-                alone = self._run_alone(chunk.texts, int(text), devices[0])
-                results.values[text : text + 1], results.is_finite[text : text + 1] = alone
+                (alone,) = self._run_alone(chunk.texts, int(text), devices[0]).values
+                results.values[text], results.is_finite[text] = alone, _is_finite(alone)
             yield results
 
     def _run_alone(self, texts: Texts, text: int, device: int) -> Results:

@@ -99,7 +99,7 @@ def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
 
 def _is_table_of_ids(lists: Any, bound: int) -> bool:
     """Such an array needs no pass through Python's integers, which takes 5% of a large batch."""
-    is_table = isinstance(lists, np.ndarray) and lists.ndim == 2 and lists.dtype.kind in "iu"
+    is_table = type(lists) is np.ndarray and lists.ndim == 2 and lists.dtype.kind in "iu"
     return is_table and lists.size > 0 and lists.min() >= 0 and lists.max() < bound
 
 

@@ -5,8 +5,10 @@ a GPU reads its inputs from a mailbox in the host's memory, and the caller fetch
 """
 
 import collections
+import threading
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +20,35 @@ from jaxops.core import backend
 _LARGEST_FETCH = 2**20
 
 
-class _Mailbox(NamedTuple):
-    stream: int
-    inbox: np.ndarray
-    inbox_on_gpu: jax.Array
+class _Mailbox:
+    def __init__(self, gpu: Any, shape: tuple[int, ...], user: object) -> None:
+        opened = backend.extension.open_mailbox(gpu.local_hardware_id, shape)
+        self.stream, on_host, self._on_gpu = opened
+        self._inbox, self._array = np.from_dlpack(on_host), jax.dlpack.from_dlpack(self._on_gpu)
+        self.user = weakref.ref(user)
+
+    def post(self, inputs: np.ndarray) -> jax.Array:
+        self._inbox[...] = inputs
+        if self._array.is_deleted():  # People free memory by deleting all live arrays.
+            self._array = jax.dlpack.from_dlpack(self._on_gpu)
+        return self._array
 
 
 # By device and shape. There are as many as have been in use at once.
-_idle: dict[tuple[Any, ...], list[_Mailbox]] = collections.defaultdict(list)
+_mailboxes: dict[tuple[Any, ...], list[_Mailbox]] = collections.defaultdict(list)
+_taking = threading.Lock()
+
+
+def _take_mailbox(gpu: Any, shape: tuple[int, ...], user: object) -> _Mailbox:
+    """It is free again once `user` is gone, however that comes about."""
+    with _taking:
+        mailboxes = _mailboxes[gpu, shape]
+        for mailbox in mailboxes:
+            if mailbox.user() is None:
+                mailbox.user = weakref.ref(user)
+                return mailbox
+        mailboxes.append(_Mailbox(gpu, shape, user))
+        return mailboxes[-1]
 
 
 class Queued:
@@ -44,23 +67,17 @@ class Queued:
 class Posted(Queued):
     """Starts `program(inputs)` on a GPU with mailboxes. It must take them through `received`."""
 
-    _mailbox: _Mailbox | None = None
-
     def __init__(self, program: Callable[[Any], jax.Array], inputs: np.ndarray, gpu: Any) -> None:
-        self._idle = _idle[gpu, inputs.shape]
-        try:
-            mailbox = self._idle.pop()
-        except IndexError:
-            mailbox = _open(gpu, inputs.shape)
-        self._mailbox, self._stream = mailbox, mailbox.stream
-        mailbox.inbox[...] = inputs
-        self._output = program(mailbox.inbox_on_gpu)
-        self._is_large = self._output.nbytes > _LARGEST_FETCH
-        if self._is_large:
-            super().__init__(self._output)
+        mailbox = _take_mailbox(gpu, inputs.shape, self)
+        output = program(mailbox.post(inputs))
+        self._output, self._stream = output, mailbox.stream
+        # DLPack lacks some of the narrowest types.
+        self._is_fetched = 0 < output.nbytes <= _LARGEST_FETCH and output.dtype.itemsize > 1
+        if not self._is_fetched:
+            super().__init__(output)
 
     def result(self, leading: int | None = None) -> np.ndarray:
-        if self._is_large:
+        if not self._is_fetched:
             return super().result(leading)
         output = self._output
         result = np.empty((leading, *output.shape[2:]) if leading else output.shape, output.dtype)
@@ -72,10 +89,6 @@ class Posted(Queued):
         backend.extension.fetch(target, exported, self._stream)
         return result
 
-    def __del__(self) -> None:
-        if self._mailbox:
-            self._idle.append(self._mailbox)
-
 
 def has_mailboxes(device: Any) -> bool:
     return device in backend.nvidia_gpus() and not backend.machine_obstacle()
@@ -85,8 +98,3 @@ def received(inputs: jax.Array) -> jax.Array:
     """A copy in the GPU's memory, or every layer would read the mask from the host's."""
     # XLA would remove a plain copy. No input is negative.
     return jax.lax.optimization_barrier(jnp.abs(inputs))
-
-
-def _open(gpu: Any, shape: tuple[int, ...]) -> _Mailbox:
-    stream, on_host, on_gpu = backend.extension.open_mailbox(gpu.local_hardware_id, shape)
-    return _Mailbox(stream, np.from_dlpack(on_host), jax.dlpack.from_dlpack(on_gpu))

@@ -1,5 +1,6 @@
 """A GPU's default shapes waste few tokens, whatever the texts' lengths and number."""
 
+import jax
 import numpy as np
 import pytest
 from families import IDS, LONGEST, every_family, in_torch, load, saved
@@ -48,8 +49,12 @@ def test_nothing_compiles_for_the_sake_of_dividing():
     assert planned([257] * 14) == [(1, 4096)]
 
 
-def test_the_portable_path_keeps_ordinary_rows():
-    assert not Predictor(load("bert", dtype="bfloat16"))._runner._planner.longer_rows
+def test_only_the_kernels_get_joined_rows(implementation, monkeypatch):
+    monkeypatch.setattr(planning, "_SMALL_SHAPES", [(64, LONGEST)])
+    monkeypatch.setattr(planning, "_LARGE_SHAPES", [(64, LONGEST)])
+    model = load("bert", dtype="bfloat16", implementation=implementation)
+    assert bool(Predictor(model)._runner._planner.longer_rows) == (implementation == "cuda")
+    assert not Predictor(model, devices=jax.devices("cpu"))._runner._planner.longer_rows
 
 
 @every_family
@@ -58,7 +63,7 @@ def test_a_row_may_outrun_the_table_of_positions(family, implementation, monkeyp
     monkeypatch.setattr(planning, "_SMALL_SHAPES", [(48, LONGEST)])
     monkeypatch.setattr(planning, "_LARGE_SHAPES", [(48, LONGEST)])
     if implementation == "xla":
-        monkeypatch.setattr(runner, "skips_other_texts", lambda _: True)
+        monkeypatch.setattr(runner, "skips_other_texts", lambda *_: True)
     shapes, launch = [], runner.Runner._launch
     monkeypatch.setattr(runner.Runner, "_launch", lambda *x: shapes.append(x[2]) or launch(*x))
     head, ids = "ForSequenceClassification", np.tile(IDS[:, :13], (20, 1))

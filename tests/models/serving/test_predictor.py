@@ -170,6 +170,7 @@ def test_progress_counts_texts_on_standard_error(capsys, progress):
         ([[[1, -1]]], ValueError, r"texts\[0\] must hold ids in \[0, 50\), but holds -1"),
         ([np.array([[1, 2], [3, 2**32 + 1]])], ValueError, r"texts\[1\] must hold ids in"),
         ([np.array([[1, -1]])], ValueError, r"texts\[0\] must hold ids in"),
+        ([np.ma.masked_equal([[1, -7]], -7)], TypeError, r"texts\[0\] must be a flat list"),
         ([np.ones((1, 2))], TypeError, r"texts\[0\] must be a flat list of integers"),
         ([np.ones((1, 0), int)], ValueError, r"texts\[0\] is empty"),
         ([["It rained."]], TypeError, r"texts\[0\] must be a flat list .* 'It rained.'"),
@@ -310,6 +311,35 @@ def test_results_of_more_than_a_megabyte(load, count):
     model, alone = load("ForMaskedLM", vocab_size=20_000)
     texts = random_lists([11] * count)
     assert_all_close(Predictor(model, [(1, 16)])(texts), [alone(text) for text in texts])
+
+
+def test_any_channel_that_is_not_finite_in_a_rerun_is_named(load):
+    class Infinite(Summed):
+        def __call__(self, ids, mask):
+            hidden = self.encoder(ids, mask).last_hidden_state.at[..., 1].set(np.inf)
+            return jax.numpy.where(mask[..., None] != 0, hidden, -np.inf)
+
+    with pytest.warns(RuntimeWarning, match=r"texts \[0, 1\] are not finite"):
+        Predictor(Infinite(load("Model")[0]), [(2, 16)])([[1, 7, 2], [1, 8, 2]])
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int4", "float8_e4m3fn", "bfloat16", "int32"])
+def test_a_module_may_return_any_dtype(dtype):
+    class IsOdd(Summed):
+        def __call__(self, ids, mask):
+            return (ids % 2).astype(dtype)
+
+    (found,) = Predictor(IsOdd(bert()), [(1, 8)])([[2, 5, 3]])
+    assert (found.dtype, found.tolist()) == (dtype, [0, 1, 1])
+
+
+def test_deleting_live_arrays_harms_no_later_predictor(load):
+    model, alone = load(CLASSIFIER)
+    Predictor(model, [(1, 13)])([[1, 7, 2]])
+    for array in jax.live_arrays():
+        if array.shape == (3, 1, 13):
+            array.delete()
+    assert_all_close(Predictor(model, [(1, 13)])([[1, 8, 2]]), [alone([1, 8, 2])])
 
 
 def bert(**fields):
