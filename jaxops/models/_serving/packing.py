@@ -11,6 +11,9 @@ import numpy as np
 from jaxops.core.arguments import is_count
 from jaxops.models._serving.token_lists import IdLists, TokenLists, ranges
 
+# Up to here plain Python packs sooner than NumPy, whose calls for one length cost about 2,000 steps.
+_FEW_STEPS = 4096
+
 
 class Packed(NamedTuple):
     """What `pack` returns: three int32 arrays.
@@ -136,8 +139,28 @@ class Layout:
         """From the longest text to the shortest, puts each in the first row that has room.
 
         That takes at most 11/9 of the fewest rows possible, plus one, unless `max_texts` binds.
-        Texts of one length are placed together, so Python loops over lengths and not over texts.
         """
+        fewest_rows = max(sum(lengths.tolist()) // row_length, lengths.size // max_texts)
+        is_quick = lengths.size * (4 + fewest_rows) <= _FEW_STEPS
+        place = cls._text_by_text if is_quick else cls._length_by_length
+        return place(lengths, row_length, max_texts)
+
+    @classmethod
+    def _text_by_text(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+        sizes = lengths.tolist()
+        used, held, places = [0] * len(sizes), [0] * len(sizes), [(0, 0, 0)] * len(sizes)
+        for text in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+            row, latest = 0, row_length - sizes[text]
+            while used[row] > latest or held[row] == max_texts:
+                row += 1
+            places[text] = row, used[row], held[row]
+            used[row] += sizes[text]
+            held[row] += 1
+        rows, starts, ranks = np.array(places, np.int64).reshape(-1, 3).T
+        return cls(rows, starts, lengths, ranks)
+
+    @classmethod
+    def _length_by_length(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
         rows, starts, ranks = np.empty((3, lengths.size), np.int64)
         used, held = np.zeros((2, lengths.size), np.int32)
         waiting, opened = np.argsort(-lengths, kind="stable"), 0
@@ -165,6 +188,9 @@ class Layout:
 
     def split(self, row_count: int) -> Iterable[tuple[np.ndarray, "Layout"]]:
         """For each run of `row_count` rows: which texts it holds, and their layout within it."""
+        if 0 < self.row_count <= row_count:
+            yield np.arange(self.rows.size), self
+            return
         order = np.argsort(self.rows, kind="stable")
         edges = self.rows[order].searchsorted(np.arange(0, self.row_count, row_count))
         for texts in np.split(order, edges)[1:]:

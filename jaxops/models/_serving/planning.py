@@ -14,7 +14,7 @@ from jaxops.models._serving.packing import Layout
 ORDINARY_ROW = 512
 # Up to here, the host takes as long to launch a batch as a GPU to run it.
 FEW_TOKENS = 1024
-_ROWS_IN_ONE = 8
+_MOST_JOINED_ROWS = 8
 _SMALL_SHAPES = ((1, 32), (1, 64), (1, 128), (1, 256), (1, 512), (8, 128), (2, 512))
 _LARGE_SHAPES = ((1, 128), (2, 512), (8, 512), (16, 512), (32, 512))
 
@@ -60,8 +60,9 @@ def read_shapes(shapes: Any, longest_text: int | None) -> list[Shape]:
 
 def with_longer_rows(shapes: list[Shape]) -> dict[Shape, Shape]:
     """The same tokens for texts that pack badly: those of 300 tokens fill 59% of a row of 512."""
-    large = (s for s in shapes if s.tokens > FEW_TOKENS and s.length <= ORDINARY_ROW)
-    return {s: Shape(s.rows // _ROWS_IN_ONE, s.length * _ROWS_IN_ONE) for s in large}
+    large = (s for s in shapes if s.tokens >= FEW_TOKENS and s.length <= ORDINARY_ROW)
+    counts = {shape: min(shape.rows, _MOST_JOINED_ROWS) for shape in large}
+    return {s: Shape(s.rows // count, s.length * count) for s, count in counts.items()}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ def planned(lengths, compiled=ALL):
     for batch in batches:
         assert batch.layout.lengths.tolist() == [lengths[text] for text in batch.texts]
         assert np.count_nonzero(batch.layout.mask(batch.shape)) == batch.layout.lengths.sum()
+        assert batch.layout.ranks.max() < batch.shape.length // 4
     return [batch.shape for batch in batches]
 
 
@@ -28,6 +29,11 @@ def planned(lengths, compiled=ALL):
 def test_many_texts_of_one_length_fill_most_of_their_batches(length):
     lengths = [length] * (2**19 // length)
     assert sum(lengths) / sum(shape.tokens for shape in planned(lengths)) > 0.85
+
+
+@pytest.mark.parametrize(("count", "shape"), [(32, (1, 128)), (33, (2, 512)), (1025, (16, 512))])
+def test_a_row_holds_no_more_texts_than_it_has_results(count, shape):
+    assert planned([1] * count, compiled=[]) == [shape]
 
 
 def test_texts_that_pack_well_keep_ordinary_rows():
@@ -47,6 +53,7 @@ def test_nothing_compiles_for_the_sake_of_dividing():
     assert planned([512] * 9, compiled=[]) == [(16, 512)]
     assert planned([257] * 14, compiled=SHAPES) == [(16, 512)]
     assert planned([257] * 14) == [(1, 4096)]
+    assert planned([257] * 33) == [(2, 4096), (1, 1024)]
 
 
 def test_only_the_kernels_get_joined_rows(implementation, monkeypatch):
