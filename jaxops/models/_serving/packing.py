@@ -11,7 +11,7 @@ import numpy as np
 from jaxops.core.arguments import is_count
 from jaxops.models._serving.token_lists import IdLists, TokenLists, ranges
 
-# Up to here plain Python packs sooner than NumPy, whose calls for one length cost about 2,000 steps.
+# Up to here plain Python packs sooner than NumPy, which spends 2,000 steps on each length.
 _FEW_STEPS = 4096
 
 
