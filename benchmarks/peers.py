@@ -41,13 +41,14 @@ def _disentangled_flash(case: Case) -> Callable[..., Any]:
 
     def attend(q: Any, k: Any, v: Any, pos_q: Any, pos_k: Any) -> Any:
         tables = (pad_position_table(table[0, :, plan.active_slots]) for table in (pos_k, pos_q))
-        return training_attention(
+        out = training_attention(
             *(q, k, v, *tables, plan.delta_to_local, mask),
             score_scale=(3 * case.head_dim) ** -0.5,
             has_padding=False,
             strict_fp32=False,
             gradient_band=plan.gradient_band,
         )
+        return out.unflatten(-1, (case.heads, case.head_dim)).transpose(1, 2)
 
     return attend
 
