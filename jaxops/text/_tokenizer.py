@@ -113,7 +113,7 @@ class Tokenizer:
 
     def _as_lists(self, lists: list[list[int]]) -> TokenLists:
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-        tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, sum(map(len, lists)))
+        tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum())
         if tokens.size and tokens[tokens.argmax()] >= self._config.vocab_size:
             raise ValueError(
                 f"The tokenizer gave the id {tokens.max()}, but the model has "

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.models._serving.transfers import Posted, Queued, has_mailboxes, received
+from jaxops.models._serving.program import has_kernels
+from jaxops.models._serving.transfers import Posted, Queued, received
 
 Function = Callable[[Any, jax.Array], jax.Array]
 Launch = Callable[[np.ndarray], Queued]
@@ -17,7 +18,7 @@ Launch = Callable[[np.ndarray], Queued]
 
 def launcher(function: Function, model: Any, device: Any, *, is_small: bool) -> Launch:
     """On one GPU, `is_small` shortens a call in ways that would slow a large batch."""
-    if not has_mailboxes(device):
+    if not has_kernels(device):
         program = _jit_bound(function, model, stacks_vectors=False)
         return lambda inputs: Queued(program(inputs))
     program = _jit_bound(

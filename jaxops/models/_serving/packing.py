@@ -140,7 +140,7 @@ class Layout:
 
         That takes at most 11/9 of the fewest rows possible, plus one, unless `max_texts` binds.
         """
-        fewest_rows = max(sum(lengths.tolist()) // row_length, lengths.size // max_texts)
+        fewest_rows = max(int(lengths.sum()) // row_length, lengths.size // max_texts)
         is_quick = lengths.size * (4 + fewest_rows) <= _FEW_STEPS
         place = cls._text_by_text if is_quick else cls._length_by_length
         return place(lengths, row_length, max_texts)
@@ -161,6 +161,7 @@ class Layout:
 
     @classmethod
     def _length_by_length(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+        """Texts of one length are placed together, so Python loops over lengths and not texts."""
         rows, starts, ranks = np.empty((3, lengths.size), np.int64)
         used, held = np.zeros((2, lengths.size), np.int32)
         waiting, opened = np.argsort(-lengths, kind="stable"), 0

@@ -40,12 +40,15 @@ def encoders_in(module: Any) -> list[EncoderModel[Any]]:
     return encoders
 
 
+def has_kernels(device: Any) -> bool:
+    return device in backend.nvidia_gpus() and not backend.machine_obstacle()
+
+
 def skips_other_texts(module: nnx.Module, devices: list[Any]) -> bool:
     """Whether attention runs on the kernels. The portable path scores all pairs in a row."""
     settings = encoders_in(module)[0].settings
     return (
-        all(device in backend.nvidia_gpus() for device in devices)
-        and not backend.machine_obstacle()
+        all(map(has_kernels, devices))
         and settings.implementation != "xla"
         and settings.dtype.itemsize == 2
         and settings.config.head_dim in (32, 64, 128)

@@ -2,20 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
-Count = Callable[[int], Any]
-
-
-def progress_bar(texts: int | None, *, is_shown: bool) -> AbstractContextManager[Count]:
-    """Gives the function that counts more texts as done."""
-    return _bar(texts) if is_shown else contextlib.nullcontext(int)
-
 
 @contextlib.contextmanager
-def _bar(texts: int | None) -> Iterator[Count]:
+def progress_bar(texts: int | None, *, is_shown: bool) -> Iterator[Callable[[int], Any]]:
+    """Gives the function that counts more texts as done."""
+    if not is_shown:
+        yield int
+        return
     with tqdm(total=texts, unit="text") as bar:
         yield bar.update

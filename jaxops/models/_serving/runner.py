@@ -71,7 +71,7 @@ class Runner:
     def warmup(self) -> None:
         def on(device: int) -> None:
             for shape in (*self._planner.shapes, *self._planner.longer_rows.values()):
-                self._launch(_alone_in(shape, [0], 0), shape, device).result()
+                self._launch(_alone_in(shape, [0], 0), device).result()
 
         on(0)  # First, so that the others find its GEMMs tuned.
         with ThreadPoolExecutor() as pool:
@@ -79,7 +79,7 @@ class Runner:
 
     def run(self, texts: Texts, count: Callable[[int], Any] = int) -> Results:
         """`count` is told how many more texts are done."""
-        if (tokens := sum(texts.ids.lengths.tolist())) > self._capacity:
+        if (tokens := int(texts.ids.lengths.sum())) > self._capacity:
             return next(self.stream([texts], count))
         results = self._share(texts, tokens)
         count(texts.ids.lengths.size)
@@ -113,7 +113,7 @@ class Runner:
     ) -> Iterator[Results]:
         turns = itertools.cycle(devices)
         launched = (
-            (chunk, batch, self._launch(_packed(batch, chunk.texts), batch.shape, next(turns)))
+            (chunk, batch, self._launch(_packed(batch, chunk.texts), next(turns)))
             for chunk in map(_Chunk, chunks)
             for batch in self._planner.plan(
                 chunk.texts.ids.lengths, self._compiled, is_whole_call=is_whole_call
@@ -134,7 +134,7 @@ class Runner:
     def _run_alone(self, texts: Texts, text: int, device: int) -> Results:
         ids, types = texts.ids.of(text), 0 if texts.types is None else texts.types.of(text)
         shape = self._planner.smallest_for(ids.size)
-        launched = self._launch(_alone_in(shape, ids, types), shape, device)
+        launched = self._launch(_alone_in(shape, ids, types), device)
         if self._program.pools:
             pooled = launched.result(1)
             return Results(pooled, np.array([_is_finite(pooled)]))
@@ -142,8 +142,9 @@ class Runner:
         is_finite = _is_finite(by_token.reshape(ids.size, -1)[:, 0])
         return Results(np.fromiter([by_token], object, 1), np.array([is_finite]))
 
-    def _launch(self, inputs: np.ndarray, shape: Shape, device: int) -> Queued:
+    def _launch(self, inputs: np.ndarray, device: int) -> Queued:
         """A device gets its copy of the model when it first has work."""
+        shape = Shape(*inputs.shape[1:])
         is_small = shape.tokens <= FEW_TOKENS
         if (device, is_small) not in self._launchers:
             place = self._devices[device]

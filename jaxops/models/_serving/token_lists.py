@@ -90,7 +90,7 @@ class TokenLists:
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """Every `arange(start, start + length)`, concatenated."""
-    if lengths.size == 1:  # For one text, the rest would take a tenth of a whole call.
+    if lengths.size == 1:  # Framing a single pair comes here four times.
         return starts + np.arange(lengths[0])
     indices = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
     indices += np.arange(indices.size)
@@ -98,7 +98,7 @@ def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
 
 
 def _is_table_of_ids(lists: Any, bound: int) -> bool:
-    """Such an array needs no pass through Python's integers, which takes 5% of a large batch."""
+    """Such an array needs no pass through Python's integers."""
     is_table = type(lists) is np.ndarray and lists.ndim == 2 and lists.dtype.kind in "iu"
     return is_table and lists.size > 0 and lists.min() >= 0 and lists.max() < bound
 

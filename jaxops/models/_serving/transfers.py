@@ -65,7 +65,7 @@ class Queued:
 
 
 class Posted(Queued):
-    """Starts `program(inputs)` on a GPU with mailboxes. It must take them through `received`."""
+    """Starts `program(inputs)` on a GPU that `has_kernels`. It must take them through `received`."""
 
     def __init__(self, program: Callable[[Any], jax.Array], inputs: np.ndarray, gpu: Any) -> None:
         mailbox = _take_mailbox(gpu, inputs.shape, self)
@@ -88,10 +88,6 @@ class Posted(Queued):
             output.block_until_ready()
         backend.extension.fetch(target, exported, self._stream)
         return result
-
-
-def has_mailboxes(device: Any) -> bool:
-    return device in backend.nvidia_gpus() and not backend.machine_obstacle()
 
 
 def received(inputs: jax.Array) -> jax.Array:

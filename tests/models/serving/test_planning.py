@@ -72,7 +72,9 @@ def test_a_row_may_outrun_the_table_of_positions(family, implementation, monkeyp
     if implementation == "xla":
         monkeypatch.setattr(runner, "skips_other_texts", lambda *_: True)
     shapes, launch = [], runner.Runner._launch
-    monkeypatch.setattr(runner.Runner, "_launch", lambda *x: shapes.append(x[2]) or launch(*x))
+    monkeypatch.setattr(
+        runner.Runner, "_launch", lambda *x: shapes.append(x[1].shape[1:]) or launch(*x)
+    )
     head, ids = "ForSequenceClassification", np.tile(IDS[:, :13], (20, 1))
     found = Predictor(load(family, head, dtype=dtype, implementation=implementation))(ids)
     assert shapes == [(6, 8 * LONGEST)]
