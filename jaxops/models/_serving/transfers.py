@@ -65,7 +65,7 @@ class Queued:
 
 
 class Posted(Queued):
-    """Starts `program(inputs)` on a GPU that `has_kernels`. It must take them through `received`."""
+    """Starts `program(inputs)` on a GPU with kernels. It must take them through `received`."""
 
     def __init__(self, program: Callable[[Any], jax.Array], inputs: np.ndarray, gpu: Any) -> None:
         mailbox = _take_mailbox(gpu, inputs.shape, self)
