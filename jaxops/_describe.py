@@ -37,5 +37,7 @@ def _fusion_path(fused: fusion.Fusion) -> str:
     if not fusion.is_on_hopper():
         return "separate steps, because the fused kernel needs an H100 or H200 and a build for it"
     conditions = [f"a device has at least {fused.fewest_rows} tokens in 16 bits"]
+    if fused.least_fill:
+        conditions.append(f"they fill {fused.least_fill:.0%} of the kernel's rounds")
     conditions += [str(limit.that) for limit in fused.op.spec.kernel_limits]
     return f"fused if {' and '.join(conditions)}, else separate steps"

@@ -74,6 +74,7 @@ def as_if_on_hopper(monkeypatch):
     """Takes the paths to Hopper's private kernels, unless another GPU would have to run them."""
     if jax.default_backend() != "gpu":
         monkeypatch.setattr(fusion, "is_on_hopper", lambda: True)
+        monkeypatch.setattr(fusion, "multiprocessors", lambda: 132)
     yield
     jax.clear_caches()
 
@@ -86,7 +87,7 @@ def implementation(request):
 
 
 @pytest.fixture
-def fp8_implementation(implementation):
+def hopper_implementation(implementation):
     if implementation == "cuda" and not fusion.is_on_hopper():
         pytest.skip("needs an H100 or H200")
     return implementation

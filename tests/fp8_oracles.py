@@ -31,6 +31,10 @@ def fp8_skip_layer_norm(**arguments):
     return out, *scaled_rows(out)
 
 
+def fp8_dense_skip_layer_norm(x, kernel, kernel_scales, bias, **norm):
+    return fp8_skip_layer_norm(x=fp8_dense(x, kernel, kernel_scales, bias), **norm)
+
+
 def fp8_embed_layer_norm(**arguments):
     out = oracles.embed_layer_norm(**arguments)
     return out, *scaled_rows(out)

@@ -189,6 +189,10 @@ def dense_gelu_backward(x, kernel, preactivation, bias):
     return out, out.sum(tuple(range(out.ndim - 1)))
 
 
+def dense_skip_layer_norm(x, kernel, **norm):
+    return skip_layer_norm(as_float64(x) @ as_float64(kernel), **norm)
+
+
 def dense_gated_gelu(x, kernel):
     values, gates = (as_float64(x) @ as_float64(kernel[:, half]) for half in range(2))
     return bias_gelu(values) * gates

@@ -37,6 +37,18 @@ struct Barrier {
                  : "memory");
   }
 
+  // Writes `value` to the twin of `to` in a block of the cluster, where this barrier's twin counts
+  // its bytes as it does TMA's. From sm_90 on.
+  __device__ void send(int block, float4* to, float4 value) {
+    asm volatile(
+        "{.reg .b32 to, twin; mapa.shared::cluster.u32 to, %0, %2; "
+        "mapa.shared::cluster.u32 twin, %1, %2; "
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3,%4,%5,%6}, "
+        "[twin];}" ::"r"(shared_address(to)),
+        "r"(address()), "r"(block), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+        : "memory");
+  }
+
   // Makes the phase last until this thread's earlier cp.async copies have arrived.
   __device__ void expect_chunks() {
     asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");

@@ -21,6 +21,17 @@ __device__ __forceinline__ uint16_t pack_float8(float low, float high) {
   return pair;
 }
 
+// The largest magnitude in a row, or NaN if it has one, and the scale that follows from that.
+struct RowScale {
+  float largest = 0x1p-100f;
+
+  __device__ __forceinline__ void cover(float value) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(value)));
+  }
+  __device__ float scale() const { return largest * (1 / float8::kLargest); }
+  __device__ float inverse() const { return __fdividef(float8::kLargest, largest); }
+};
+
 template <int N>
 __device__ __forceinline__ void store(float8* to, const Floats<N>& values) {
   Vector<uint32_t, N / 4> words;

@@ -35,7 +35,13 @@ __device__ __forceinline__ Fragment load_fragment(uint32_t row) {
   return f;
 }
 
-// Writes a fragment to a panel, 16 * `across` columns from `corner`.
+// Reads a fragment from a panel, 16 * `across` columns from `corner`.
+__device__ __forceinline__ Fragment load_fragment(const uint16_t* corner, int across, int lane) {
+  return load_fragment(
+      shared_address(corner + swizzled_order(lane % 16, 16 * across + lane / 16 * 8)));
+}
+
+// Writes one there.
 __device__ __forceinline__ void store_fragment(uint16_t* corner, int across, const Fragment& f,
                                                int lane) {
 #if __CUDA_ARCH__ >= 900

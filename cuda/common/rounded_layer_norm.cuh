@@ -15,16 +15,17 @@ struct AlsoRounded {
   __device__ __forceinline__ void write(const Team& team, Array row, Values values) const {
     const auto held = team.hold(values);
     Plainly().write(team, row, held);
-    // Positive floats are in the order of their bits, with NaN last.
-    unsigned bits = __float_as_uint(0x1p-100f);
+    RowScale of_row;
     team.each([&](Column at) {
 #pragma unroll
-      for (float value : held(at).items) bits = max(bits, __float_as_uint(value) & INT_MAX);
+      for (float value : held(at).items) of_row.cover(value);
     });
-    const float largest = __uint_as_float(__reduce_max_sync(kWholeWarp, bits));
-    const float factor = __fdividef(float8::kLargest, largest);
+    // Positive floats are in the order of their bits, with NaN last.
+    of_row.largest =
+        __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(of_row.largest)));
+    const float factor = of_row.inverse();
     team.each([&](Column at) { store(rounded + at.index, held(at) * factor); });
-    if (threadIdx.x == 0) *scale = largest * (1 / float8::kLargest);
+    if (threadIdx.x == 0) *scale = of_row.scale();
   }
 };
 

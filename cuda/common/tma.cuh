@@ -119,6 +119,12 @@ __device__ __forceinline__ void store(const CUtensorMap& to, int4 corner, const 
       : "memory");
 }
 
+__device__ __forceinline__ void store_bytes(void* to, const void* from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to),
+               "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+}
+
 // A store that adds to what is there.
 __device__ __forceinline__ void add_floats(float* to, const void* from, int count) {
   asm volatile(

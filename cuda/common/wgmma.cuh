@@ -106,12 +106,14 @@ __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_
   JAXOPS_WGMMA_IF(128, "%67, %65, p, 1, 1, 0, %66", "%64", JAXOPS_64 : JAXOPS_INPUTS("l"(a)));
   JAXOPS_WGMMA_IF(192, "%99, %97, p, 1, 1, 0, %98", "%96", JAXOPS_96 : JAXOPS_INPUTS("l"(a)));
   if constexpr (std::is_same_v<T, float8>) {
-    static_assert(kOrder == kColumnMajor && kCount <= 64, "wgmma cannot transpose bytes");
+    static_assert(kOrder == kColumnMajor, "wgmma cannot transpose bytes");
     if constexpr (kCount == 32) {
       JAXOPS_WGMMA("e4m3", 32, 64, "%35, %33, p, 1, 1", "%32",
                    JAXOPS_32(0) : JAXOPS_INPUTS("l"(a)));
-    } else {
+    } else if constexpr (kCount == 64) {
       JAXOPS_WGMMA("e4m3", 32, 128, "%67, %65, p, 1, 1", "%64", JAXOPS_64 : JAXOPS_INPUTS("l"(a)));
+    } else {
+      JAXOPS_WGMMA("e4m3", 32, 192, "%99, %97, p, 1, 1", "%96", JAXOPS_96 : JAXOPS_INPUTS("l"(a)));
     }
   }
 }

@@ -1,3 +1,4 @@
+#include "ffi/layer_norm.h"
 #include "ffi/staging.h"
 #include "gemm/kernels.h"
 
@@ -61,7 +62,7 @@ void handle_rotary(const Call& call) {
   if constexpr (JAXOPS_SM90A) rotary(problem, call.stream());
 }
 
-void handle_fp8(const Call& call) {
+Problem read_fp8(const Call& call, bool is_result_rounded) {
   require(JAXOPS_SM90A, "this build has no kernels for Hopper");
   const Batch rows = call.batch(call["x"].with_own_dims(1));
   const int64_t depth = call["x"].dim(-1), width = call["out"].dim(-1);
@@ -70,19 +71,45 @@ void handle_fp8(const Call& call) {
           "x and out must have widths that are multiples of 16");
   const Array bias = call.weight("bias", rows, width).first;
   require(bias.dtype != Dtype::kFloat32, "bias has the wrong dtype");
-  const Dtype result = call.attribute<bool>("gelu") ? Dtype::kFloat8 : bias.dtype;
-  const Problem problem{
-      .rows = rows.size(),
-      .depth = depth,
-      .width = width,
-      .x = call["x"].exactly(rows.size() * depth, Dtype::kFloat8),
-      .kernel = call.weight("kernel", rows, width * depth, Dtype::kFloat8).first,
-      .out = call["out"].exactly(rows.size() * width, result),
-      .bias = bias,
-      .x_scales = call.optional("x_scales", rows.size(), Dtype::kFloat32).as<float>(),
-      .kernel_scales =
-          call.weight("kernel_scales", rows, width, Dtype::kFloat32).first.as<float>()};
+  const Dtype result = is_result_rounded ? Dtype::kFloat8 : bias.dtype;
+  return {.rows = rows.size(),
+          .depth = depth,
+          .width = width,
+          .x = call["x"].exactly(rows.size() * depth, Dtype::kFloat8),
+          .kernel = call.weight("kernel", rows, width * depth, Dtype::kFloat8).first,
+          .out = call["out"].exactly(rows.size() * width, result),
+          .bias = bias,
+          .x_scales = call.optional("x_scales", rows.size(), Dtype::kFloat32).as<float>(),
+          .kernel_scales =
+              call.weight("kernel_scales", rows, width, Dtype::kFloat32).first.as<float>()};
+}
+
+void handle_fp8(const Call& call) {
+  const Problem problem = read_fp8(call, call.attribute<bool>("gelu"));
   if constexpr (JAXOPS_SM90A) fp8_forward(problem, call.stream());
+}
+
+Ending read_ending(const Call& call, const Problem& problem) {
+  const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
+  require(norm.width == problem.width, "gamma must be as wide as out");
+  const int64_t size = problem.rows * problem.width;
+  return {.skip = call["skip"].exactly(size, problem.out.dtype),
+          .sum = call.optional("sum", size, problem.out.dtype),
+          .norm = norm};
+}
+
+void handle_skip_layer_norm(const Call& call) {
+  Problem problem = read_problem(call);
+  const Ending ending = read_ending(call, problem);
+  if (call.has("bias")) problem.bias = call.weight("bias", ending.norm.rows, problem.width).first;
+  if constexpr (JAXOPS_SM90A) skip_layer_norm(problem, ending, call.stream());
+}
+
+void handle_fp8_skip_layer_norm(const Call& call) {
+  const Problem problem = read_fp8(call, /*is_result_rounded=*/false);
+  Ending ending = read_ending(call, problem);
+  ending.rounded = read_rounded_rows(call, ending.norm, problem.out.dtype);
+  if constexpr (JAXOPS_SM90A) skip_layer_norm(problem, ending, call.stream());
 }
 
 // The copy engine takes only addresses that are multiples of 16 bytes.
@@ -91,6 +118,8 @@ const Registered<aligned<handle_gelu_backward>> kGeluBackward("dense_gelu_backwa
 const Registered<aligned<handle_gated_gelu>> kGatedGelu("dense_gated_gelu_forward");
 const Registered<aligned<handle_fp8>> kFp8("fp8_dense_forward");
 const Registered<aligned<handle_rotary>> kRotary("dense_rotary_forward");
+const Registered<aligned<handle_skip_layer_norm>> kNorm("dense_skip_layer_norm_forward");
+const Registered<aligned<handle_fp8_skip_layer_norm>> kFp8Norm("fp8_dense_skip_layer_norm_forward");
 
 }  // namespace
 }  // namespace jaxops::gemm

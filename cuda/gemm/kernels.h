@@ -1,7 +1,7 @@
 // GEMMs that finish their sums before they write them. On Hopper alone.
 #pragma once
 
-#include "common/arrays.h"
+#include "common/layer_norm.h"
 
 namespace jaxops::gemm {
 
@@ -26,6 +26,13 @@ struct Problem {
   const float *x_scales, *kernel_scales;
 };
 
+// What follows a sublayer's last projection. `sum` and `rounded` are absent unless wanted.
+struct Ending {
+  Array skip, sum;  // as `out`
+  LayerNorm norm;
+  RoundedRows rounded;
+};
+
 constexpr int64_t partial_rows(int64_t rows) { return 8 * ceil_div(rows, 256); }
 
 // preactivation = x @ kernel, if it is wanted, and out = gelu(preactivation + bias).
@@ -43,5 +50,9 @@ void rotary(const Problem& problem, cudaStream_t stream);
 // out = (x @ kernel^T) * scales + bias in the dtype of `bias`, or else the GELU of that in e4m3.
 // x and kernel are e4m3.
 void fp8_forward(const Problem& problem, cudaStream_t stream);
+
+// sum = x @ kernel + bias + skip and out = LayerNorm(sum), at a width of 384 or 768. The bias may
+// be absent. Operands in e4m3 are as for `fp8_forward`, without `x_scales`, and give `rounded` too.
+void skip_layer_norm(const Problem& problem, const Ending& ending, cudaStream_t stream);
 
 }  // namespace jaxops::gemm

@@ -64,9 +64,9 @@ def test_each_family_rounds_what_the_scheme_says(family, fields):
 
 
 @pytest.mark.parametrize("family", ["bert", "mpnet", "deberta-v2"])
-def test_a_text_does_not_depend_on_its_neighbours(fp8_implementation, family):
+def test_a_text_does_not_depend_on_its_neighbours(hopper_implementation, family):
     theirs, folder = saved(family, intermediate_size=48, num_hidden_layers=2)
-    model = AutoModel.from_pretrained(folder, dtype="float16", implementation=fp8_implementation)
+    model = AutoModel.from_pretrained(folder, dtype="float16", implementation=hopper_implementation)
     predictor = Predictor(model, [(2, 24)], precision="fp8")
     first, second = (predictor([IDS[0, :12], IDS[row, :9]])[0] for row in (1, 2))
     np.testing.assert_array_equal(first, second)

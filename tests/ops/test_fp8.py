@@ -15,13 +15,13 @@ _random = np.random.default_rng(0)
 
 
 @pytest.fixture
-def run(fp8_implementation):
+def run(hopper_implementation):
     """An op's results in the order of its spec, and its oracle's."""
 
     def run(name, **arguments):
         spec = OPS[name].spec
         unsaid = dict.fromkeys(spec.inputs) | {n: a.default for n, a in spec.attributes.items()}
-        results = OPS[name](**unsaid | arguments, implementation=fp8_implementation)
+        results = OPS[name](**unsaid | arguments, implementation=hopper_implementation)
         return [results[n] for n in spec.outputs], getattr(fp8_oracles, name)(**arguments)
 
     return run
@@ -83,6 +83,33 @@ def test_skip_layer_norm(run, dtype, width, size):
     gamma, beta = normal((2, width), dtype, size)
     x[0, 1] = np.nan
     check_norm(*run("fp8_skip_layer_norm", x=x, skip=skip, gamma=gamma, beta=beta))
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    ("rows", "depth", "width", "size"),
+    [
+        sanitized((3, 43), 48, 384, 1),
+        sanitized((200,), 528, 768, 3000),
+        ((1,), 16, 768, 0),
+        ((5, 3499), 16, 384, 1e-4),
+        ((17001,), 144, 768, 1),
+    ],
+)
+def test_dense_skip_layer_norm(run, dtype, rows, depth, width, size):
+    # Small whole numbers and powers of two, so that the projection is exact in any precision.
+    x, kernel = (
+        fp8_oracles.rounded(_random.integers(-1, 2, (*shape, depth))) for shape in (rows, [width])
+    )
+    gamma, beta = normal((2, width), dtype, size)
+    skip = normal((*rows, width), dtype)
+    skip.reshape(-1, width)[1::7, 5] = skip.reshape(-1, width)[2::7, -1] = np.nan
+    projection = {
+        "kernel_scales": np.float32(2.0 ** _random.integers(-3, -1, width)),
+        "bias": _random.integers(-2, 3, width).astype(skip.dtype),
+    }
+    arguments = {"x": x, "kernel": kernel, "skip": skip, "gamma": gamma, "beta": beta}
+    check_norm(*run("fp8_dense_skip_layer_norm", **arguments, **projection))
 
 
 @DTYPES

@@ -236,9 +236,12 @@ def seeded(spec, seed):
 
 
 def cases_of(spec):
-    """The spec's reference cases. One that has none gets one, with every dim at 64."""
+    """The spec's reference cases. One that has none gets one, with all its dims alike."""
     names = {name for t in spec.inputs.values() for dim in t.shape for name in _names(dim)}
-    return spec.cases or [{"dims": dict.fromkeys(names, 64) | {ANY_DIMS: [4, 6]}}]
+    scope = _Scope(spec)
+    scope.update(dict.fromkeys(names, 64))
+    size = 384 if not spec.cases and any(map(scope.breaks, spec.kernel_limits)) else 64
+    return spec.cases or [{"dims": dict.fromkeys(names, size) | {ANY_DIMS: [4, 6]}}]
 
 
 def reference(spec, index=0, *, varied=None, seed=0):

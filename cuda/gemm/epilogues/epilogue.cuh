@@ -25,12 +25,9 @@ class Epilogue {
     int width;  // of `out`
 
     explicit Arguments(const Problem& problem) : problem(problem), width(problem.width / kParts) {
-      const auto strips_of = [&](Array array) {
-        return tma::tensor_map(array.data, {bytes_of(width, array.dtype) / 2, problem.rows},
-                               {kPanel, kWarpRows});
-      };
-      out = strips_of(problem.out);
-      if (problem.preactivation) preactivation = strips_of(problem.preactivation);
+      out = strips_of(problem.out, problem.rows, width);
+      if (problem.preactivation)
+        preactivation = strips_of(problem.preactivation, problem.rows, width);
     }
   };
 

@@ -58,10 +58,7 @@ class GeluBackward : public BiasedEpilogue<T, BiasType, Tiles> {
     filled().wait(half);
     Strip strip;
 #pragma unroll
-    for (int i = 0; i < kSquares; ++i) {
-      const int at = swizzled_order(lane_ % 16, i % 4 * 16 + lane_ / 16 * 8);
-      strip[i] = {load_fragment(shared_address(this->panel(i / 4) + at))};
-    }
+    for (int i = 0; i < kSquares; ++i) strip[i] = {load_fragment(this->panel(i / 4), i % 4, lane_)};
     return strip;
   }
 

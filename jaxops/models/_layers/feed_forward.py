@@ -60,15 +60,16 @@ class Output(nnx.Module):
         self.LayerNorm = LayerNorm(config.hidden_size, settings)
 
     def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:
-        return self.finish(*project_before_bias(self.dense, x), skip, mode)
+        if not mode.drops(self.dropout):
+            return self.LayerNorm.of_projection(self.dense, x, skip)
+        return self.with_dropout(*project_before_bias(self.dense, x), skip, mode)
 
-    def finish(
+    def with_dropout(
         self, projected: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
     ) -> jax.Array:
-        # The norm can add the bias only if nothing comes between the two.
-        if mode.drops(self.dropout) and bias is not None:
-            projected, bias = add_bias(projected, whole(bias)), None
-        return self.LayerNorm.of_sum(mode.apply(self.dropout, projected), skip, bias)
+        if bias is not None:
+            projected = add_bias(projected, whole(bias))
+        return self.LayerNorm.of_sum(mode.apply(self.dropout, projected), skip)
 
 
 def through_both(
@@ -80,6 +81,8 @@ def through_both(
         and (up := first.gelu_weights(hidden.dtype))
         and (down := bare_weights(second.dense, hidden.dtype))
     ):
+        if not mode.drops(second.dropout):
+            return second.LayerNorm.of_projection(second.dense, hidden, hidden, up=up)
         projected = feed_forward(hidden, *up, down[0], implementation=first.settings.implementation)
-        return second.finish(projected, down[1], hidden, mode)
+        return second.with_dropout(projected, down[1], hidden, mode)
     return second(first(hidden), hidden, mode)

@@ -19,7 +19,8 @@ from jaxops.models._layers.projections import join
 from jaxops.models._layers.settings import Settings
 from jaxops.ops._fp8.attention import fp8_attention
 from jaxops.ops._fp8.dense import fp8_dense
-from jaxops.ops._fp8.norms import Normed, fp8_skip_layer_norm
+from jaxops.ops._fp8.ending import fp8_dense_skip_layer_norm
+from jaxops.ops._fp8.norms import Normed
 from jaxops.ops._fp8.rounding import round_rows, saturated
 
 
@@ -80,16 +81,15 @@ class Fp8Output(nnx.Module):
         self.dense, self.LayerNorm = Fp8Linear(settings, output.dense), output.LayerNorm
 
     def __call__(self, x: jax.Array, skip: jax.Array) -> Normed:
-        settings, (gamma, beta) = self.LayerNorm.settings, self.LayerNorm.weights()
-        results = fp8_skip_layer_norm(
-            x=self.dense(x),
-            skip=skip,
-            gamma=gamma,
-            beta=beta,
+        settings = self.LayerNorm.settings
+        return fp8_dense_skip_layer_norm(
+            x,
+            (self.dense.kernel[...], self.dense.scales[...], self.dense.bias[...]),
+            skip,
+            self.LayerNorm.weights(),
             eps=settings.config.layer_norm_eps,
             implementation=settings.implementation,
         )
-        return Normed(**results)
 
 
 class Fp8Linear(nnx.Module):

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.models._layers.projections import whole
+from jaxops.models._layers.projections import is_bare_in, project_before_bias, whole
 from jaxops.models._layers.settings import Settings
+from jaxops.ops._gemm.ending import dense_skip_layer_norm
 from jaxops.ops._numerics import layer_norm, widen
 from jaxops.ops.skip_layer_norm import skip_layer_norm
 
@@ -30,16 +31,23 @@ class LayerNorm(nnx.Module):
         self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None, **options: Any
     ) -> Any:
         """The norm of `x + skip + x_bias`, in one kernel. `options` are `skip_layer_norm`'s."""
-        settings = self.settings
-        return skip_layer_norm(
-            x,
-            skip,
-            *self.weights(),
-            bias=None if x_bias is None else settings.readable(x_bias),
-            eps=settings.config.layer_norm_eps,
-            implementation=settings.implementation,
-            **options,
-        )
+        return skip_layer_norm(x, skip, *self.weights(), **self._options(x_bias), **options)
+
+    def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
+        """The norm of `projection(x) + skip`. A bare projection may join the norm's kernel."""
+        if not is_bare_in(projection, x.dtype):
+            projected, bias = project_before_bias(projection, x)
+            return self.of_sum(projected, skip, bias, **options)
+        kernel = whole(projection.kernel[...]).astype(x.dtype)
+        options |= self._options(None if projection.bias is None else projection.bias[...])
+        return dense_skip_layer_norm(x, kernel, skip, *self.weights(), **options)
+
+    def _options(self, x_bias: jax.Array | None) -> dict[str, Any]:
+        return {
+            "bias": None if x_bias is None else self.settings.readable(x_bias),
+            "eps": self.settings.config.layer_norm_eps,
+            "implementation": self.settings.implementation,
+        }
 
     def weights(self) -> tuple[jax.Array, jax.Array]:
         """The scale and the bias, as the ops take them."""

@@ -27,6 +27,10 @@ def is_bare(projection: Any) -> bool:
     )
 
 
+def is_bare_in(projection: Any, dtype: jnp.dtype) -> bool:
+    return is_bare(projection) and projection.dtype == dtype
+
+
 def project(projection: Any, x: jax.Array) -> jax.Array:
     """`projection(x)`, in the dtype of `x` whatever a replaced projection returns."""
     projected, bias = project_before_bias(projection, x)
@@ -66,7 +70,7 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
 
 def join(*projections: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias of one matmul that stands for all of these, if they are bare."""
-    if not all(is_bare(projection) and projection.dtype == dtype for projection in projections):
+    if not all(is_bare_in(projection, dtype) for projection in projections):
         return None
     kernels = [whole(projection.kernel[...]).astype(dtype) for projection in projections]
     biases = [
@@ -91,14 +95,14 @@ def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.A
 
 def bare_kernel(projection: Any, dtype: jnp.dtype) -> jax.Array | None:
     """The kernel, if the projection is `x @ kernel` in `dtype` and nothing more."""
-    if is_bare(projection) and projection.bias is None and projection.dtype == dtype:
+    if is_bare_in(projection, dtype) and projection.bias is None:
         return whole(projection.kernel[...]).astype(dtype)
     return None
 
 
 def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias, if the projection is `x @ kernel + bias` in `dtype` and nothing more."""
-    if is_bare(projection) and projection.bias is not None and projection.dtype == dtype:
+    if is_bare_in(projection, dtype) and projection.bias is not None:
         return whole(projection.kernel[...]).astype(dtype), projection.bias[...]
     return None
 

@@ -1,6 +1,6 @@
 """The encoder. Attributes carry transformers' module names: they are the parameter tree.
 
-Each sublayer leaves its result to be added to the residual stream by the norm that follows.
+A sublayer ends with the norm that follows it, which adds its result to the residual stream.
 """
 
 from typing import Any, NamedTuple
@@ -47,20 +47,21 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
 
     def _encode(self, inputs: Inputs) -> EncoderOutput:
         reaches = {is_global: self._reach(inputs, is_global) for is_global in (True, False)}
-        stream, update = self.embeddings(inputs), None
+        normal = stream = self.embeddings(inputs)
+        norms = [*(layer.attn_norm for layer in self.layers[1:]), self.final_norm]
         states, attentions = [], []
-        for index, layer in enumerate(self.layers):
+        for index, modules in enumerate(zip(self.layers, norms, strict=True)):
 
-            def run(layer: Layer, mode: DropoutMode, *arrays: Any, index: int = index) -> Any:
-                return layer(*arrays, reach=reaches[self.config.is_global(index)], mode=mode)
+            def run(modules: Any, mode: DropoutMode, *arrays: Any, index: int = index) -> Any:
+                layer, next_norm = modules
+                return layer(*arrays, next_norm, reaches[self.config.is_global(index)], mode)
 
-            state, stream, update, weights = run_layer(
-                run, layer, inputs.mode, stream, update, remat=self.remat
+            states.append(stream)
+            normal, stream, weights = run_layer(
+                run, modules, inputs.mode, normal, stream, remat=self.remat
             )
-            states.append(state)
             attentions.append(weights)
-        assert update is not None
-        return inputs.output([*states, self.final_norm.of_sum(update, stream)], attentions)
+        return inputs.output([*states, normal], attentions)
 
     def _reach(self, inputs: Inputs, is_global: bool) -> Reach:
         config, shape = self.config, inputs.tokens.shape[:2]
@@ -99,15 +100,23 @@ class Layer(nnx.Module):
         self.mlp = FeedForward(settings, rngs)
 
     def __call__(
-        self, stream: jax.Array, update: jax.Array | None, *, reach: Reach, mode: DropoutMode
-    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
-        """The layer's input, the stream and its next update, and attention's weights."""
-        normal = state = stream
-        if update is not None:
-            normal, state = self.attn_norm.of_sum(update, stream, return_sum=True)
-        update, weights = self.attn(normal, reach, mode)
-        normal, stream = self.mlp_norm.of_sum(update, state, return_sum=True)
-        return state, stream, self.mlp(normal, mode), weights
+        self,
+        normal: jax.Array,
+        stream: jax.Array,
+        next_norm: LayerNorm,
+        reach: Reach,
+        mode: DropoutMode,
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """From the stream and its norm to the same for the next layer, and attention's weights."""
+        attn, mlp = self.attn, self.mlp
+        context, weights = attn.context(normal, reach, mode)
+        if mode.drops(attn.drop):
+            update = mode.apply(attn.drop, project(attn.Wo, context))
+            normal, stream = self.mlp_norm.of_sum(update, stream, return_sum=True)
+        else:
+            normal, stream = self.mlp_norm.of_projection(attn.Wo, context, stream, return_sum=True)
+        gated = mlp.gated(normal, mode)
+        return *next_norm.of_projection(mlp.Wo, gated, stream, return_sum=True), weights
 
 
 class Attention(nnx.Module):
@@ -118,7 +127,7 @@ class Attention(nnx.Module):
         self.Wo = closing(width, settings, rngs, use_bias=config.attention_bias)
         self.drop = nnx.Dropout(config.attention_probs_dropout_prob, rngs=rngs)
 
-    def __call__(
+    def context(
         self, hidden: jax.Array, reach: Reach, mode: DropoutMode
     ) -> tuple[jax.Array, jax.Array | None]:
         settings = self.settings
@@ -132,8 +141,7 @@ class Attention(nnx.Module):
             qkv = dense_rotary(
                 hidden, kernel, reach.rotation, implementation=settings.implementation
             )
-        context, weights = attend(qkv, reach.pattern, self.drop, mode, settings)
-        return mode.apply(self.drop, project(self.Wo, context)), weights
+        return attend(qkv, reach.pattern, self.drop, mode, settings)
 
 
 class FeedForward(nnx.Module):
@@ -144,14 +152,14 @@ class FeedForward(nnx.Module):
         self.drop = nnx.Dropout(config.mlp_dropout, rngs=rngs)
         self.Wo = closing(width, settings, rngs, use_bias=config.mlp_bias)
 
-    def __call__(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
+    def gated(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         activation, kernel = self.settings.config.hidden_act, bare_kernel(self.Wi, hidden.dtype)
         if kernel is not None and activation in ERF_GELUS:
             gated = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
         else:
             values, gates = jnp.split(widen(project(self.Wi, hidden)), 2, axis=-1)
             gated = (activate(activation, values) * gates).astype(hidden.dtype)
-        return project(self.Wo, mode.apply(self.drop, gated))
+        return mode.apply(self.drop, gated)
 
 
 def norm(settings: Settings[ModernBertConfig]) -> LayerNorm:

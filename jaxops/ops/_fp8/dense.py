@@ -8,7 +8,7 @@ from jaxops.ops._fp8.rounding import saturated
 from jaxops.ops._numerics import along_last_axis, widen
 
 
-def _definition(
+def definition(
     *,
     x: jax.Array,
     x_scales: jax.Array | None = None,
@@ -24,4 +24,4 @@ def _definition(
     return {"out": saturated(jax.nn.gelu(out, approximate=False)) if gelu else out}
 
 
-fp8_dense = Op("fp8_dense", _definition)
+fp8_dense = Op("fp8_dense", definition)

@@ -22,12 +22,12 @@ class Normed(NamedTuple):
         return hidden if isinstance(hidden, Normed) else cls(hidden, *round_rows(hidden))
 
 
-def _also_rounded(definition: Definition) -> Definition:
+def also_rounded(definition: Definition) -> Definition:
     def extended(**arguments: Any) -> dict[str, jax.Array]:
         return Normed.of(definition(**arguments)["out"])._asdict()
 
     return extended
 
 
-fp8_skip_layer_norm = Op("fp8_skip_layer_norm", _also_rounded(skip_layer_norm.definition))
-fp8_embed_layer_norm = Op("fp8_embed_layer_norm", _also_rounded(embed_layer_norm.definition))
+fp8_skip_layer_norm = Op("fp8_skip_layer_norm", also_rounded(skip_layer_norm.definition))
+fp8_embed_layer_norm = Op("fp8_embed_layer_norm", also_rounded(embed_layer_norm.definition))

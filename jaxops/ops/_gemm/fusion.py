@@ -28,11 +28,22 @@ Steps = Callable[..., Sequence[jax.Array]]
 
 
 class Fusion(NamedTuple):
-    """`op` stands in for several steps, if each device has `fewest_rows` rows of operand 0."""
+    """`op` stands in for several steps, if each device has `fewest_rows` rows of operand 0.
+
+    A kernel with a `least_fill` gives each multiprocessor 64 rows in each round, whether or not
+    there are so many. The rows must then take up that share of its rounds.
+    """
 
     op: Op
     purpose: str
     fewest_rows: int
+    least_fill: float = 0
+
+    def gains_at(self, rows: float) -> bool:
+        if rows < self.fewest_rows or not self.least_fill:
+            return rows >= self.fewest_rows
+        rounds = rows / (64 * multiprocessors())
+        return rounds >= self.least_fill * math.ceil(rounds)
 
 
 FUSIONS: list[Fusion] = []
@@ -65,7 +76,7 @@ def fuse(fusion: Fusion, steps: Steps, kernel: Steps) -> Primitive:
     """A `stand_in` for `steps`, which compiles to `kernel` wherever the fusion applies."""
 
     def lower(ctx: mlir.LoweringRuleContext, *values: Any, **options: Any) -> Any:
-        form = kernel if _can_fuse(ctx, fusion.fewest_rows) else steps
+        form = kernel if _can_fuse(ctx, fusion) else steps
         return mlir.lower_fun(form)(ctx, *values, **options)
 
     FUSIONS.append(fusion)
@@ -89,9 +100,16 @@ def sparse_jvp(
 
 def may_fuse(x: jax.Array, kernel: jax.Array, implementation: Implementation) -> bool:
     """Whether this machine has kernels for a GEMM of these."""
-    is_half = x.dtype == kernel.dtype and x.dtype in (jnp.float16, jnp.bfloat16)
     is_aligned = not (kernel.shape[0] % 8 or kernel.shape[-1] % 8)
-    return implementation != "xla" and is_half and is_aligned and is_on_hopper()
+    return x.dtype == kernel.dtype and is_aligned and has_fusions(x.dtype, implementation)
+
+
+def has_fusions(dtype: jnp.dtype, implementation: Implementation) -> bool:
+    return implementation != "xla" and dtype in (jnp.float16, jnp.bfloat16) and is_on_hopper()
+
+
+def multiprocessors() -> int:
+    return int(jax.local_devices()[0].core_count)
 
 
 def is_on_hopper() -> bool:
@@ -104,11 +122,11 @@ def is_on_hopper() -> bool:
     return all(device.compute_capability == "9.0" for device in jax.local_devices())
 
 
-def _can_fuse(ctx: mlir.LoweringRuleContext, fewest_rows: int) -> bool:
+def _can_fuse(ctx: mlir.LoweringRuleContext, fusion: Fusion) -> bool:
     module = ctx.module_context
     # An export may be run on another card.
     if tuple(module.platforms) != ("cuda",) or module.lowering_parameters.for_export:
         return False
     devices, rows = automatic_devices(ctx), math.prod(cast(Any, ctx.avals_in[0]).shape[:-1])
     can_shard = devices == 1 or jax.config.values.get("jax_use_shardy_partitioner", True)
-    return can_shard and rows >= fewest_rows * devices
+    return can_shard and fusion.gains_at(rows / devices)
