@@ -23,7 +23,7 @@ Items items_of(const Problem& problem, Pass pass, int groups) {
           .tile_bits = tiles / 2};
 }
 
-// How many times over the forward pass fills the GPU.
+// How many times over the queries fill the GPU.
 template <class Bias>
 int64_t waves(const Problem& problem, Sizes sizes) {
   return ceil_div(items_of<Bias>(problem, kForward, sizes.groups).count,

@@ -21,9 +21,15 @@ struct NoBias {
       with(Choice<Sizes{
                .groups = 1, .slots = kIsWide ? 2 : 4, .steps = 4, .own_in_registers = false}>());
     } else if constexpr (kPass != kForward) {
-      with(
-          Choice<Sizes{
-              .groups = 2, .slots = kIsWide ? 5 : 10, .steps = 8, .own_in_registers = !kIsWide}>());
+      constexpr Sizes kTwo{
+          .groups = 2, .slots = kIsWide ? 5 : 10, .steps = 8, .own_in_registers = !kIsWide};
+      // A third warpgroup makes a step 5/4 as long. The keys' two sums would not fit beside it.
+      if constexpr (kPass == kQueryGradients && !kIsWide) {
+        constexpr Sizes kThree{.groups = 3, .slots = 9, .steps = 8};
+        if (5 * waves<NoBias>(problem, kThree) < 4 * waves<NoBias>(problem, kTwo))
+          return with(Choice<kThree>());
+      }
+      with(Choice<kTwo>());
     } else if constexpr (kIsWide) {
       is_small(problem) ? with(Choice<Sizes{1, 5, 8}>()) : with(Choice<Sizes{2, 5, 8}>());
     } else {
@@ -32,7 +38,10 @@ struct NoBias {
       constexpr Sizes kSingle{.groups = 1, .slots = 3, .steps = 4, .blocks_per_multiprocessor = 3};
       const bool is_full =
           11 * waves<NoBias>(problem, kFour) < 10 * waves<NoBias>(problem, kSingle);
-      is_full ? with(Choice<kFour>()) : with(Choice<kSingle>());
+      // Short, narrow entries are too little work for one producer to feed four.
+      const bool is_light =
+          kWidth < kTile && items_of<NoBias>(problem, kForward, kFour.groups).stacked > 1;
+      is_full && !is_light ? with(Choice<kFour>()) : with(Choice<kSingle>());
     }
   }
 

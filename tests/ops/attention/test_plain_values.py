@@ -38,6 +38,7 @@ SHAPES = [
         window=70,
         sanitize=True,
     ),
+    case("three_warpgroups_bias", (10, 150, 140, 7, 64), reach=70, sanitize=True, **DROPOUT),
     case("long_rows", (9, 512, 512, 7, 64), reach=128, mask=ragged(9, 512)),
     case(
         "long_rows_d32",
