@@ -95,9 +95,7 @@ __device__ __forceinline__ unsigned scattered_block() {
 // A block takes kTokens tokens through all planes, in sweeps of kHeld pieces a thread. With one
 // sweep, the pieces stay in registers between the two passes.
 template <int kTokens, int kPlanesAtOnce, int kHeld, bool kIsMtron, bool kOneSweep, bool kAligned>
-__global__ __maxnreg__(!kOneSweep             ? 128
-                       : kHeld + kIsMtron < 4 ? 64
-                                              : 80) void normalise(Arguments args) {
+__global__ __maxnreg__(kOneSweep ? 64 : 128) void normalise(Arguments args) {
   constexpr int kThreads = 2 * kTokens * kPlanesAtOnce, kWarps = kThreads / kWarpSize;
   constexpr int kSweep = kHeld * kPlanesAtOnce;
   __shared__ int of_warp[kWarps][kMoments][kTokens];
@@ -229,7 +227,7 @@ void forward(const Arguments& args, cudaStream_t stream) {
   if (args.batch.size() * args.tokens < 2048 || args.tokens <= 4)
     return run<4, 32, 1>(args, stream);
   if (args.planes > 24) return run<8, 8, 4>(args, stream);
-  run<8, 8, 3>(args, stream);
+  run<8, 6, 4>(args, stream);
 }
 
 }  // namespace jaxops::skip_layer_norm_interleaved
