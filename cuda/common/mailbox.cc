@@ -9,13 +9,16 @@ namespace {
 class OnDevice {
  public:
   explicit OnDevice(int device) {
-    check(JAXOPS_DRIVER(cuCtxGetCurrent)(&previous_));
+    static const auto get_context = JAXOPS_DRIVER(cuCtxGetCurrent);
+    static const auto set_context = JAXOPS_DRIVER(cuCtxSetCurrent);
+    set_context_ = set_context;
+    check(get_context(&previous_));
     check(cudaSetDevice(device));
   }
   ~OnDevice() { set_context_(previous_); }
 
  private:
-  decltype(&cuCtxSetCurrent) set_context_ = JAXOPS_DRIVER(cuCtxSetCurrent);
+  decltype(&cuCtxSetCurrent) set_context_;
   CUcontext previous_;
 };
 

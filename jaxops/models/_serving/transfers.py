@@ -54,9 +54,10 @@ def _take_mailbox(gpu: Any, shape: tuple[int, ...], user: object) -> _Mailbox:
 class Queued:
     """A program's output, which JAX brings to the host."""
 
-    def __init__(self, output: jax.Array) -> None:
+    def __init__(self, output: jax.Array, *, starts_copy: bool = True) -> None:
         self._output: Any = output
-        output.copy_to_host_async()
+        if starts_copy:
+            output.copy_to_host_async()
 
     def result(self, leading: int | None = None) -> np.ndarray:
         """Waits for the whole output, or for `output[0, :leading]` as an array of its own."""
@@ -70,11 +71,10 @@ class Posted(Queued):
     def __init__(self, program: Callable[[Any], jax.Array], inputs: np.ndarray, gpu: Any) -> None:
         mailbox = _take_mailbox(gpu, inputs.shape, self)
         output = program(mailbox.post(inputs))
-        self._output, self._stream = output, mailbox.stream
+        self._stream = mailbox.stream
         # DLPack lacks some of the narrowest types.
         self._is_fetched = 0 < output.nbytes <= _LARGEST_FETCH and output.dtype.itemsize > 1
-        if not self._is_fetched:
-            super().__init__(output)
+        super().__init__(output, starts_copy=not self._is_fetched)
 
     def result(self, leading: int | None = None) -> np.ndarray:
         if not self._is_fetched:
