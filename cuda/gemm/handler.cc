@@ -108,6 +108,7 @@ void handle_skip_layer_norm(const Call& call) {
 void handle_fp8_skip_layer_norm(const Call& call) {
   const Problem problem = read_fp8(call, /*is_result_rounded=*/false);
   Ending ending = read_ending(call, problem);
+  require(!problem.x_scales && !ending.sum, "the kernel has no x_scales and no sum");
   ending.rounded = read_rounded_rows(call, ending.norm, problem.out.dtype);
   if constexpr (JAXOPS_SM90A) skip_layer_norm(problem, ending, call.stream());
 }

@@ -153,11 +153,11 @@ def make_layers(
 
 
 def run_layer(
-    run: Callable[..., Any], layer: Any, mode: DropoutMode, *arrays: Any, remat: bool
+    run: Callable[..., Any], layer: nnx.Module, mode: DropoutMode, *arrays: Any, remat: bool
 ) -> Any:
     """`run(layer, mode, *arrays)`, which with `remat` is recomputed in the backward pass."""
 
-    def with_rngs(layer: Any, rngs: nnx.Rngs | None, *arrays: Any) -> Any:
+    def with_rngs(layer: nnx.Module, rngs: nnx.Rngs | None, *arrays: Any) -> Any:
         return run(layer, DropoutMode(mode.deterministic, rngs), *arrays)
 
     if remat:

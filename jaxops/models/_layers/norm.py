@@ -31,7 +31,7 @@ class LayerNorm(nnx.Module):
         self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None, **options: Any
     ) -> Any:
         """The norm of `x + skip + x_bias`, in one kernel. `options` are `skip_layer_norm`'s."""
-        return skip_layer_norm(x, skip, *self.weights(), **self._options(x_bias), **options)
+        return skip_layer_norm(x, skip, **self._arguments(x_bias), **options)
 
     def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
         """The norm of `projection(x) + skip`. A bare projection may join the norm's kernel."""
@@ -39,11 +39,14 @@ class LayerNorm(nnx.Module):
             projected, bias = project_before_bias(projection, x)
             return self.of_sum(projected, skip, bias, **options)
         kernel = whole(projection.kernel[...]).astype(x.dtype)
-        options |= self._options(None if projection.bias is None else projection.bias[...])
-        return dense_skip_layer_norm(x, kernel, skip, *self.weights(), **options)
+        bias = None if projection.bias is None else projection.bias[...]
+        return dense_skip_layer_norm(x, kernel, skip, **self._arguments(bias), **options)
 
-    def _options(self, x_bias: jax.Array | None) -> dict[str, Any]:
+    def _arguments(self, x_bias: jax.Array | None) -> dict[str, Any]:
+        gamma, beta = self.weights()
         return {
+            "gamma": gamma,
+            "beta": beta,
             "bias": None if x_bias is None else self.settings.readable(x_bias),
             "eps": self.settings.config.layer_norm_eps,
             "implementation": self.settings.implementation,

@@ -1,6 +1,6 @@
 """The encoder. Attributes carry transformers' module names: they are the parameter tree.
 
-A sublayer ends with the norm that follows it, which adds its result to the residual stream.
+Each sublayer leaves its result to be added to the residual stream by the norm that follows.
 """
 
 from typing import Any, NamedTuple
@@ -32,6 +32,21 @@ class Reach(NamedTuple):
     rotation: jax.Array
 
 
+class Update(NamedTuple):
+    """A sublayer's result. Its last projection waits for the norm, whose kernel it may join."""
+
+    values: jax.Array
+    projection: Any = None
+
+    def projected(self) -> jax.Array:
+        return self.values if self.projection is None else project(self.projection, self.values)
+
+    def normed(self, norm: LayerNorm, stream: jax.Array, **options: Any) -> Any:
+        if self.projection is None:
+            return norm.of_sum(self.values, stream, **options)
+        return norm.of_projection(self.projection, self.values, stream, **options)
+
+
 class ModernBertModel(EncoderModel[ModernBertConfig]):
     _checkpoint_class = ModernBertCheckpoint
 
@@ -47,21 +62,23 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
 
     def _encode(self, inputs: Inputs) -> EncoderOutput:
         reaches = {is_global: self._reach(inputs, is_global) for is_global in (True, False)}
-        normal = stream = self.embeddings(inputs)
-        norms = [*(layer.attn_norm for layer in self.layers[1:]), self.final_norm]
+        stream, update = self.embeddings(inputs), None
         states, attentions = [], []
-        for index, modules in enumerate(zip(self.layers, norms, strict=True)):
+        for index, layer in enumerate(self.layers):
 
-            def run(modules: Any, mode: DropoutMode, *arrays: Any, index: int = index) -> Any:
-                layer, next_norm = modules
-                return layer(*arrays, next_norm, reaches[self.config.is_global(index)], mode)
+            def run(layer: Layer, mode: DropoutMode, *arrays: Any, index: int = index) -> Any:
+                reach = reaches[self.config.is_global(index)]
+                state, stream, update, weights = layer(*arrays, reach=reach, mode=mode)
+                # A result that is kept need not be projected again in the backward pass.
+                return state, stream, Update(update.projected()) if self.remat else update, weights
 
-            states.append(stream)
-            normal, stream, weights = run_layer(
-                run, modules, inputs.mode, normal, stream, remat=self.remat
+            state, stream, update, weights = run_layer(
+                run, layer, inputs.mode, stream, update, remat=self.remat
             )
+            states.append(state)
             attentions.append(weights)
-        return inputs.output([*states, normal], attentions)
+        assert update is not None
+        return inputs.output([*states, update.normed(self.final_norm, stream)], attentions)
 
     def _reach(self, inputs: Inputs, is_global: bool) -> Reach:
         config, shape = self.config, inputs.tokens.shape[:2]
@@ -100,23 +117,15 @@ class Layer(nnx.Module):
         self.mlp = FeedForward(settings, rngs)
 
     def __call__(
-        self,
-        normal: jax.Array,
-        stream: jax.Array,
-        next_norm: LayerNorm,
-        reach: Reach,
-        mode: DropoutMode,
-    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        """From the stream and its norm to the same for the next layer, and attention's weights."""
-        attn, mlp = self.attn, self.mlp
-        context, weights = attn.context(normal, reach, mode)
-        if mode.drops(attn.drop):
-            update = mode.apply(attn.drop, project(attn.Wo, context))
-            normal, stream = self.mlp_norm.of_sum(update, stream, return_sum=True)
-        else:
-            normal, stream = self.mlp_norm.of_projection(attn.Wo, context, stream, return_sum=True)
-        gated = mlp.gated(normal, mode)
-        return *next_norm.of_projection(mlp.Wo, gated, stream, return_sum=True), weights
+        self, stream: jax.Array, update: Update | None, *, reach: Reach, mode: DropoutMode
+    ) -> tuple[jax.Array, jax.Array, Update, jax.Array | None]:
+        """The layer's input, the stream and its next update, and attention's weights."""
+        normal = state = stream
+        if update is not None:
+            normal, state = update.normed(self.attn_norm, stream, return_sum=True)
+        update, weights = self.attn(normal, reach, mode)
+        normal, stream = update.normed(self.mlp_norm, state, return_sum=True)
+        return state, stream, self.mlp(normal, mode), weights
 
 
 class Attention(nnx.Module):
@@ -127,9 +136,9 @@ class Attention(nnx.Module):
         self.Wo = closing(width, settings, rngs, use_bias=config.attention_bias)
         self.drop = nnx.Dropout(config.attention_probs_dropout_prob, rngs=rngs)
 
-    def context(
+    def __call__(
         self, hidden: jax.Array, reach: Reach, mode: DropoutMode
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> tuple[Update, jax.Array | None]:
         settings = self.settings
         heads = 3, settings.config.num_attention_heads, settings.config.head_dim
         if (kernel := bare_kernel(self.Wqkv, hidden.dtype)) is None:
@@ -141,7 +150,10 @@ class Attention(nnx.Module):
             qkv = dense_rotary(
                 hidden, kernel, reach.rotation, implementation=settings.implementation
             )
-        return attend(qkv, reach.pattern, self.drop, mode, settings)
+        context, weights = attend(qkv, reach.pattern, self.drop, mode, settings)
+        if mode.drops(self.drop):
+            return Update(mode.apply(self.drop, project(self.Wo, context))), weights
+        return Update(context, self.Wo), weights
 
 
 class FeedForward(nnx.Module):
@@ -152,14 +164,14 @@ class FeedForward(nnx.Module):
         self.drop = nnx.Dropout(config.mlp_dropout, rngs=rngs)
         self.Wo = closing(width, settings, rngs, use_bias=config.mlp_bias)
 
-    def gated(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
+    def __call__(self, hidden: jax.Array, mode: DropoutMode) -> Update:
         activation, kernel = self.settings.config.hidden_act, bare_kernel(self.Wi, hidden.dtype)
         if kernel is not None and activation in ERF_GELUS:
             gated = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
         else:
             values, gates = jnp.split(widen(project(self.Wi, hidden)), 2, axis=-1)
             gated = (activate(activation, values) * gates).astype(hidden.dtype)
-        return mode.apply(self.drop, gated)
+        return Update(mode.apply(self.drop, gated), self.Wo)
 
 
 def norm(settings: Settings[ModernBertConfig]) -> LayerNorm:

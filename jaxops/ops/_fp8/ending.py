@@ -1,5 +1,6 @@
 """`fp8_dense` and then `fp8_skip_layer_norm`, as one kernel where that gains."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,23 +26,26 @@ def fp8_dense_skip_layer_norm(
 ) -> Normed:
     """`projection` is the kernel, its scales and the bias, and `norm` is gamma and beta."""
     operands = x, *projection, skip, *norm
+    options: dict[str, Any] = {"eps": eps, "implementation": implementation}
     is_taken = x.shape[-1] % 16 == 0 and skip.shape[-1] in WIDTHS
     if is_taken and has_fusions(skip.dtype, implementation):
-        return Normed(
-            *_fusion_p.bind(*vary_alike(operands), eps=eps, implementation=implementation)
-        )
-    return Normed(*_apart(*operands, eps=eps, implementation=implementation))
+        return Normed(*_fusion_p.bind(*vary_alike(operands), **options))
+    return Normed(*_apart(*operands, **options))
+
+
+def _named(operands: Sequence[jax.Array]) -> dict[str, Any]:
+    return dict(zip(_op.spec.inputs, operands, strict=True))
 
 
 def _apart(*operands: jax.Array, eps: float, **options: Any) -> list[jax.Array]:
-    given = dict(zip(_op.spec.inputs, operands, strict=True))
+    given = _named(operands)
     norm = {name: given.pop(name) for name in ("skip", "gamma", "beta")}
     projected = dense.fp8_dense(**given, x_scales=None, gelu=False, **options)["out"]
     return list(Normed(**fp8_skip_layer_norm(x=projected, **norm, eps=eps, **options)))
 
 
 def _fused(*operands: jax.Array, **options: Any) -> list[jax.Array]:
-    return list(Normed(**_op(**dict(zip(_op.spec.inputs, operands, strict=True)), **options)))
+    return list(Normed(**_op(**_named(operands), **options)))
 
 
 def _definition(

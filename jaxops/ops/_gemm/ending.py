@@ -52,7 +52,10 @@ def _apart(
     *operands: jax.Array, structure: Any, implementation: Implementation, **options: Any
 ) -> list[jax.Array]:
     x, up, kernel, norm = jax.tree.unflatten(structure, operands)
-    x = feed_forward(x, *up, kernel, implementation=implementation) if up else jnp.dot(x, kernel)
+    if up:
+        x = feed_forward(x, up[0], up[1], kernel, implementation=implementation)
+    else:
+        x = jnp.dot(x, kernel)
     return jax.tree.leaves(skip_layer_norm(x, **norm, **options, implementation=implementation))
 
 

@@ -19,9 +19,9 @@ WIDE = {
 }
 
 
-def load(family, implementation=None):
+def load(family, **options):
     folder = saved(family, **WIDE)[1]
-    return AutoModel.from_pretrained(folder, dtype="float16", implementation=implementation)
+    return AutoModel.from_pretrained(folder, dtype="float16", **options)
 
 
 def endings_in(model, tokens):
@@ -46,11 +46,20 @@ def test_a_replaced_projection_is_called():
     assert not endings_in(model, 8192)
 
 
+def test_remat_does_not_repeat_the_projection_that_ends_a_modernbert_layer():
+    def matmuls(remat):
+        model = load("modernbert", remat=remat)
+        step = jax.jit(nnx.grad(lambda model: model(IDS).last_hidden_state.sum()))
+        return step.trace(model).lower(lowering_platforms=("cuda",)).as_text().count("dot_general ")
+
+    assert matmuls(True) - matmuls(False) == 3 * WIDE["num_hidden_layers"]
+
+
 @each_kind
 def test_many_tokens_give_what_transformers_gives(family, implementation):
     expected = in_torch(saved(family, **WIDE)[0], IDS[:, :4], output_hidden_states=True)
     ids = np.tile(IDS[:, :4], (680, 1))
-    ours = run(load(family, implementation), ids, output_hidden_states=True)
+    ours = run(load(family, implementation=implementation), ids, output_hidden_states=True)
     for state, theirs in zip(ours.hidden_states, expected.hidden_states, strict=True):
         wanted = np.tile(theirs.detach().numpy(), (680, 1, 1))
         errors = np.linalg.norm(np.float32(state) - wanted, axis=-1)

@@ -39,6 +39,8 @@ SHAPES = [
         sanitize=True,
     ),
     case("three_warpgroups_bias", (10, 150, 140, 7, 64), reach=70, sanitize=True, **DROPOUT),
+    case("three_entries", (70, 50, 50, 8, 64), mask=ragged(70, 50), reach=4),
+    case("three_warpgroups_twice", (21, 140, 140, 8, 32)),
     case("long_rows", (9, 512, 512, 7, 64), reach=128, mask=ragged(9, 512)),
     case(
         "long_rows_d32",
