@@ -102,7 +102,7 @@ class Job:
         module = frozen_copy(self._module(), precision)
         shapes = read_shapes(shapes_for(self.max_length), self.model.config.longest_text)
         program = program_of(module, self.max_length, self._tokens_per_text)
-        self._runner = Runner(module, program, shapes, devices, may_join_rows=True)
+        self._runner = Runner(module, program, shapes, devices, may_resize=True)
 
     def warmup(self) -> None:
         """Compiles and runs every shape on every device, so that no later call waits for that."""

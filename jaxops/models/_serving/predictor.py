@@ -39,7 +39,8 @@ class Predictor:
             default (1, 128), and 2, 8, 16 or 32 rows of 512. On a CPU, and for a masked LM, whose
             logits would fill the memory, one row of 32, 64, ... 512, (8, 128) and (2, 512). Rows
             are shortened to the model's table of absolute positions, if it has one. Only the
-            default shapes may have their rows joined, for texts that pack badly.
+            default shapes may have their rows joined, for texts that pack badly, or on a CPU
+            give way to closer ones during a long job, unless `warmup` has been called.
         too_long: for a text that is longer than every shape: "error", or "truncate" to keep its
             beginning and its last token, the separator.
         progress: whether calls show a progress bar on standard error.
@@ -64,7 +65,7 @@ class Predictor:
             raise ValueError(
                 f'Predictor: too_long must be "error" or "truncate", but got {too_long!r}.'
             )
-        may_join_rows = shapes is None and isinstance(model, Pretrained)
+        may_resize = shapes is None and isinstance(model, Pretrained)
         if shapes is None:
             shapes = default_shapes(are_results_large=isinstance(model, MaskedLM))
         self._shapes = read_shapes(shapes, self._config.longest_text)
@@ -74,7 +75,7 @@ class Predictor:
         frozen = frozen_copy(model, precision)
         program = program_of(frozen, self._max_length)
         self._loses_types = not program.takes_types and any(c.token_types for c in configs)
-        self._runner = Runner(frozen, program, self._shapes, devices, may_join_rows=may_join_rows)
+        self._runner = Runner(frozen, program, self._shapes, devices, may_resize=may_resize)
 
     def warmup(self) -> None:
         """Compiles and runs every shape on every device, so that no later call waits for that."""

@@ -13,10 +13,11 @@ from flax import nnx
 
 from jaxops.models._serving.bound import Launch, launcher
 from jaxops.models._serving.planning import FEW_TOKENS, Batch, Planner, Shape, with_longer_rows
-from jaxops.models._serving.program import Program, skips_other_texts
+from jaxops.models._serving.program import Program, encoders_in, skips_other_texts
 from jaxops.models._serving.sharing import Sharing
 from jaxops.models._serving.token_lists import Texts
 from jaxops.models._serving.transfers import Queued
+from jaxops.models._serving.trimming import Trimmer
 
 T = TypeVar("T")
 Devices = Sequence[Any] | None
@@ -44,7 +45,7 @@ class _Chunk:
 class Runner:
     """`module` is a frozen copy. `shapes` run from the fewest tokens to the most.
 
-    `may_join_rows` is for default shapes and our own models, which restart positions at a text.
+    `may_resize` is for default shapes and our own models, which restart positions at a text.
     """
 
     def __init__(
@@ -54,14 +55,17 @@ class Runner:
         shapes: list[Shape],
         devices: Devices,
         *,
-        may_join_rows: bool,
+        may_resize: bool,
     ) -> None:
         self._module, self._program = module, program
         self._devices = _read_devices(devices, module)
         launch_tokens = _CPU_LAUNCH_TOKENS if jax.default_backend() == "cpu" else FEW_TOKENS
-        joins_rows = may_join_rows and skips_other_texts(module, self._devices)
+        joins_rows = may_resize and skips_other_texts(module, self._devices)
         longer = with_longer_rows(shapes) if joins_rows else {}
         self._planner = Planner(shapes, program.texts_in_row, launch_tokens, longer)
+        trims = may_resize and all(d and d.platform == "cpu" for d in self._devices)
+        hidden_size = encoders_in(module)[0].config.hidden_size
+        self._trimmer = Trimmer(program.texts_in_row, hidden_size) if trims else None
         self._launchers: dict[tuple[int, bool], Launch] = {}
         self._copies: dict[int, nnx.Module] = {}
         self._compiled: set[Shape] = set()
@@ -73,6 +77,7 @@ class Runner:
             for shape in (*self._planner.shapes, *self._planner.longer_rows.values()):
                 self._launch(_alone_in(shape, [0], 0), device).result()
 
+        self._trimmer = None  # Its shapes would compile later.
         on(0)  # First, so that the others find its GEMMs tuned.
         with ThreadPoolExecutor() as pool:
             list(pool.map(on, range(1, len(self._devices))))
@@ -115,9 +120,7 @@ class Runner:
         launched = (
             (chunk, batch, self._launch(_packed(batch, chunk.texts), next(turns)))
             for chunk in map(_Chunk, chunks)
-            for batch in self._planner.plan(
-                chunk.texts.ids.lengths, self._compiled, is_whole_call=is_whole_call
-            )
+            for batch in self._batches(chunk.texts, is_whole_call=is_whole_call)
         )
         for chunk, batch, output in _running_ahead(launched, _BATCHES_AHEAD * len(devices)):
             results, lengths = self._unpack(chunk, batch, output), chunk.texts.ids.lengths
@@ -131,9 +134,15 @@ class Runner:
                 results.values[text], results.is_finite[text] = alone, _is_finite(alone)
             yield results
 
+    def _batches(self, texts: Texts, *, is_whole_call: bool) -> Iterator[Batch]:
+        batches = self._planner.plan(texts.ids.lengths, self._compiled, is_whole_call=is_whole_call)
+        return map(trimmer.trimmed, batches) if (trimmer := self._trimmer) else batches
+
     def _run_alone(self, texts: Texts, text: int, device: int) -> Results:
         ids, types = texts.ids.of(text), 0 if texts.types is None else texts.types.of(text)
         shape = self._planner.smallest_for(ids.size)
+        if trimmer := self._trimmer:
+            shape = trimmer.for_one(ids.size, shape)
         launched = self._launch(_alone_in(shape, ids, types), device)
         if self._program.pools:
             pooled = launched.result(1)

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import logging
 import re
 
 import jax
@@ -70,16 +69,6 @@ def load(tmp_path_factory):
         return getattr(models, f"Deberta{head}").from_pretrained(folder), alone
 
     return load
-
-
-@pytest.fixture
-def compilations(caplog):
-    """Lists the input shape of each program that has been compiled for a predictor."""
-    with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        yield lambda: [
-            tuple(map(int, shape))
-            for shape in re.findall(r"Compiling .*int32\[3,(\d+),(\d+)\]", caplog.text)
-        ]
 
 
 def assert_all_close(results, expected):
