@@ -23,6 +23,7 @@ SUITES = (
     "fp8_accuracy",
     "model_peers",
     "cpu_model",
+    "cpu_sweep",
     "memory_bound",
     "attention",
     "plain_attention",
