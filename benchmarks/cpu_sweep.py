@@ -1,13 +1,12 @@
 """`Predictor` on the CPU beside transformers, for texts that lie just past our default shapes."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
-from cpu_model import MODELS
-from timing import ON_GPU, check_agreement, wall_time
+from cpu_model import CAN_RUN, MODELS, theirs
+from timing import check_agreement, wall_time
 
 from jaxops.models import AutoModel, Predictor
 from jaxops.models._serving import trimming
@@ -17,7 +16,7 @@ POINTS = (1, 8), (1, 257), (9, 65), (9, 257), (33, 129), (256, 8)
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     yield ["Ours/transformers", "Shapes", *(f"{batch}x{length}" for batch, length in POINTS)]
-    if ON_GPU or not importlib.util.find_spec("transformers"):
+    if not CAN_RUN:
         return
     for name, repository in (MODELS | {"ModernBERT-base": "answerdotai/ModernBERT-base"}).items():
         if not wanted(name):
@@ -31,14 +30,6 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
         found = [ratios([default, closer], other, point) for point in POINTS]
         for kind, row in zip(("default", "closer"), zip(*found, strict=True), strict=True):
             yield [name, kind, *row]
-
-
-def theirs(repository: str) -> Callable[[np.ndarray], Any]:
-    import torch
-    import transformers
-
-    model = transformers.AutoModel.from_pretrained(repository, dtype=torch.float32)
-    return torch.inference_mode()(lambda ids: model(torch.from_numpy(ids))[0].numpy())
 
 
 def ratios(
