@@ -63,9 +63,9 @@ class Runner:
         joins_rows = may_resize and skips_other_texts(module, self._devices)
         longer = with_longer_rows(shapes) if joins_rows else {}
         self._planner = Planner(shapes, program.texts_in_row, launch_tokens, longer)
-        trims = may_resize and all(d and d.platform == "cpu" for d in self._devices)
-        hidden_size = encoders_in(module)[0].config.hidden_size
-        self._trimmer = Trimmer(program.texts_in_row, hidden_size) if trims else None
+        self._trimmer: Trimmer | None = None
+        if may_resize and all(d and d.platform == "cpu" for d in self._devices):
+            self._trimmer = Trimmer(program.texts_in_row, encoders_in(module)[0].config.hidden_size)
         self._launchers: dict[tuple[int, bool], Launch] = {}
         self._copies: dict[int, nnx.Module] = {}
         self._compiled: set[Shape] = set()
