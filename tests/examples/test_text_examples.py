@@ -33,14 +33,22 @@ def test_search_finds_the_paragraph_that_answers(run, tmp_path):
     assert report.endswith("rivers.txt\nThe Seine is in Paris.\n\n")
 
 
+def address_in(log):
+    lines = []
+    for line in log:
+        if address := re.search(r"http://127\.0\.0\.1:\d+", line):
+            return address[0]
+        lines.append(line)
+    pytest.fail(f"The server ended before it listened:\n{''.join(lines)}")
+
+
 @pytest.fixture
 def server(examples):
     models = "--embedder", checkpoint(), "--reranker", classifier("score")
     command = sys.executable, examples / "server.py", *models, "--port", "0"
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            addresses = (re.search(r"http://127\.0\.0\.1:\d+", line) for line in process.stderr)
-            yield next(filter(None, addresses))[0]
+            yield address_in(process.stderr)
         finally:
             process.terminate()
 
