@@ -75,8 +75,8 @@ def _read(job: str, result: Any) -> tuple[Any, dict[Any, float]]:
 
 def _job_name(options: argparse.Namespace) -> str:
     # These need the models' extra, which `describe` and `--help` do not.
-    from jaxops.models._checkpoint.adapters import read_config
-    from jaxops.models._checkpoint.source import Source
+    from jaxops._checkpoint.adapters import read_config
+    from jaxops._checkpoint.source import Source
 
     classes = read_config(Source(options.model, options.revision, None)).get("architectures") or ()
     names = (job for end, job in _JOB_NAMES.items() for each in classes if each.endswith(end))

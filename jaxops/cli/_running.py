@@ -54,7 +54,7 @@ def _run_chunks(
     options: argparse.Namespace, job: Job, loaded: Any, output: JsonLines, total: int | None
 ) -> None:
     # These need the models' extra, which `describe` and `--help` do not.
-    from jaxops.models._serving.progress import progress_bar
+    from jaxops._engine.progress import progress_bar
     from jaxops.text._inputs import CutWarning, TextError
 
     bad = cut = 0

@@ -22,6 +22,7 @@ for _name in ("filelock", "huggingface_hub", "safetensors", "tokenizers", "tqdm"
             name=_name,
         )
 
+from jaxops._layers.lora import add_lora
 from jaxops.models._auto import (
     AutoModel,
     AutoModelForMaskedLM,
@@ -38,10 +39,9 @@ from jaxops.models._deberta.heads import (
 )
 from jaxops.models._deberta.layer import DebertaLayer
 from jaxops.models._deberta.model import DebertaModel
-from jaxops.models._layers.lora import add_lora
-from jaxops.models._serving.epoch import Epoch
-from jaxops.models._serving.packing import pack
-from jaxops.models._serving.predictor import Predictor
+from jaxops.models._epoch import Epoch
+from jaxops.models._packing import pack
+from jaxops.models._predictor import Predictor
 
 __all__ = [
     "AutoModel",

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxops._checkpoint.adapters import read_config
+from jaxops._checkpoint.source import SOURCE_OPTIONS, Source
 from jaxops.core.call import Implementation
 from jaxops.models import _bert, _deberta, _modernbert
 from jaxops.models._bert.config import VARIANTS
-from jaxops.models._checkpoint.adapters import read_config
-from jaxops.models._checkpoint.source import SOURCE_OPTIONS, Source
 
 _FAMILIES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(VARIANTS, _bert.MODELS),

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxops._checkpoint.adapters import base_of
+from jaxops._checkpoint.source import CONFIG, Source, read_json
+from jaxops._checkpoint.text_files import MODULES, read_modules
+from jaxops._engine.token_lists import Texts, TokenLists, ranges
 from jaxops.core.arguments import is_count
 from jaxops.models._auto import AutoModel
-from jaxops.models._checkpoint.adapters import base_of
-from jaxops.models._checkpoint.source import CONFIG, Source, read_json
-from jaxops.models._checkpoint.text_files import MODULES, read_modules
-from jaxops.models._serving.token_lists import Texts, TokenLists, ranges
 from jaxops.text._inputs import read_texts
 from jaxops.text._job import Encoded, Job
 from jaxops.text._sentence_modules import Dense, Normalize, Pooling, SentenceModel
-from jaxops.text._tokenizer import Tokenizer
+from jaxops.text.tokenizer import Tokenizer
 
 _LIBRARY = "sentence_transformers."
 # Settings of the encoder's module that would change the result, with the values that do not.

@@ -13,20 +13,20 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jaxops._checkpoint.adapters import read_config
+from jaxops._checkpoint.source import Source
+from jaxops._checkpoint.warning import warn
+from jaxops._engine.progress import progress_bar
+from jaxops._engine.token_lists import Texts
+from jaxops._layers.settings import Precision
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
 from jaxops.models._auto import AutoModelForSequenceClassification, _Auto
-from jaxops.models._checkpoint.adapters import read_config
-from jaxops.models._checkpoint.source import Source
-from jaxops.models._checkpoint.warning import warn
-from jaxops.models._layers.settings import Precision
 from jaxops.models._serving.planning import ORDINARY_ROW, default_shapes, read_shapes
 from jaxops.models._serving.program import frozen_copy, program_of
-from jaxops.models._serving.progress import progress_bar
 from jaxops.models._serving.runner import Devices, Results, Runner
-from jaxops.models._serving.token_lists import Texts
 from jaxops.text._inputs import CutWarning, TextError
-from jaxops.text._tokenizer import Tokenizer
+from jaxops.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxops._checkpoint.source import parse_json
 from jaxops.core.arguments import is_count
-from jaxops.models._checkpoint.source import parse_json
 from jaxops.text._inputs import read_items, read_pairs, read_texts
 from jaxops.text._job import Job
 from jaxops.text._scores import sigmoid

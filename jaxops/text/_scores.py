@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxops.models._checkpoint.config import Config
+from jaxops._checkpoint.config import Config
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

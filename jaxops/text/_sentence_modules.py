@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxops.models._checkpoint.source import CONFIG, Source, read_json
-from jaxops.models._checkpoint.tensors import as_numpy
-from jaxops.models._checkpoint.weights import PICKLE, SAFETENSORS, open_tensors
-from jaxops.models._layers import pooling
-from jaxops.models._layers.texts import counted_positions, membership
+from jaxops._checkpoint.source import CONFIG, Source, read_json
+from jaxops._checkpoint.tensors import as_numpy
+from jaxops._checkpoint.weights import PICKLE, SAFETENSORS, open_tensors
+from jaxops._layers import pooling
+from jaxops._layers.texts import counted_positions, membership
 
 _OLD_MODES = {
     "pooling_mode_cls_token": "cls",

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._checkpoint.warning import warn
+from jaxops._engine.token_lists import TokenLists
 from jaxops.core.arguments import is_count
-from jaxops.models._checkpoint.warning import warn
-from jaxops.models._serving.token_lists import TokenLists
 from jaxops.text._inputs import CutWarning, read_texts, read_texts_or_pairs
-from jaxops.text._tokenizer import Tokenizer
+from jaxops.text.tokenizer import Tokenizer
 
 Lists = list[np.ndarray]
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxops.models._serving.token_lists import TokenLists, ranges
+from jaxops._engine.token_lists import TokenLists, ranges
 
 
 class Windows(NamedTuple):

@@ -4,15 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxops.models._checkpoint.config import (
+from jaxops._checkpoint.config import (
     MAX_COUNT,
     MAX_POSITION,
     MAX_VOCABULARY,
     MAX_WIDTH,
     Config,
 )
-from jaxops.models._checkpoint.fields import flag, fraction, integer, one_of, or_null
-from jaxops.models._layers.activations import ACTIVATIONS
+from jaxops._checkpoint.fields import flag, fraction, integer, one_of, or_null
+from jaxops._layers.activations import ACTIVATIONS
 
 
 @dataclasses.dataclass(frozen=True)

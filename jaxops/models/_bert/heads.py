@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 import jax
 from flax import nnx
 
+from jaxops._checkpoint.tensors import Checkpoint
+from jaxops._layers import heads
+from jaxops._layers.activations import activate
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.projections import project
 from jaxops.models._bert.config import BertConfig
 from jaxops.models._bert.model import BertModel, PooledBertModel
 from jaxops.models._bert.names import BertCheckpoint, SequenceCheckpoint
-from jaxops.models._checkpoint.tensors import Checkpoint
-from jaxops.models._layers import heads
-from jaxops.models._layers.activations import activate
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.projections import project
 
 
 class _OnBert(heads.WithHead[BertConfig]):

@@ -8,22 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxops._checkpoint.tensors import Checkpoint
+from jaxops._layers import pooling
+from jaxops._layers.activations import activate
+from jaxops._layers.attention import Pattern, attend
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.embeddings import Embeddings
+from jaxops._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
+from jaxops._layers.feed_forward import Intermediate, Output, through_both
+from jaxops._layers.fp8 import Fp8Encoder, Fp8Layer
+from jaxops._layers.outputs import EncoderOutput
+from jaxops._layers.projections import add_bias, is_bare, join, project, whole
+from jaxops._layers.sequence import whole_rows
+from jaxops._layers.settings import Settings
+from jaxops._layers.texts import membership
 from jaxops.models._bert.config import BertConfig
 from jaxops.models._bert.names import BertCheckpoint
-from jaxops.models._checkpoint.tensors import Checkpoint
-from jaxops.models._layers import pooling
-from jaxops.models._layers.activations import activate
-from jaxops.models._layers.attention import Pattern, attend
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.embeddings import Embeddings
-from jaxops.models._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
-from jaxops.models._layers.feed_forward import Intermediate, Output, through_both
-from jaxops.models._layers.fp8 import Fp8Encoder, Fp8Layer
-from jaxops.models._layers.outputs import EncoderOutput
-from jaxops.models._layers.projections import add_bias, is_bare, join, project, whole
-from jaxops.models._layers.sequence import whole_rows
-from jaxops.models._layers.settings import Settings
-from jaxops.models._layers.texts import membership
 from jaxops.ops._numerics import widen
 
 

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
 from jaxops.models._bert.config import BertConfig
-from jaxops.models._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.projections import is_bare, join, project, project_in_turn
+from jaxops._layers.sequence import on_slices
+from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.scores import attention_weights, score_scale
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.projections import is_bare, join, project, project_in_turn
-from jaxops.models._layers.sequence import on_slices
-from jaxops.models._layers.settings import Settings
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
 from jaxops.ring import ring_disentangled_attention
 

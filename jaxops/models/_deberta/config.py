@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-from jaxops.models._checkpoint.config import (
+from jaxops._checkpoint.config import (
     MAX_COUNT,
     MAX_POSITION,
     MAX_VOCABULARY,
     MAX_WIDTH,
     Config,
 )
-from jaxops.models._checkpoint.fields import flag, fraction, integer, one_of, or_null, some_of
-from jaxops.models._checkpoint.warning import warn
-from jaxops.models._layers.activations import ACTIVATIONS
+from jaxops._checkpoint.fields import flag, fraction, integer, one_of, or_null, some_of
+from jaxops._checkpoint.warning import warn
+from jaxops._layers.activations import ACTIVATIONS
 
 _V1_DEFAULTS = {
     "vocab_size": 50265,

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxops._layers.activations import activate
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.norm import LayerNorm
+from jaxops._layers.projections import add_bias, project
+from jaxops._layers.sequence import across_slices
+from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
-from jaxops.models._layers.activations import activate
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.norm import LayerNorm
-from jaxops.models._layers.projections import add_bias, project
-from jaxops.models._layers.sequence import across_slices
-from jaxops.models._layers.settings import Settings
 
 
 class Convolution(nnx.Module):

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxops._layers import norm
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.encoder import Inputs, make_layers, run_layer
+from jaxops._layers.outputs import EncoderOutput
+from jaxops._layers.projections import whole
+from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.convolution import Convolution
 from jaxops.models._deberta.layer import DebertaLayer
-from jaxops.models._layers import norm
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.encoder import Inputs, make_layers, run_layer
-from jaxops.models._layers.outputs import EncoderOutput
-from jaxops.models._layers.projections import whole
-from jaxops.models._layers.settings import Settings
 
 
 class Encoder(nnx.Module):

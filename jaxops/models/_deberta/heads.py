@@ -3,14 +3,14 @@
 import jax
 from flax import nnx
 
+from jaxops._layers import heads
+from jaxops._layers.activations import activate
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.projections import project
+from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.model import DebertaModel
 from jaxops.models._deberta.names import DebertaCheckpoint
-from jaxops.models._layers import heads
-from jaxops.models._layers.activations import activate
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.projections import project
-from jaxops.models._layers.settings import Settings
 
 
 class _OnDeberta(heads.WithHead[DebertaConfig]):

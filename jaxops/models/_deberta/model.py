@@ -4,13 +4,13 @@ from typing import Any
 
 from flax import nnx
 
+from jaxops._layers.embeddings import Embeddings
+from jaxops._layers.encoder import EncoderModel, Inputs
+from jaxops._layers.fp8 import Fp8Encoder, Fp8Layer
+from jaxops._layers.outputs import EncoderOutput
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.encoder import Encoder
 from jaxops.models._deberta.names import DebertaCheckpoint
-from jaxops.models._layers.embeddings import Embeddings
-from jaxops.models._layers.encoder import EncoderModel, Inputs
-from jaxops.models._layers.fp8 import Fp8Encoder, Fp8Layer
-from jaxops.models._layers.outputs import EncoderOutput
 
 
 class DebertaModel(EncoderModel[DebertaConfig]):

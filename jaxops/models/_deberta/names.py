@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.models._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
+from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
 from jaxops.models._deberta.config import DebertaConfig
 
 _V1_NAMES = {

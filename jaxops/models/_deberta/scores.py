@@ -5,9 +5,9 @@ import math
 import jax
 import jax.numpy as jnp
 
+from jaxops._layers.attention import masked_softmax
+from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
-from jaxops.models._layers.attention import masked_softmax
-from jaxops.models._layers.settings import Settings
 from jaxops.ops.disentangled_attention import disentangled_attention
 
 

@@ -7,14 +7,14 @@ from typing import Any, Self
 
 import jax
 
-from jaxops.models._checkpoint.config import (
+from jaxops._checkpoint.config import (
     MAX_COUNT,
     MAX_POSITION,
     MAX_VOCABULARY,
     MAX_WIDTH,
     Config,
 )
-from jaxops.models._checkpoint.fields import (
+from jaxops._checkpoint.fields import (
     flag,
     fraction,
     integer,
@@ -23,7 +23,7 @@ from jaxops.models._checkpoint.fields import (
     or_null,
     positive,
 )
-from jaxops.models._layers.activations import ACTIVATIONS
+from jaxops._layers.activations import ACTIVATIONS
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.models._layers import heads, pooling
-from jaxops.models._layers.activations import activate
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.projections import add_bias, project, whole
-from jaxops.models._layers.settings import Settings
+from jaxops._layers import heads, pooling
+from jaxops._layers.activations import activate
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.projections import add_bias, project, whole
+from jaxops._layers.settings import Settings
 from jaxops.models._modernbert.config import ModernBertConfig
 from jaxops.models._modernbert.model import ModernBertModel, closing, closing_initializer, norm
 from jaxops.models._modernbert.names import ModernBertCheckpoint

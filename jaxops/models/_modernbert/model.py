@@ -9,15 +9,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.models._layers.activations import ERF_GELUS, activate
-from jaxops.models._layers.attention import Pattern, attend
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.embeddings import Parts, embed
-from jaxops.models._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
-from jaxops.models._layers.norm import LayerNorm
-from jaxops.models._layers.outputs import EncoderOutput
-from jaxops.models._layers.projections import bare_kernel, project
-from jaxops.models._layers.settings import Settings
+from jaxops._layers.activations import ERF_GELUS, activate
+from jaxops._layers.attention import Pattern, attend
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.embeddings import Parts, embed
+from jaxops._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
+from jaxops._layers.norm import LayerNorm
+from jaxops._layers.outputs import EncoderOutput
+from jaxops._layers.projections import bare_kernel, project
+from jaxops._layers.settings import Settings
 from jaxops.models._modernbert.config import ModernBertConfig
 from jaxops.models._modernbert.names import ModernBertCheckpoint
 from jaxops.ops._gemm.gated_gelu import dense_gated_gelu

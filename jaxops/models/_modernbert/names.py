@@ -1,6 +1,6 @@
 """A checkpoint of ModernBERT has the names of the parameter tree."""
 
-from jaxops.models._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
+from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
 from jaxops.models._modernbert.config import ModernBertConfig
 
 

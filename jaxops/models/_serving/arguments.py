@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxops.models._checkpoint.config import Config
-from jaxops.models._checkpoint.warning import warn
-from jaxops.models._serving.token_lists import IdLists, TokenLists
+from jaxops._checkpoint.config import Config
+from jaxops._checkpoint.warning import warn
+from jaxops._engine.token_lists import IdLists, TokenLists
 
 _FIX = "Pass a tokenizer's mask by name, as attention_mask=, or tokenise without padding."
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxops.core.arguments import is_count
-from jaxops.models._serving.packing import Layout
+from jaxops.models._packing import Layout
 
 # A longer row costs more for each token, so it takes only the texts that need it.
 ORDINARY_ROW = 512

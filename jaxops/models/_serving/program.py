@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops.core import backend
-from jaxops.models._layers.encoder import EncoderModel
-from jaxops.models._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
-from jaxops.models._layers.pretrained import Pretrained
-from jaxops.models._layers.settings import Precision
+from jaxops._engine.bound import has_kernels
+from jaxops._layers.encoder import EncoderModel
+from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
+from jaxops._layers.pretrained import Pretrained
+from jaxops._layers.settings import Precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +38,6 @@ def encoders_in(module: Any) -> list[EncoderModel[Any]]:
             f"but got {type(module).__name__}."
         )
     return encoders
-
-
-def has_kernels(device: Any) -> bool:
-    return device in backend.nvidia_gpus() and not backend.machine_obstacle()
 
 
 def skips_other_texts(module: nnx.Module, devices: list[Any]) -> bool:

@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Callable, Iterator
 
-from jaxops.models._serving.packing import Layout
+from jaxops.models._packing import Layout
 from jaxops.models._serving.planning import Batch, Shape
 
 # Compiling takes about as long as this many tokens would in a model of width 1. Both times grow

@@ -19,13 +19,13 @@ from folders import (
 )
 from tiny_deberta import IDS, assert_trees_close, filled, ours, run
 
+from jaxops._checkpoint import restore
 from jaxops.models import (
     DebertaForMaskedLM,
     DebertaForQuestionAnswering,
     DebertaForSequenceClassification,
     DebertaModel,
 )
-from jaxops.models._checkpoint import restore
 
 DENSE = "deberta.encoder.layer.0.output.dense.weight"
 load = DebertaForSequenceClassification.from_pretrained

@@ -12,8 +12,8 @@ from huggingface_hub import hf_hub_download
 from tiny_deberta import V3, quick_jit
 
 import jaxops
+from jaxops._layers.activations import ACTIVATIONS, activate
 from jaxops.models import DebertaConfig, DebertaLayer
-from jaxops.models._layers.activations import ACTIVATIONS, activate
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

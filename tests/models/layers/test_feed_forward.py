@@ -16,8 +16,8 @@ from jax.sharding import AxisType
 from tiny_deberta import ours
 
 import jaxops
-from jaxops.models._layers.dropout import DropoutMode
-from jaxops.models._layers.feed_forward import through_both
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.feed_forward import through_both
 from jaxops.ops._gemm import fusion
 from jaxops.ops._gemm.feed_forward import feed_forward
 

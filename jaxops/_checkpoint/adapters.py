@@ -1,0 +1,201 @@
+"""LoRA adapters in PEFT's format."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxops._checkpoint.source import CONFIG, Source, read_json
+from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, as_numpy
+from jaxops._checkpoint.weights import WEIGHT_FILES, open_tensors
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# The config as it was when the adapter was trained, labels and all. PEFT has no place for it.
+MODEL_CONFIG = "model_config.json"
+# PEFT's task for each kind of model, by how transformers' name for the class ends.
+_HEADS = {
+    "SEQ_CLS": "ForSequenceClassification",
+    "TOKEN_CLS": "ForTokenClassification",
+    "QUESTION_ANS": "ForQuestionAnswering",
+}
+TASKS = {"Model": "FEATURE_EXTRACTION"} | {head: task for task, head in _HEADS.items()}
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
+# Each of these makes an adapter more than a sum of low rank.
+_REFUSED = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+)
+# Other ways to start, such as PiSSA, change the base model's own weights.
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+class Factors(NamedTuple):
+    """A projection's kernel gains `scale * a @ b`."""
+
+    a: Any
+    b: Any
+    scale: float
+
+
+def base_of(source: Source) -> Source:
+    """Where the model lies that an adapter is for. Without one, that is the source itself."""
+    has_config = source.get(CONFIG)  # The first file that is found settles the commit.
+    file = source.get(ADAPTER_CONFIG)
+    if not file or (has_config and any(map(source.get, WEIGHT_FILES))):
+        return source
+    fields = read_json(file)
+    if not isinstance(name := fields.get("base_model_name_or_path"), str) or not name:
+        raise ValueError(
+            f"{file} must name its model in base_model_name_or_path, but has {name!r}."
+        )
+    return Source(name, fields.get("revision"), **source.hub_options)
+
+
+def read_config(source: Source) -> dict[str, Any]:
+    """The fields of the model's config.json, or those of its base as an adapter changes them."""
+    fields = read_json(base_of(source).find(CONFIG))
+    if not (adapter := source.get(ADAPTER_CONFIG)):
+        return fields
+    if file := source.get(MODEL_CONFIG):
+        return read_json(file)
+    if head := _HEADS.get(str(read_json(adapter).get("task_type"))):
+        return fields | {"architectures": [f"PeftModel{head}"]}
+    # With no task, an adapter may bring any head to a base that has none.
+    classes = fields.get("architectures") or ()
+    return fields | {"architectures": [x for x in classes if x.endswith((*_HEADS.values(),))]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """By stored name, `tensors` holds the factors and `replaced` whole ones, such as a head's."""
+
+    fields: Mapping[str, Any]
+    tensors: Mapping[tuple[str, str], np.ndarray]
+    replaced: Mapping[str, np.ndarray]
+
+    @classmethod
+    def read(cls, source: Source) -> Self | None:
+        if not (file := source.get(ADAPTER_CONFIG)):
+            return None
+        fields = read_json(file)
+        refused = [name for name in _REFUSED if fields.get(name)]
+        refused += ["peft_type"] * (fields.get("peft_type") != "LORA")
+        refused += ["bias"] * (fields.get("bias", "none") != "none")
+        refused += ["init_lora_weights"] * (fields.get("init_lora_weights") not in _PLAIN_STARTS)
+        if refused:
+            raise ValueError(
+                f"{file} has {refused[0]} = {fields.get(refused[0])!r}, but only plain LoRA is "
+                "supported. Merge the adapter with PEFT's merge_and_unload(), and save that."
+            )
+        tensors, replaced = {}, {}
+        weights = source.find(ADAPTER_WEIGHTS, "adapter_model.bin")
+        for stored, tensor in open_tensors(weights).items():
+            name = stored.removeprefix(_PREFIX).replace(".base_layer.", ".")
+            if factor := _FACTOR.fullmatch(name):
+                tensors[factor[1], factor[2]] = as_numpy(tensor)
+            elif ".lora_" in name:
+                raise ValueError(f"The adapter has {stored}, but only projections may have LoRA.")
+            else:
+                replaced[name] = as_numpy(tensor)
+        return cls(fields, tensors, replaced)
+
+    def factors(
+        self, names: Checkpoint[Any], kernels: Mapping[ParameterPath, tuple[int, ...]]
+    ) -> dict[ParameterPath, Factors]:
+        """For those of a model's kernels that it adapts, given their shapes."""
+        modules = {module.removeprefix(names.encoder_scope): module for module, _ in self.tensors}
+        found, unused = {}, set(modules.values())
+        for path, (inputs, outputs) in kernels.items():
+            if module := modules.get(_module_name(names, path).removeprefix(names.encoder_scope)):
+                unused.discard(module)
+                a, b = (self.tensors.get((module, which), np.empty(0)) for which in "AB")
+                if a.shape[1:] != (inputs,):
+                    raise ValueError(
+                        f"The adapter's {module}.lora_A must be [r, {inputs}], but is {a.shape}."
+                    )
+                # B is laid out as its projection's kernel is, which may hold several of ours.
+                as_kernel = type(names)(names.config, {names.name_of(path): b})
+                found[path] = Factors(
+                    a.T, as_kernel.read(path, (len(a), outputs)), self._scale(module, len(a))
+                )
+        if unused:
+            raise ValueError(
+                f"The adapter is for {', '.join(sorted(unused))}, which this model lacks."
+            )
+        return found
+
+    def _scale(self, module: str, rank: int) -> float:
+        patterns = (self.fields.get("alpha_pattern") or {}).items()
+        matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
+        alpha = next(matching, self.fields.get("lora_alpha", 8))
+        return float(alpha / (rank**0.5 if self.fields.get("use_rslora") else rank))
+
+
+def to_peft(
+    names: Checkpoint[Any],
+    kernels: Mapping[ParameterPath, tuple[int, ...]],
+    factors: Mapping[ParameterPath, Factors],
+    trained: Mapping[ParameterPath, np.ndarray],
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The fields that say what an adapter holds, and its tensors. `trained` are saved whole."""
+    tensors, ranks, alphas = names.to_tensors(trained), {}, {}
+    saved_whole = sorted({_whole_module(names, name) for name in tensors})
+    for module in dict.fromkeys(_module_name(names, path) for path in factors):
+        paths = [path for path in kernels if _module_name(names, path) == module]
+        a, by_path, scale = _side_by_side(paths, kernels, factors)
+        tensors[f"{module}.lora_A.weight"] = np.ascontiguousarray(a.T)
+        (tensors[f"{module}.lora_B.weight"],) = names.to_tensors(by_path).values()
+        ranks[module], alphas[module] = a.shape[1], scale * a.shape[1]
+    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+    fields = {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {module: r for module, r in ranks.items() if r != rank},
+        "alpha_pattern": {module: a for module, a in alphas.items() if a != alpha},
+        "target_modules": list(ranks),
+        "modules_to_save": saved_whole or None,
+        "inference_mode": True,
+    }
+    return fields, {_PREFIX + name: tensor for name, tensor in tensors.items()}
+
+
+def _side_by_side(
+    paths: Iterable[ParameterPath],
+    kernels: Mapping[ParameterPath, tuple[int, ...]],
+    factors: Mapping[ParameterPath, Factors],
+) -> tuple[np.ndarray, dict[ParameterPath, np.ndarray], float]:
+    """One pair of factors for projections that are stored as one, whose ranks then add up."""
+    own = {path: factors[path] for path in paths if path in factors}
+    scale = next(iter(own.values())).scale
+
+    def b_for(path: ParameterPath) -> np.ndarray:
+        blocks = [
+            f.b * (f.scale / scale)
+            if other == path
+            else np.zeros((len(f.b), kernels[path][1]), f.b.dtype)
+            for other, f in own.items()
+        ]
+        return np.concatenate(blocks)
+
+    return np.concatenate([f.a for f in own.values()], 1), {p: b_for(p) for p in paths}, scale
+
+
+def _module_name(names: Checkpoint[Any], path: ParameterPath) -> str:
+    return names.name_of(path).removesuffix(".weight")
+
+
+def _whole_module(names: Checkpoint[Any], tensor: str) -> str:
+    is_head = tensor.startswith(names.task_scopes + names.pretraining_scopes)
+    return tensor.partition(".")[0] if is_head else tensor.rpartition(".")[0]

@@ -1,0 +1,231 @@
+"""What the config.json of every family has in common."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
+
+import jax
+import numpy as np
+
+from jaxops._checkpoint.fields import read
+from jaxops._checkpoint.labels import DEFAULT_LABEL_COUNT, LABEL_FIELDS, merged, spelt_out
+from jaxops._checkpoint.warning import warn
+
+C = TypeVar("C", bound="Config")
+
+# Far above any real model, so that a damaged config fails here and not in an allocation.
+MAX_WIDTH = 2**16
+MAX_COUNT = 2**10
+MAX_VOCABULARY = 2**24
+MAX_POSITION = 2**20
+_MAX_PARAMETERS = 2**34
+
+# These describe a file and not the model in it. Saving writes them anew.
+_FILE_FIELDS = ("architectures", "dtype", "torch_dtype", "transformers_version")
+
+# Fields of transformers that are kept, though no model here reads them.
+_KEPT_FIELDS = (
+    *("bos_token_id", "cls_token_id", "eos_token_id", "sep_token_id", "mask_token_id"),
+    *("tie_weights_", "output_attentions", "output_hidden_states"),
+    *("_num_labels", "problem_type", "finetuning_task", "pooler_hidden_size"),
+    *("_name_or_path", "gradient_checkpointing", "return_dict", "use_cache"),
+)
+
+# Keywords that transformers acts on, and what does the same here.
+_COUNTERPARTS = {
+    "torch_dtype": "dtype=",
+    "gradient_checkpointing": "remat=True",
+    "output_attentions": "it to each call",
+    "output_hidden_states": "it to each call",
+}
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Config:
+    """Checked, frozen and hashable fields. A family gives these their defaults, and adds more."""
+
+    # Ignoring one of these would give wrong answers.
+    _unsupported: ClassVar[tuple[str, ...]] = ("quantization_config", "transformers_weights")
+    # The 16-bit type that suits the family. float16 is the more exact, where it has the range.
+    _half_dtype: ClassVar[str] = "bfloat16"
+
+    model_type: str
+    vocab_size: int
+    pad_token_id: int | None
+    max_position_embeddings: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    hidden_act: str
+    layer_norm_eps: float
+    tie_word_embeddings: bool
+    hidden_dropout_prob: float
+    attention_probs_dropout_prob: float
+    initializer_range: float
+
+    # As JSON text, which is hashable whatever it holds.
+    _other_fields: str = dataclasses.field(default="{}", repr=False, kw_only=True)
+
+    def __init__(self, /, *, _other_fields: str = "{}", **given: Any) -> None:
+        for ours, theirs in self._spellings(given.get("model_type")).items():
+            if theirs in given:
+                given[ours] = given.pop(theirs)
+        self._warn_of_misspellings(given)
+        try:
+            self._read(self._completed(given), json.loads(_other_fields))
+            self._check()
+        except ValueError as error:
+            raise ValueError(f"{type(self).__name__}: {error}") from None
+
+    @classmethod
+    def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        """A file's config, judged only once the caller's keywords have changed it."""
+        spellings = cls._spellings(stored.get("model_type"))
+        overrides = {spellings.get(name, name): value for name, value in overrides.items()}
+        known = cls._known_names() | stored.keys() | {*spellings.values()}
+        for name in filter(overrides.get, _COUNTERPARTS):
+            warn(f"{name} has no effect on from_pretrained. Pass {_COUNTERPARTS[name]}.")
+        for name in overrides.keys() - known:
+            raise TypeError(
+                f"{name!r} is neither an argument of from_pretrained nor a field of the config."
+                + _suggestion(name, known)
+            )
+        return cls(**merged(stored, overrides))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of a config.json, which transformers reads too."""
+        # To transformers, only an absent size means "derive it".
+        spellings = self._spellings(self.model_type)
+        stated = {
+            spellings.get(field.name, field.name): getattr(self, field.name)
+            for field in _checked_fields(self)
+            if field.default is not None or getattr(self, field.name) is not None
+        }
+        return json.loads(json.dumps(stated)) | json.loads(self._other_fields)
+
+    @property
+    def id2label(self) -> dict[int, str]:
+        """The names of a classifier's outputs. Empty if the config has none."""
+        labels = json.loads(self._other_fields).get("id2label") or {}
+        return dict(sorted((int(index), label) for index, label in labels.items()))
+
+    @property
+    def label2id(self) -> dict[str, int]:
+        return {label: index for index, label in self.id2label.items()}
+
+    @property
+    def num_labels(self) -> int:
+        return len(self.id2label) or DEFAULT_LABEL_COUNT
+
+    @property
+    def embedding_width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def token_types(self) -> int:
+        """The rows of the table of token types, or 0 if there is none."""
+        return 0
+
+    @property
+    def longest_text(self) -> int | None:
+        """How many tokens the table of absolute positions serves, if there is one."""
+        return None
+
+    @property
+    def first_position(self) -> int:
+        """Where in that table a text starts. Above 0, positions count real tokens only."""
+        return 0
+
+    def _initializer(self, deviation: float) -> jax.nn.initializers.Initializer:
+        return jax.nn.initializers.normal(deviation)
+
+    @classmethod
+    def _known_names(cls) -> set[str]:
+        checked = (field.name for field in _checked_fields(cls))
+        return {*checked, *cls._unsupported, *LABEL_FIELDS, *_KEPT_FIELDS, "dtype"}
+
+    def _warn_of_misspellings(self, given: Mapping[str, Any]) -> None:
+        known = self._known_names()
+        for name in given.keys() - known - {*_FILE_FIELDS}:
+            suggestion = _suggestion(name, known, cutoff=0.88)
+            # A config.json always has a model_type, and may hold anything besides.
+            if suggestion or "model_type" not in given:
+                warn(
+                    f"{type(self).__name__} has no field {name!r}, so it has no effect."
+                    + (suggestion or _suggestion(name, known))
+                )
+
+    @classmethod
+    def _spellings(cls, model_type: Any) -> dict[str, str]:
+        """A model type's own names for fields, by this class's names."""
+        return {}
+
+    def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The fields, with any defaults that depend on other fields."""
+        return given
+
+    def _read(self, given: dict[str, Any], inherited: dict[str, Any]) -> None:
+        for field in _checked_fields(self):
+            object.__setattr__(self, field.name, read(field, given.pop(field.name, field.default)))
+        stated = {name: _as_json(name, given[name]) for name in given if name not in _FILE_FIELDS}
+        for name in self._unsupported:
+            if stated.get(name):
+                raise ValueError(f"{name} is not supported, but got {stated[name]!r}.")
+        others = spelt_out(merged(inherited, stated))
+        object.__setattr__(self, "_other_fields", json.dumps(others, sort_keys=True))
+
+    def _check(self) -> None:
+        """Raises a ValueError for fields that each pass, but do not fit together."""
+        if self.pad_token_id is not None and self.pad_token_id >= self.vocab_size:
+            raise ValueError(
+                "pad_token_id must be below vocab_size, "
+                f"but got {self.pad_token_id} and {self.vocab_size}."
+            )
+        if self.hidden_size % self.num_attention_heads:
+            raise ValueError(
+                "hidden_size must be a multiple of num_attention_heads, "
+                f"but got {self.hidden_size} and {self.num_attention_heads}."
+            )
+        parameters = self._parameter_counts()
+        if (total := sum(parameters.values())) > _MAX_PARAMETERS:
+            raise ValueError(
+                f"a model may have at most {_MAX_PARAMETERS:,} parameters, but this one would have "
+                f"about {total:,}. Check hidden_size, embedding_size, "
+                f"{max(parameters, key=parameters.__getitem__)}."
+            )
+
+    def _parameter_counts(self) -> dict[str, int]:
+        """Roughly how many parameters the model has, by the fields that are to blame."""
+        hidden, embedding = self.hidden_size, self.embedding_width
+        layer = hidden * (4 * self.num_attention_heads * self.head_dim + 2 * self.intermediate_size)
+        return {
+            "vocab_size": self.vocab_size * embedding,
+            "type_vocab_size": self.token_types * embedding,
+            "max_position_embeddings": (self.longest_text or 0) * embedding,
+            "num_hidden_layers and intermediate_size": self.num_hidden_layers * layer,
+            "num_labels": (self.num_labels + hidden) * hidden,
+        }
+
+
+def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(name, sorted(known), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _checked_fields(config: Config | type[Config]) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(config) if field.metadata]
+
+
+def _as_json(name: str, value: Any) -> Any:
+    """The value as it would come back from a file, so that `{0: "a"}` equals `{"0": "a"}`."""
+    try:
+        return json.loads(json.dumps(value.item() if isinstance(value, np.generic) else value))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} must be a JSON value. {error}.") from error

@@ -1,0 +1,1 @@
+"""Texts of mixed length, packed into batches and run."""

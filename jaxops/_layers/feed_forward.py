@@ -1,0 +1,88 @@
+"""The two halves of a post-norm feed-forward network. The second also ends attention."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxops._layers.activations import ERF_GELUS, activate
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.norm import LayerNorm
+from jaxops._layers.projections import (
+    add_bias,
+    bare_weights,
+    project,
+    project_before_bias,
+    whole,
+)
+from jaxops._layers.settings import Settings
+from jaxops.ops._gemm.dense_gelu import dense_gelu
+from jaxops.ops._gemm.feed_forward import feed_forward
+from jaxops.ops.bias_gelu import bias_gelu
+
+
+class Intermediate(nnx.Module):
+    """`activation(dense(x))`, from the hidden size to `width`. By default with `hidden_act`."""
+
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, activation: str | None = None
+    ) -> None:
+        self.settings = settings
+        self.activation = activation or settings.config.hidden_act
+        self.dense = settings.linear(settings.config.hidden_size, width, rngs)
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        settings = self.settings
+        if self.activation not in ERF_GELUS:
+            return activate(self.activation, project(self.dense, hidden))
+        if weights := self.gelu_weights(hidden.dtype):
+            return dense_gelu(hidden, *weights, implementation=settings.implementation)
+        projected, bias = project_before_bias(self.dense, hidden)
+        bias = None if bias is None else settings.readable(bias)
+        return bias_gelu(projected, bias, implementation=settings.implementation)
+
+    def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
+        """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
+        weights = self.activation in ERF_GELUS and bare_weights(self.dense, dtype)
+        return (weights[0], self.settings.readable(weights[1])) if weights else None
+
+
+class Output(nnx.Module):
+    """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
+
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, *, drops: bool = True
+    ) -> None:
+        config = settings.config
+        self.dense = settings.linear(width, config.hidden_size, rngs)
+        self.dropout = nnx.Dropout(config.hidden_dropout_prob * drops, rngs=rngs)
+        self.LayerNorm = LayerNorm(config.hidden_size, settings)
+
+    def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:
+        if not mode.drops(self.dropout):
+            return self.LayerNorm.of_projection(self.dense, x, skip)
+        return self.with_dropout(*project_before_bias(self.dense, x), skip, mode)
+
+    def with_dropout(
+        self, projected: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
+    ) -> jax.Array:
+        if bias is not None:
+            projected = add_bias(projected, whole(bias))
+        return self.LayerNorm.of_sum(mode.apply(self.dropout, projected), skip)
+
+
+def through_both(
+    first: Intermediate, second: Output, hidden: jax.Array, mode: DropoutMode
+) -> jax.Array:
+    """Both projections as one op, unless a user has replaced any of their parts."""
+    if (
+        (type(first), type(second)) == (Intermediate, Output)
+        and (up := first.gelu_weights(hidden.dtype))
+        and (down := bare_weights(second.dense, hidden.dtype))
+    ):
+        if not mode.drops(second.dropout):
+            return second.LayerNorm.of_projection(second.dense, hidden, hidden, up=up)
+        projected = feed_forward(hidden, *up, down[0], implementation=first.settings.implementation)
+        return second.with_dropout(projected, down[1], hidden, mode)
+    return second(first(hidden), hidden, mode)

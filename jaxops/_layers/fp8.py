@@ -1,0 +1,116 @@
+"""A post-norm encoder for inference, whose four GEMMs a layer take e4m3 operands.
+
+Weights have a scale for each output channel, and a norm's result one for each token. Attention's
+and the GELU's results have none. So nothing is calibrated, and no text touches another.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxops._layers.activations import ERF_GELUS, activate
+from jaxops._layers.encoder import Inputs
+from jaxops._layers.feed_forward import Output
+from jaxops._layers.outputs import EncoderOutput
+from jaxops._layers.projections import join
+from jaxops._layers.settings import Settings
+from jaxops.ops._fp8.attention import fp8_attention
+from jaxops.ops._fp8.dense import fp8_dense
+from jaxops.ops._fp8.ending import fp8_dense_skip_layer_norm
+from jaxops.ops._fp8.norms import Normed
+from jaxops.ops._fp8.rounding import round_rows, saturated
+
+
+class Fp8Encoder(nnx.Module):
+    """`layers` replace the last of a frozen `encoder`'s. Any before them stay in 16 bits."""
+
+    def __init__(self, encoder: Any, layers: Iterable["Fp8Layer"]) -> None:
+        self.layer = nnx.List(layers)
+        encoder.layer = nnx.List(encoder.layer[: len(encoder.layer) - len(self.layer)])
+        self.opening = nnx.data(encoder if encoder.layer else None)
+
+    def __call__(self, embedded: jax.Array | Normed, inputs: Inputs) -> EncoderOutput:
+        hidden = Normed.of(embedded)
+        states = [hidden.out]
+        if self.opening is not None:
+            with_states = dataclasses.replace(inputs, output_hidden_states=True)
+            states = list(self.opening(hidden.out, with_states).hidden_states)
+            hidden = Normed.of(states[-1])
+        for layer in self.layer:
+            hidden = layer(hidden, inputs.mask)
+            states.append(hidden.out)
+        return inputs.output(states, [])
+
+
+class Fp8Layer(nnx.Module):
+    """Stands for a frozen layer. `bias` and `options` are attention's arrays and attributes."""
+
+    def __init__(
+        self, layer: Any, qkv: Iterable[Any], bias: Mapping[str, jax.Array], **options: Any
+    ) -> None:
+        self.settings: Settings[Any] = layer.attention.self.settings
+        self.qkv = Fp8Linear(self.settings, *qkv)
+        self.bias, self.options = nnx.Cache(dict(bias)), tuple(options.items())
+        self.attention_output = Fp8Output(self.settings, layer.attention.output)
+        self.intermediate = Fp8Linear(self.settings, layer.intermediate.dense)
+        self.activation = layer.intermediate.activation
+        self.output = Fp8Output(self.settings, layer.output)
+
+    def __call__(self, hidden: Normed, mask: jax.Array | None) -> Normed:
+        config = self.settings.config
+        qkv = self.qkv(hidden.rounded, hidden.scales)
+        context = fp8_attention(
+            qkv.reshape(*qkv.shape[:2], 3, config.num_attention_heads, config.head_dim),
+            mask,
+            **self.bias.get_value(),
+            **dict(self.options),
+            implementation=self.settings.implementation,
+        )
+        hidden = self.attention_output(jax.lax.collapse(context, 2), hidden.out)
+        is_fused = self.activation in ERF_GELUS
+        wide = self.intermediate(hidden.rounded, hidden.scales, gelu=is_fused)
+        activated = wide if is_fused else saturated(activate(self.activation, wide))
+        return self.output(activated, hidden.out)
+
+
+class Fp8Output(nnx.Module):
+    def __init__(self, settings: Settings[Any], output: Output) -> None:
+        self.dense, self.LayerNorm = Fp8Linear(settings, output.dense), output.LayerNorm
+
+    def __call__(self, x: jax.Array, skip: jax.Array) -> Normed:
+        settings = self.LayerNorm.settings
+        return fp8_dense_skip_layer_norm(
+            x,
+            (self.dense.kernel[...], self.dense.scales[...], self.dense.bias[...]),
+            skip,
+            self.LayerNorm.weights(),
+            eps=settings.config.layer_norm_eps,
+            implementation=settings.implementation,
+        )
+
+
+class Fp8Linear(nnx.Module):
+    """Projections side by side. The kernel is `[outputs, inputs]`, as 8-bit wgmma needs it."""
+
+    def __init__(self, settings: Settings[Any], *projections: Any) -> None:
+        if not (joined := join(*projections, dtype=settings.dtype)):
+            kinds = sorted({type(projection).__name__ for projection in projections})
+            raise ValueError(f'precision="fp8" needs projections as they were built, not {kinds}.')
+        self.kernel, self.scales = map(nnx.Cache, jax.jit(round_rows)(joined[0].T))
+        self.bias, self.implementation = nnx.Cache(joined[1]), settings.implementation
+
+    def __call__(
+        self, x: jax.Array, scales: jax.Array | None = None, *, gelu: bool = False
+    ) -> jax.Array:
+        return fp8_dense(
+            x=x,
+            x_scales=scales,
+            kernel=self.kernel[...],
+            kernel_scales=self.scales[...],
+            bias=self.bias[...],
+            gelu=gelu,
+            implementation=self.implementation,
+        )["out"]

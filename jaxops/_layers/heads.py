@@ -1,0 +1,205 @@
+"""The four jobs of a head. A family supplies the encoder, and the modules after it."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxops._checkpoint.config import C
+from jaxops._checkpoint.tensors import Checkpoint
+from jaxops._layers import pooling
+from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.encoder import EncoderModel
+from jaxops._layers.feed_forward import Intermediate
+from jaxops._layers.norm import LayerNorm
+from jaxops._layers.outputs import LogitsOutput, SpanOutput, requested
+from jaxops._layers.pretrained import Pretrained
+from jaxops._layers.projections import add_bias, gathered, whole
+from jaxops._layers.sequence import whole_rows
+from jaxops._layers.settings import Settings
+from jaxops._layers.texts import check_text_count, has_more_texts, membership
+from jaxops.core.arguments import is_count
+
+
+class WithHead(Pretrained[C]):
+    # The attribute that holds the encoder, and its class.
+    _encoder_name: ClassVar[str]
+    _encoder_class: type[EncoderModel[Any]]
+
+    def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
+        encoder = self._encoder_class(self.config, **self.settings.options, remat=remat, rngs=rngs)
+        setattr(self, self._encoder_name, encoder)
+        self._build_head(rngs)
+
+    def _build_head(self, rngs: nnx.Rngs) -> None:
+        raise NotImplementedError
+
+    def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
+        """The head itself: float32 logits for each vector."""
+        raise NotImplementedError
+
+    @property
+    def _encoder(self) -> Any:
+        return getattr(self, self._encoder_name)
+
+    def _freeze(self) -> None:
+        self._encoder._freeze()
+
+    def _scorer(self, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
+        """A last projection, whose float32 sums are not rounded to `dtype`."""
+        wide = jnp.promote_types(self.dtype, jnp.float32)
+        return self.settings.linear(
+            self.config.hidden_size, outputs, rngs, preferred_element_type=wide, **options
+        )
+
+
+class SequenceClassifier(WithHead[C]):
+    _architecture = "ForSequenceClassification"
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        *,
+        max_texts: int | None = None,
+        **options: Any,
+    ) -> LogitsOutput:
+        """Returns `.logits`, `[B, labels]`, for each row's first text.
+
+        With `max_texts=N` they are `[B, N, labels]`, for the texts that the mask numbers 1 to N,
+        and 0 for those that a row lacks. A row with more is an error, or NaN if the mask is traced.
+        The other arguments are the encoder's.
+        """
+        if max_texts is not None and not is_count(max_texts):
+            raise ValueError(
+                f"max_texts must be a static integer of at least 1, but got {max_texts!r}."
+            )
+        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        check_text_count(attention_mask, max_texts)
+        hidden = encoded.last_hidden_state
+        mask = jnp.ones((1, hidden.shape[1]), bool) if attention_mask is None else attention_mask
+        mask = whole_rows(self.settings.sequence_axis, jnp.asarray(mask))
+        members = membership(mask, max_texts)
+        logits = self._score(self._pool(hidden, members), _dropout_mode(options))
+        if max_texts is None:
+            return LogitsOutput(logits[:, 0], **requested(encoded))
+        logits = jnp.where(members.any(2, keepdims=True), logits, 0)
+        logits = jnp.where(has_more_texts(mask, max_texts)[:, None, None], jnp.nan, logits)
+        return LogitsOutput(logits, **requested(encoded))
+
+    def _pool(self, hidden: jax.Array, members: jax.Array) -> jax.Array:
+        return pooling.first(hidden, members, self.settings.sequence_axis)
+
+
+class _PerToken(WithHead[C]):
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> LogitsOutput:
+        """Returns `.logits`, `[B, S, labels or words]`. The arguments are the encoder's."""
+        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        logits = self._score(encoded.last_hidden_state, _dropout_mode(options))
+        return LogitsOutput(logits, **requested(encoded))
+
+
+class TokenClassifier(_PerToken[C]):
+    _architecture = "ForTokenClassification"
+
+
+class MaskedLM(_PerToken[C]):
+    _architecture = "ForMaskedLM"
+
+    def _trained_heads(self) -> tuple[str, ...]:
+        return ()  # This one is part of the pretrained model, and tied to its words.
+
+    @classmethod
+    def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:
+        if checkpoint.has_own_decoder:
+            return dataclasses.replace(checkpoint.config, tie_word_embeddings=False)
+        return checkpoint.config
+
+
+class SpanScorer(WithHead[C]):
+    _architecture = "ForQuestionAnswering"
+
+    def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
+        if self.config.num_labels != 2:  # transformers sizes this head by the labels.
+            self._change_settings(
+                config=self.config._overridden(self.config.to_dict(), {"num_labels": 2})
+            )
+        super()._build(remat, rngs)
+
+    def __call__(
+        self,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        **options: Any,
+    ) -> SpanOutput:
+        """Returns `.start_logits` and `.end_logits`, `[B, S]`, for the encoder's arguments."""
+        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
+        logits = self._score(encoded.last_hidden_state, _dropout_mode(options))
+        return SpanOutput(logits[..., 0], logits[..., 1], **requested(encoded))
+
+
+class Predictions(nnx.Module):
+    """Scores every word, with the table of word embeddings as the decoder if it `is_tied`."""
+
+    decoder: nnx.Linear | None = None
+
+    def __init__(
+        self,
+        settings: Settings[Any],
+        rngs: nnx.Rngs,
+        *,
+        is_tied: bool,
+        activation: str | None = None,
+    ) -> None:
+        width, words = settings.config.embedding_width, settings.config.vocab_size
+        self.transform = Transform(width, settings, rngs, activation)
+        self.bias = nnx.Param(jnp.zeros(words, settings.param_dtype))
+        if not is_tied:
+            wide = jnp.promote_types(settings.dtype, jnp.float32)
+            self.decoder = settings.linear(
+                width, words, rngs, use_bias=False, preferred_element_type=wide
+            )
+
+    def __call__(self, hidden: jax.Array, words: nnx.Embed) -> jax.Array:
+        hidden = self.transform(hidden)
+        logits = (
+            tied_logits(words, hidden) if self.decoder is None else gathered(self.decoder)(hidden)
+        )
+        return add_bias(logits, whole(self.bias[...])).astype(jnp.float32)
+
+
+class Transform(Intermediate):
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, activation: str | None
+    ) -> None:
+        super().__init__(width, settings, rngs, activation)
+        self.LayerNorm = LayerNorm(width, settings)
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return self.LayerNorm(super().__call__(hidden))
+
+
+def tied_logits(words: nnx.Embed, hidden: jax.Array) -> jax.Array:
+    """Each vector times each word's, in at least float32."""
+    wide = jnp.promote_types(hidden.dtype, jnp.float32)
+    table = whole(words.embedding[...].astype(hidden.dtype))
+    return jnp.einsum("bse,ve->bsv", hidden, table, preferred_element_type=wide)
+
+
+def _dropout_mode(options: dict[str, Any]) -> DropoutMode:
+    return DropoutMode(options.get("deterministic"), options.get("rngs"))
+
+
+def logits_of(scorer: Any, hidden: jax.Array) -> jax.Array:
+    return gathered(scorer)(hidden).astype(jnp.float32)

@@ -1,0 +1,59 @@
+"""LayerNorm, with the parameters of an `nnx.LayerNorm` and the arithmetic of the ops."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxops._layers.projections import is_bare_in, project_before_bias, whole
+from jaxops._layers.settings import Settings
+from jaxops.ops._gemm.ending import dense_skip_layer_norm
+from jaxops.ops._numerics import layer_norm, widen
+from jaxops.ops.skip_layer_norm import skip_layer_norm
+
+
+class LayerNorm(nnx.Module):
+    bias: nnx.Param | None = None
+
+    def __init__(self, width: int, settings: Settings[Any], *, use_bias: bool = True) -> None:
+        self.settings = settings
+        self.scale = nnx.Param(jnp.ones(width, settings.param_dtype))
+        if use_bias:
+            self.bias = nnx.Param(jnp.zeros(width, settings.param_dtype))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale, bias = map(whole, self.weights())
+        normalised = layer_norm(widen(x), scale, bias, self.settings.config.layer_norm_eps)
+        return normalised.astype(self.settings.dtype)
+
+    def of_sum(
+        self, x: jax.Array, skip: jax.Array, x_bias: jax.Array | None = None, **options: Any
+    ) -> Any:
+        """The norm of `x + skip + x_bias`, in one kernel. `options` are `skip_layer_norm`'s."""
+        return skip_layer_norm(x, skip, **self._arguments(x_bias), **options)
+
+    def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
+        """The norm of `projection(x) + skip`. A bare projection may join the norm's kernel."""
+        if not is_bare_in(projection, x.dtype):
+            projected, bias = project_before_bias(projection, x)
+            return self.of_sum(projected, skip, bias, **options)
+        kernel = whole(projection.kernel[...]).astype(x.dtype)
+        bias = None if projection.bias is None else projection.bias[...]
+        return dense_skip_layer_norm(x, kernel, skip, **self._arguments(bias), **options)
+
+    def _arguments(self, x_bias: jax.Array | None) -> dict[str, Any]:
+        gamma, beta = self.weights()
+        return {
+            "gamma": gamma,
+            "beta": beta,
+            "bias": None if x_bias is None else self.settings.readable(x_bias),
+            "eps": self.settings.config.layer_norm_eps,
+            "implementation": self.settings.implementation,
+        }
+
+    def weights(self) -> tuple[jax.Array, jax.Array]:
+        """The scale and the bias, as the ops take them."""
+        scale = self.settings.readable(self.scale[...])
+        bias = jnp.zeros_like(scale) if self.bias is None else self.bias[...]
+        return scale, self.settings.readable(bias)

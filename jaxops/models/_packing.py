@@ -1,0 +1,211 @@
+"""Several texts to a row, so that little of a batch is padding."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops._engine.token_lists import IdLists, TokenLists, ranges
+from jaxops.core.arguments import is_count
+
+# Up to here plain Python packs sooner than NumPy, which spends 2,000 steps on each length.
+_FEW_STEPS = 4096
+
+
+class Packed(NamedTuple):
+    """What `pack` returns: three int32 arrays.
+
+    Attributes:
+        input_ids: `[rows, length]`, padded with 0.
+        attention_mask: `[rows, length]`. 1 on a row's first text, 2 on its second, 0 on padding.
+        spans: `[texts, 3]`. Each text's `(row, start, stop)`, in input order.
+    """
+
+    input_ids: np.ndarray
+    attention_mask: np.ndarray
+    spans: np.ndarray
+
+    def spread(self, per_token_lists: Iterable[Any], fill: Any = 0) -> np.ndarray:
+        """`[rows, length]`: each text's values where its tokens are, and `fill` on padding."""
+        lists, (rows, starts, stops) = list(map(np.asarray, per_token_lists)), self.spans.T
+        if len(lists) != len(rows):
+            raise ValueError(f"spread: there are {len(rows)} texts, but {len(lists)} lists.")
+        for index, (values, tokens) in enumerate(zip(lists, stops - starts, strict=True)):
+            if values.shape[:1] != (tokens,):
+                raise ValueError(
+                    f"spread: text {index} has {tokens} tokens, but its list is {values.shape}."
+                )
+        values = np.concatenate(lists) if lists else np.zeros(0, np.int32)
+        spread = _filled(self.input_ids.shape, values, fill)
+        spread[np.repeat(rows, stops - starts), ranges(starts, stops - starts)] = values
+        return spread
+
+    def by_row(self, values: Any, max_texts: int, fill: Any = 0) -> np.ndarray:
+        """`[rows, max_texts, ...]`: a value for each text, where a classifier puts its logits."""
+        values = np.asarray(values)
+        if values.shape[:1] != (len(self.spans),):
+            raise ValueError(
+                f"by_row: there are {len(self.spans)} texts, but got shape {values.shape}."
+            )
+        laid_out = _filled((len(self.input_ids), max_texts), values, fill)
+        laid_out[self._places("by_row", laid_out.shape)] = values
+        return laid_out
+
+    def per_text(self, logits: Any) -> Any:
+        """From `[rows, max_texts, ...]` to `[texts, ...]` in input order. It is differentiable.
+
+        The model must have been given `max_texts`: its labels cannot be told from texts here.
+        """
+        places = self._places("per_text", np.shape(logits))
+        if isinstance(logits, np.ndarray) and isinstance(self.spans, np.ndarray):
+            return logits[places]
+        return jnp.asarray(logits).at[places].get(mode="fill")
+
+    def _places(self, subject: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
+        rows, starts, _ = self.spans.T
+        ranks = self.attention_mask[rows, starts] - 1
+        most = 1 if isinstance(ranks, jax.core.Tracer) else int(ranks.max(initial=0)) + 1
+        if len(shape) < 2 or shape[0] != len(self.input_ids) or shape[1] < most:
+            raise ValueError(
+                f"{subject}: {len(self.input_ids)} rows of up to {most} texts do not fit "
+                f"[rows, max_texts, ...] = {shape}."
+            )
+        return rows, ranks
+
+
+def _filled(shape: tuple[int, ...], values: np.ndarray, fill: Any) -> np.ndarray:
+    if values.dtype.kind in "OSU" or np.asarray(fill).dtype.kind in "OSU":
+        raise TypeError(
+            f"The values and fill must be numbers, but are {values.dtype} and {fill!r}. "
+            "Turn labels into their indices first."
+        )
+    narrowest = np.int32 if values.dtype.kind in "biu" else np.int8
+    dtype = np.result_type(narrowest, values.dtype, fill) if fill else values.dtype
+    return np.full((*shape, *values.shape[1:]), fill, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def pack(texts: IdLists, length: int, rows: int | None = None) -> Packed:
+    """Packs tokenised texts into few rows of `length` tokens. No text is split.
+
+        ids, mask, spans = pack(texts, 512)
+        hidden = model(ids, mask).last_hidden_state
+        row, start, stop = spans[i]    # hidden[row, start:stop] is what text i gives alone
+
+    Args:
+        texts: a list of ids for each text, with its special tokens and without padding.
+        length: the tokens in a row. A longer text is an error.
+        rows: how many there are to be, so that a jitted step compiles once. The last ones may be
+            all padding. Texts that need more are an error.
+    """
+    ids = read_for_rows("pack", texts, length)
+    layout = Layout.first_fit(ids.lengths, length, max_texts=length)
+    if rows is not None and not is_count(rows):
+        raise ValueError(f"pack: rows must be a positive integer, but got {rows!r}.")
+    if rows is not None and layout.row_count > rows:
+        raise ValueError(
+            f"pack: the texts need {layout.row_count} rows of {length} tokens, but rows is {rows}. "
+            "Pass fewer texts, or raise either."
+        )
+    return layout.packed(ids, (rows or layout.row_count, length))
+
+
+def read_for_rows(subject: str, texts: IdLists, length: int) -> TokenLists:
+    if not is_count(length):
+        raise ValueError(f"{subject}: length must be a positive integer, but got {length!r}.")
+    ids = TokenLists.read(f"{subject}: texts", texts)
+    if (too_long := ids.lengths > length).any():
+        index = too_long.argmax()
+        raise ValueError(
+            f"{subject}: texts[{index}] has {ids.lengths[index]} tokens, but a row holds {length}. "
+            "Truncate it, or raise length."
+        )
+    return ids
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """For each text: its row, its first column, its length and how many texts precede it there."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    ranks: np.ndarray
+
+    @classmethod
+    def first_fit(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+        """From the longest text to the shortest, puts each in the first row that has room.
+
+        That takes at most 11/9 of the fewest rows possible, plus one, unless `max_texts` binds.
+        """
+        fewest_rows = max(int(lengths.sum()) // row_length, lengths.size // max_texts)
+        is_quick = lengths.size * (4 + fewest_rows) <= _FEW_STEPS
+        place = cls._text_by_text if is_quick else cls._length_by_length
+        return place(lengths, row_length, max_texts)
+
+    @classmethod
+    def _text_by_text(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+        sizes = lengths.tolist()
+        used, held, places = [0] * len(sizes), [0] * len(sizes), [(0, 0, 0)] * len(sizes)
+        for text in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+            row, latest = 0, row_length - sizes[text]
+            while used[row] > latest or held[row] == max_texts:
+                row += 1
+            places[text] = row, used[row], held[row]
+            used[row] += sizes[text]
+            held[row] += 1
+        rows, starts, ranks = np.array(places, np.int64).reshape(-1, 3).T
+        return cls(rows, starts, lengths, ranks)
+
+    @classmethod
+    def _length_by_length(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+        """Texts of one length are placed together, so Python loops over lengths and not texts."""
+        rows, starts, ranks = np.empty((3, lengths.size), np.int64)
+        used, held = np.zeros((2, lengths.size), np.int32)
+        waiting, opened = np.argsort(-lengths, kind="stable"), 0
+        sizes, counts = np.unique(lengths, return_counts=True)
+        for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
+            texts, waiting = waiting[:count], waiting[count:]
+            reach = slice(opened + count)
+            roomy = (used[reach] <= row_length - size) & (held[reach] < max_texts)
+            hosts = np.flatnonzero(roomy)[:count]
+            room = np.minimum((row_length - used[hosts]) // size, max_texts - held[hosts])
+            taken = np.diff(np.minimum(room.cumsum(), count), prepend=0)
+
+            row, earlier = np.repeat(hosts, taken), ranges(0, taken)
+            rows[texts] = row
+            starts[texts] = used[row] + earlier * size
+            ranks[texts] = held[row] + earlier
+            used[hosts] += taken * size
+            held[hosts] += taken
+            opened = max(opened, row[-1] + 1)
+        return cls(rows, starts, lengths, ranks)
+
+    @property
+    def row_count(self) -> int:
+        return int(self.rows.max(initial=-1)) + 1
+
+    def split(self, row_count: int) -> Iterable[tuple[np.ndarray, "Layout"]]:
+        """For each run of `row_count` rows: which texts it holds, and their layout within it."""
+        if 0 < self.row_count <= row_count:
+            yield np.arange(self.rows.size), self
+            return
+        order = np.argsort(self.rows, kind="stable")
+        edges = self.rows[order].searchsorted(np.arange(0, self.row_count, row_count))
+        for texts in np.split(order, edges)[1:]:
+            rows = self.rows[texts] % row_count
+            yield texts, Layout(rows, self.starts[texts], self.lengths[texts], self.ranks[texts])
+
+    def packed(self, ids: TokenLists, shape: tuple[int, int]) -> Packed:
+        spans = np.stack([self.rows, self.starts, self.starts + self.lengths], axis=1)
+        return Packed(self.fill(shape, ids.joined()), self.mask(shape), spans.astype(np.int32))
+
+    def fill(self, shape: tuple[int, int], tokens: np.ndarray) -> np.ndarray:
+        filled = np.zeros(shape, np.int32)
+        filled.reshape(-1)[ranges(self.rows * shape[1] + self.starts, self.lengths)] = tokens
+        return filled
+
+    def mask(self, shape: tuple[int, int]) -> np.ndarray:
+        return self.fill(shape, np.repeat(self.ranks.astype(np.int32) + 1, self.lengths))
