@@ -23,7 +23,13 @@ TOKENIZER = (
     "tokenizer_config.json",
 )
 MODULES = "modules.json"
-_SENTENCE_TRANSFORMERS = ("config_sentence_transformers.json", "sentence_bert_config.json")
+PIPELINE_SETTINGS = "config_sentence_transformers.json"
+# sentence-transformers takes the first of these that is there and not empty.
+ENCODER_SETTINGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+COLBERT_SETTINGS = "artifact.metadata"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -51,11 +57,14 @@ class TextFiles:
 
         contents = present(*TOKENIZER)
         if not tokenizer_only and (modules := present(MODULES)):
-            contents |= modules | present(*_SENTENCE_TRANSFORMERS)
+            contents |= modules | present(PIPELINE_SETTINGS, *ENCODER_SETTINGS)
             for folder in filter(None, (path for _, path in read_modules(modules[MODULES]))):
                 contents |= present(f"{folder}/{CONFIG}")
                 contents |= present(f"{folder}/{SAFETENSORS}") or present(f"{folder}/{PICKLE}")
         return cls(contents, base.origin)
+
+    def complete(self) -> Mapping[str, bytes]:
+        return self.contents
 
     @property
     def vocabulary(self) -> tuple[str, bytes] | None:
