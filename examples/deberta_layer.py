@@ -164,11 +164,8 @@ def tokenize(file: Path) -> tuple[jax.Array, jax.Array]:
     except Exception as error:  # The library raises nothing more exact.
         raise SystemExit(f"{file} is truncated or damaged: {error}") from error
     # The file may ask for padding of its own.
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled tokenizer encodes.
-        encodings = tokenizer.compile().encode_batch(list(SENTENCES), padding=None)
-    else:
-        tokenizer.no_padding()
-        encodings = tokenizer.encode_batch(SENTENCES)
+    tokenizer.no_padding()
+    encodings = tokenizer.encode_batch(SENTENCES)
     ids, mask = np.zeros((2, len(SENTENCES), LENGTH), np.int32)
     for row, encoding in enumerate(encodings):
         ids[row, : len(encoding.ids)] = encoding.ids

@@ -15,7 +15,6 @@ from jaxops.models._auto import AutoModel
 from jaxops.text._inputs import read_texts
 from jaxops.text._job import Encoded, Job
 from jaxops.text._sentence_modules import Dense, Normalize, Pooling, SentenceModel
-from jaxops.text.tokenizer import Tokenizer
 
 _LIBRARY = "sentence_transformers."
 # Settings of the encoder's module that would change the result, with the values that do not.
@@ -135,9 +134,6 @@ class Embedder(Job):
                     f"sentence_bert_config.json has {name} = {value!r}, which is not supported."
                 )
         return inner if source is given else given
-
-    def _make_tokenizer(self, **options: Any) -> Tokenizer:
-        return super()._make_tokenizer(lowers=bool(self._encoder_settings.get("do_lower_case")))
 
     def _usual_length(self) -> Any:
         return self._encoder_settings.get("max_seq_length") or super()._usual_length()

@@ -10,9 +10,8 @@ import numpy as np
 from jaxops.models._auto import AutoModelForTokenClassification
 from jaxops.text._inputs import read_texts
 from jaxops.text._job import Encoded, Job
-from jaxops.text._offsets import trimmed
 from jaxops.text._scores import labels_of, softmax
-from jaxops.text._windows import slide
+from jaxops.text._windows import slide, trimmed
 
 
 class EntityTagger(Job):
@@ -54,14 +53,19 @@ class EntityTagger(Job):
 
     def _first_pieces(self, text: str, ids: list[int], starts: list[int]) -> list[int]:
         """The tokens that start a word. Unless the vocabulary marks them, spaces do."""
-        aligner = self._tokenizer.aligner
+        library = self._tokenizer.library
+        continuation = getattr(library.model, "continuing_subword_prefix", None)
 
         def continues(token: str, start: int) -> bool:
-            if aligner.continuation:
-                return token.startswith(aligner.continuation) and token != aligner.continuation
-            return start > 0 and " " not in text[start - 1 : start + 1] and token != aligner.unknown
+            if continuation:
+                return token.startswith(continuation) and token != continuation
+            return (
+                start > 0
+                and " " not in text[start - 1 : start + 1]
+                and token not in ("<unk>", "[UNK]")
+            )
 
-        tokens = enumerate(zip(map(aligner.token, ids), starts, strict=True))
+        tokens = enumerate(zip(map(library.id_to_token, ids), starts, strict=True))
         return [index for index, token in tokens if index == 0 or not continues(*token)]
 
 

@@ -97,7 +97,7 @@ class Job:
             fields = read_config(source)
             dtype = self._auto._class_for(fields)._checkpoint_class.config_class._half_dtype
         self.model = self._auto._trained(source, dtype=dtype, implementation=implementation)
-        self._tokenizer = self._make_tokenizer()
+        self._tokenizer = Tokenizer(self.model._encoder._text_files.contents, self.model.config)
         self.max_length = self._read_max_length(max_length)
         module = frozen_copy(self._module(), precision)
         shapes = read_shapes(shapes_for(self.max_length), self.model.config.longest_text)
@@ -112,18 +112,13 @@ class Job:
         """Reads whatever else the job needs, and returns where the model lies."""
         return source
 
-    def _make_tokenizer(self, **options: Any) -> Tokenizer:
-        return Tokenizer(self.model, **options)
-
     def _module(self) -> nnx.Module:
         """What runs on the devices. It raises if the model does not suit the job."""
         return self.model
 
     def _usual_length(self) -> Any:
-        # A tokenizer that has none of its own says about 1e30.
-        stated = self._tokenizer.settings.get("model_max_length")
         table = self.model.config.max_position_embeddings
-        return stated if is_count(stated) and stated < table else table
+        return min(self._tokenizer.max_length or table, table)
 
     def _read_max_length(self, given: int | None) -> int:
         longest = self.model.config.longest_text or 2**20

@@ -8,9 +8,8 @@ import numpy as np
 from jaxops.models._auto import AutoModelForQuestionAnswering
 from jaxops.text._inputs import read_texts
 from jaxops.text._job import Encoded, Job
-from jaxops.text._offsets import trimmed
 from jaxops.text._scores import softmax
-from jaxops.text._windows import slide
+from jaxops.text._windows import slide, trimmed
 
 _LONGEST_ANSWER = 30
 

@@ -19,8 +19,8 @@ def read_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
     return parse_json("tokenizer_config.json", files.get("tokenizer_config.json", b"{}"), dict)
 
 
-def read_definition(files: Mapping[str, bytes], model_type: str, *, lowers: bool) -> dict[str, Any]:
-    """Without any padding or truncation of its own. `lowers` forces lower case.
+def read_definition(files: Mapping[str, bytes], model_type: str) -> dict[str, Any]:
+    """Without any padding or truncation of its own.
 
     As in transformers, tokenizer_config.json overrules what tokenizer.json says of a few settings.
     """
@@ -41,6 +41,8 @@ def read_definition(files: Mapping[str, bytes], model_type: str, *, lowers: bool
     splitter = definition.get("pre_tokenizer") or {}
     if model_type in ("roberta", "deberta") and splitter.get("type") == "ByteLevel":
         splitter |= {n: bool(settings[n]) for n in ("add_prefix_space",) if n in settings}
+    encoder = files.get("sentence_bert_config.json", b"{}")
+    lowers = parse_json("sentence_bert_config.json", encoder, dict).get("do_lower_case")
     if lowers or (model_type == "deberta-v2" and settings.get("do_lower_case")):
         steps = [{"type": "Lowercase"}, *filter(None, [normalizer])]
         normalizer = {"type": "Sequence", "normalizers": steps}

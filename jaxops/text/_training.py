@@ -48,7 +48,7 @@ def tokenize_words(
 
 
 def _tokenizer(model: Any, max_length: int) -> Tokenizer:
-    tokenizer = Tokenizer(model)
+    tokenizer = Tokenizer(model._encoder._text_files.contents, model.config)
     if not is_count(max_length) or tokenizer.room(max_length, 2) < 2:
         raise ValueError(
             f"max_length must leave room beside the special tokens, but is {max_length!r}."

@@ -30,3 +30,10 @@ def slide(pieces: TokenLists, rooms: np.ndarray | int, *, only_first: bool) -> W
     starts = np.minimum(ranges(0, counts) * strides[items], excess[items])
     lengths = np.minimum(pieces.lengths, rooms)[items]
     return Windows(TokenLists(pieces.tokens, pieces.starts[items] + starts, lengths), items, starts)
+
+
+def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
+    """A span without the spaces that some tokenizers count as part of a token."""
+    part = text[start:end]
+    start += len(part) - len(part.lstrip())
+    return int(start), int(start + len(part.strip()))

@@ -1,54 +1,65 @@
 """Texts to ids. Each text is tokenised by itself, and the special tokens are put round it here.
 
-So one mechanism cuts texts, makes pairs and slides windows, whatever the version of `tokenizers`.
+So one mechanism cuts texts, makes pairs and slides windows.
 """
 
 import itertools
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import tokenizers
 
 from jaxops._engine.token_lists import Texts, TokenLists, ranges
-from jaxops.text._offsets import Aligner
+from jaxops.core.arguments import is_count
 from jaxops.text._tokenizer_files import read_definition, read_settings
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+Side = Literal["left", "right"]
 
 
 class Tokenizer:
-    def __init__(self, model: Any, *, lowers: bool = False) -> None:
-        files, config = model._encoder._text_files.contents, model.config
-        definition = read_definition(files, config.model_type, lowers=lowers)
+    """The tokenizer of a checkpoint's `files`, by relative name, for a model with this `config`.
+
+    Attributes:
+        library: the `tokenizers.Tokenizer` that defines the ids. It neither pads nor cuts.
+        max_length: the limit that the files state, or None.
+    """
+
+    def __init__(self, files: Mapping[str, bytes], config: Any) -> None:
+        definition = read_definition(files, config.model_type)
         try:
-            library: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+            self.library: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
         except Exception as error:  # It raises nothing more exact.
             raise ValueError(f"tokenizer.json cannot be used: {error}") from error
-        # From 1.0 on only a compiled tokenizer encodes, and it gives no offsets.
-        self._has_offsets = not hasattr(library, "compile")
-        self._library = library if self._has_offsets else library.compile()
-        self._encode = (
-            library.encode_batch_fast if self._has_offsets else self._library.encode_batch
-        )
-        self._config, self.settings = config, read_settings(files)
-        self.aligner = Aligner(definition, self._library.id_to_token)
+        settings = read_settings(files)
+        # A tokenizer that has no limit of its own says about 1e30.
+        stated = settings.get("model_max_length")
+        self.max_length: int | None = stated if is_count(stated) and stated < 2**31 else None
+        self._config, self._side = config, settings.get("truncation_side")
         self._frames = {count: self._find_frame(count) for count in (1, 2)}
 
-    def encode(self, items: Sequence[Any], max_length: int) -> tuple[Texts, np.ndarray]:
-        """Texts or pairs, and which were cut. Of a pair, the longer text loses tokens first."""
+    def encode(
+        self, items: Sequence[Any], max_length: int, *, prefix: str = "", side: Side | None = None
+    ) -> tuple[Texts, np.ndarray]:
+        """Texts or pairs, and which were cut. Of a pair, the longer text loses tokens first.
+
+        `prefix` goes before each text, or before the first of a pair. `side` is the end that loses
+        tokens, by default the files'.
+        """
         if isinstance(items[0], str):
-            pieces, room = self.pieces(items), self.room(max_length, 1)
-            kept = self.shortened(pieces, np.minimum(pieces.lengths, room))
+            pieces, room = self.pieces([prefix + text for text in items]), self.room(max_length, 1)
+            kept = self.shortened(pieces, np.minimum(pieces.lengths, room), side)
             return self.framed(kept), pieces.lengths > room
-        first, second = (self.distinct_pieces(texts) for texts in zip(*items, strict=True))
+        first = self.distinct_pieces([prefix + text for text, _ in items])
+        second = self.distinct_pieces([text for _, text in items])
         room = self.room(max_length, 2)
         shorter = np.minimum(np.minimum(first.lengths, second.lengths), room // 2)
         longer = np.minimum(np.maximum(first.lengths, second.lengths), room - shorter)
         lengths = np.where(first.lengths > second.lengths, [longer, shorter], [shorter, longer])
-        framed = self.framed(*map(self.shortened, (first, second), lengths))
+        framed = self.framed(*map(self.shortened, (first, second), lengths, (side, side)))
         return framed, first.lengths + second.lengths > room
 
     def distinct_pieces(self, texts: Sequence[str]) -> TokenLists:
@@ -63,19 +74,17 @@ class Tokenizer:
 
     def pieces(self, texts: Sequence[str]) -> TokenLists:
         """Each text's ids, with no special tokens."""
-        encodings = self._encode(_whole_characters(texts), add_special_tokens=False)
+        encodings = self.library.encode_batch_fast(
+            _whole_characters(texts), add_special_tokens=False
+        )
         return self._as_lists([encoding.ids for encoding in encodings])
 
     def located(self, texts: Sequence[str]) -> tuple[TokenLists, list[np.ndarray]]:
         """`pieces`, and for each text where its tokens start and end, `[tokens, 2]`."""
         texts = _whole_characters(texts)
-        encodings = self._library.encode_batch(texts, add_special_tokens=False)
-        offsets = (
-            encoding.offsets if self._has_offsets else self.aligner.offsets(text, encoding.ids)
-            for text, encoding in zip(texts, encodings, strict=True)
-        )
+        encodings = self.library.encode_batch(texts, add_special_tokens=False)
         ids = self._as_lists([encoding.ids for encoding in encodings])
-        return ids, [np.array(each, np.int64).reshape(-1, 2) for each in offsets]
+        return ids, [np.array(each.offsets, np.int64).reshape(-1, 2) for each in encodings]
 
     def special_tokens(self, parts: int) -> list[int]:
         """How many come before each of that many texts, and after the last."""
@@ -107,8 +116,10 @@ class Tokenizer:
             framed, TokenLists(types, framed.starts, framed.lengths) if has_types else None
         )
 
-    def shortened(self, part: TokenLists, lengths: np.ndarray) -> TokenLists:
-        lost = (part.lengths - lengths) * (self.settings.get("truncation_side") == "left")
+    def shortened(
+        self, part: TokenLists, lengths: np.ndarray, side: Side | None = None
+    ) -> TokenLists:
+        lost = (part.lengths - lengths) * ((side or self._side) == "left")
         return TokenLists(part.tokens, part.starts + lost, lengths)
 
     def _as_lists(self, lists: list[list[int]]) -> TokenLists:
@@ -124,7 +135,7 @@ class Tokenizer:
     def _find_frame(self, count: int) -> tuple[list[tuple[list[int], list[int]]], list[int]]:
         """The ids and types of the special tokens around `count` texts, and those texts' types."""
         word = self.pieces(["a"]).tokens.tolist()
-        (sample,) = self._library.encode_batch([("a", "a") if count == 2 else "a"])
+        (sample,) = self.library.encode_batch([("a", "a") if count == 2 else "a"])
         ids, types, specials, part_types = list(sample.ids), list(sample.type_ids), [], []
         for _ in range(count):
             start = next(i for i in range(len(ids)) if ids[i : i + len(word)] == word)

@@ -20,29 +20,17 @@ from jaxops.text import EntityTagger, QuestionAnswerer
 pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 
 
-@pytest.fixture(params=["the library's offsets", "our own"])
-def build(request):
-    """tokenizers 1.0 gives no offsets, and then we find them ourselves."""
-
-    def build(job, folder, **options):
-        built = job(folder, **EXACT, **options)
-        built._tokenizer._has_offsets &= request.param != "our own"
-        return built
-
-    return build
-
-
 @each_tokenizer
-def test_entities(build, family):
-    found = build(EntityTagger, tagger(family))(AWKWARD)
+def test_entities(family):
+    found = EntityTagger(tagger(family), **EXACT)(AWKWARD)
     assert any(found)
     for ours, theirs in zip(found, text_oracles.entities(tagger(family), AWKWARD), strict=True):
         assert_same_spans(ours, theirs)
 
 
 @each_tokenizer
-def test_answers(build, family):
-    found = build(QuestionAnswerer, reader(family))("Who?", AWKWARD[:6])
+def test_answers(family):
+    found = QuestionAnswerer(reader(family), **EXACT)("Who?", AWKWARD[:6])
     expected = [text_oracles.answer(reader(family), "Who?", text) for text in AWKWARD[:6]]
     assert_same_spans(found, expected)
 

@@ -27,8 +27,6 @@ fetch = functools.partial(hf_hub_download, CHECKPOINT)
 def first_layer():
     """The five arrays that the first layer's attention gets, and its mask."""
     tokenizer = Tokenizer.from_file(fetch("tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled tokenizer encodes.
-        tokenizer = tokenizer.compile()
     texts = [tokenizer.encode(text).ids for text in TEXTS]
     ids = [[*text, *[0] * (len(texts[0]) - len(text))] for text in texts]
     with safe_open(fetch("model.safetensors"), "numpy") as file:
