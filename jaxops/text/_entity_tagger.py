@@ -1,9 +1,10 @@
 """The named entities in a text."""
 
 import itertools
+import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,16 @@ from jaxops.models._auto import AutoModelForTokenClassification
 from jaxops.text._inputs import read_texts
 from jaxops.text._job import Encoded, Job
 from jaxops.text._scores import labels_of, softmax
-from jaxops.text._windows import slide, trimmed
+from jaxops.text._windows import slide
+from jaxops.text._words import find_words
+
+# A space, as SentencePiece and byte-level vocabularies write it.
+_MARKERS = "\u2581\u0120"
+_PREFIXED = re.compile("([BIMELSU])(?:[-_](.+))?")
 
 
 class EntityTagger(Job):
-    """A word takes its first piece's label, and `B-` or a change of type starts an entity.
+    """A word takes its first piece's label, and words group as BIO, BIOES or BILOU tags say.
 
     A long text is read in overlapping windows. Each token goes by the one that it is deepest in.
     """
@@ -32,61 +38,85 @@ class EntityTagger(Job):
         room = self._tokenizer.room(self.max_length, 1)
         is_cut = self._too_long == "truncate"
         windows = slide(pieces, room, only_first=is_cut)
-        skipped, labels = self._tokenizer.special_tokens(1)[0], labels_of(self.model.config)
+        skipped = self._tokenizer.special_tokens(1)[0]
+        tags = _read_tags(labels_of(self.model.config))
 
         def decode(logits: np.ndarray) -> Iterator[list[dict[str, Any]]]:
             for item, own in enumerate(windows.by_item()):
-                starts, size = windows.starts[own], windows.pieces.lengths[own[0]]
-                # Neighbours meet in the middle of their overlap.
-                edges = [0, *(starts[1:] + starts[:-1] + size) // 2, starts[-1] + size]
-                parts = zip(logits[own], starts - skipped, itertools.pairwise(edges), strict=True)
+                shares = itertools.pairwise(windows.seams(own))
+                parts = zip(logits[own], windows.starts[own] - skipped, shares, strict=True)
                 scores = softmax(np.concatenate([x[a - at : b - at] for x, at, (a, b) in parts]))
-                ids = pieces.tokens[pieces.starts[item] :][: len(scores)].tolist()
-                spans = offsets[item][: len(scores)]
-                firsts = self._first_pieces(texts[item], ids, spans[:, 0].tolist())
-                yield list(_entities(texts[item], spans, firsts, scores, labels))
+                ids, spans = pieces.of(item)[: len(scores)], offsets[item][: len(scores)]
+                is_marker = self._find_markers(texts[item], ids, spans)
+                yield list(_entities(texts[item], spans, is_marker, scores, tags))
 
         framed = self._tokenizer.framed(windows.pieces)
         return Encoded(
             framed, lambda x: list(decode(x)), pieces.lengths > room, windows.items, is_cut
         )
 
-    def _first_pieces(self, text: str, ids: list[int], starts: list[int]) -> list[int]:
-        """The tokens that start a word. Unless the vocabulary marks them, spaces do."""
-        library = self._tokenizer.library
-        continuation = getattr(library.model, "continuing_subword_prefix", None)
+    def _find_markers(self, text: str, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Which tokens are a lone space. Their offsets may be those of the next character."""
+        is_marker = np.zeros(len(ids), bool)
+        for marker in _MARKERS:
+            found = np.flatnonzero(ids == self._tokenizer.library.token_to_id(marker))
+            is_marker[found] = [text[start:end] != marker for start, end in offsets[found].tolist()]
+        return is_marker
 
-        def continues(token: str, start: int) -> bool:
-            if continuation:
-                return token.startswith(continuation) and token != continuation
-            return (
-                start > 0
-                and " " not in text[start - 1 : start + 1]
-                and token not in ("<unk>", "[UNK]")
-            )
 
-        tokens = enumerate(zip(map(library.id_to_token, ids), starts, strict=True))
-        return [index for index, token in tokens if index == 0 or not continues(*token)]
+class _Tag(NamedTuple):
+    """What a label says of a word: its entity's type or None, and whether it is first or last."""
+
+    group: str | None
+    begins: bool = False
+    ends: bool = False
+
+
+def _read_tags(labels: list[str]) -> list[_Tag]:
+    prefixed = {label: match for label in labels if (match := _PREFIXED.fullmatch(label))}
+    # Beside plain names, such as PHONE, the first letter of E-MAIL is no prefix.
+    has_scheme = {*labels} - {*prefixed} <= {"O"} or any(
+        match[1] in "BI" and match[2] for match in prefixed.values()
+    )
+
+    def read(label: str) -> _Tag:
+        if has_scheme and label in prefixed:
+            prefix, group = prefixed[label].groups("ENTITY")
+        else:
+            prefix, group = "I", label
+        return _Tag(None if group == "O" else group, prefix in "BSU", prefix in "ELSU")
+
+    return list(map(read, labels))
 
 
 def _entities(
-    text: str, spans: np.ndarray, firsts: list[int], scores: np.ndarray, labels: list[str]
+    text: str, offsets: np.ndarray, is_marker: np.ndarray, scores: np.ndarray, tags: list[_Tag]
 ) -> Iterator[dict[str, Any]]:
-    groups: list[tuple[str, list[range]]] = []
-    for word in itertools.starmap(range, itertools.pairwise([*firsts, len(spans)])):
-        label = labels[scores[word[0]].argmax()]
-        kind = label[2:] if label.startswith(("B-", "I-")) else label
-        if not groups or groups[-1][0] != kind or label.startswith("B-"):
-            groups.append((kind, []))
-        groups[-1][1].append(word)
-    for kind, words in groups:
-        start, end = trimmed(text, spans[words[0][0], 0], spans[words[-1][-1], 1])
-        if kind != "O" and start < end:
-            label = labels[scores[words[0][0]].argmax()]
-            yield {
-                "entity_group": label[2:] if label[1:2] == "-" else label,
-                "score": statistics.fmean(float(scores[word[0]].max()) for word in words),
-                "word": text[start:end],
-                "start": start,
-                "end": end,
-            }
+    words = find_words(text, offsets * ~is_marker[:, None])
+    labels = scores.argmax(-1)
+    # A marker just before a word is its first piece. Some taggers learn the word's label there.
+    # Others learn O, as for any space, and then the next piece has the label.
+    is_entity = np.array([tag.group is not None for tag in tags])[labels]
+    before = np.maximum(words.firsts - 1, 0)
+    has_label = (is_marker & is_entity)[before] & (offsets[before, 1] >= words.starts)
+    firsts = np.where(has_label, before, words.firsts)
+    chances = scores[firsts].max(-1).tolist()
+    for group, first, last in _groups([tags[label] for label in labels[firsts].tolist()]):
+        start, end = int(words.starts[first]), int(words.ends[last])
+        yield {
+            "entity_group": group,
+            "score": statistics.fmean(chances[first : last + 1]),
+            "word": text[start:end],
+            "start": start,
+            "end": end,
+        }
+
+
+def _groups(tags: list[_Tag]) -> Iterator[tuple[str, int, int]]:
+    """Each entity's type, and its first and last word."""
+    first = 0
+    for last, (tag, following) in enumerate(itertools.pairwise([*tags, _Tag(None, begins=True)])):
+        if tag.ends or following.begins or following.group != tag.group:
+            if tag.group is not None:
+                yield tag.group, first, last
+            first = last + 1

@@ -9,13 +9,19 @@ from jaxops.models._auto import AutoModelForQuestionAnswering
 from jaxops.text._inputs import read_texts
 from jaxops.text._job import Encoded, Job
 from jaxops.text._scores import softmax
-from jaxops.text._windows import slide, trimmed
+from jaxops.text._windows import slide
+from jaxops.text._words import find_words
 
 _LONGEST_ANSWER = 30
+# Readers are trained on windows of this many tokens, and overlook what stands later in one.
+_WINDOW = 384
 
 
 class QuestionAnswerer(Job):
-    """Finds the best span of at most 30 tokens. A long context is read in overlapping windows."""
+    """Finds the best span of at most 30 tokens, and widens it to whole words.
+
+    A long context is read in overlapping windows, by default of 384 tokens.
+    """
 
     _auto = AutoModelForQuestionAnswering
 
@@ -35,6 +41,9 @@ class QuestionAnswerer(Job):
         results = self._run_for_list(list(zip(first, second, strict=True)), self._in_windows)
         return results[0] if isinstance(questions, str) and isinstance(contexts, str) else results
 
+    def _usual_length(self) -> int:
+        return min(super()._usual_length(), _WINDOW)
+
     def _in_windows(self, pairs: Sequence[tuple[str, str]]) -> Encoded:
         tokenizer, room = self._tokenizer, self._tokenizer.room(self.max_length, 2)
         asked = tokenizer.distinct_pieces([question for question, _ in pairs])
@@ -49,27 +58,45 @@ class QuestionAnswerer(Job):
 
         def decode(logits: np.ndarray) -> Iterator[dict[str, Any]]:
             for item, own in enumerate(windows.by_item()):
-                context, size = pairs[item][1], windows.pieces.lengths[own[0]]
-                score, start, end = 0.0, 0, 0
-                if size:
-                    found = [_best_span(logits[w], skipped[item], size) for w in own]
-                    best = int(np.argmax([score for score, _, _ in found]))
-                    score, first, last = found[best]
-                    spans = offsets[item][windows.starts[own[best]] :]
-                    start, end = trimmed(context, spans[first, 0], spans[last, 1])
-                yield {"answer": context[start:end], "score": score, "start": start, "end": end}
+                # The first token stands for "no answer".
+                read = np.r_[0, skipped[item] : skipped[item] + windows.pieces.lengths[own[0]]]
+                own_logits = np.stack([each[read] for each in logits[own]]).astype(float)
+                starts, seams = windows.starts[own], windows.seams(own)
+                yield _answer(pairs[item][1], offsets[item][: seams[-1]], own_logits, starts, seams)
 
         framed = tokenizer.framed(tokenizer.shortened(asked, kept)[windows.items], windows.pieces)
         is_cut = self._too_long == "truncate" or kept < asked.lengths
         return Encoded(framed, lambda x: list(decode(x)), is_long, windows.items, is_cut)
 
 
-def _best_span(logits: np.ndarray, skipped: int, size: int) -> tuple[float, int, int]:
-    """The score, and the first and last of the `size` tokens that follow the `skipped` ones."""
-    starts, ends = softmax(logits[np.r_[0, skipped : skipped + size]].T.astype(float))[:, 1:]
-    reachable = np.lib.stride_tricks.sliding_window_view(
-        np.pad(ends, (0, _LONGEST_ANSWER - 1)), _LONGEST_ANSWER
-    )
-    scores = starts[:, None] * reachable
-    first, more = divmod(int(scores.argmax()), _LONGEST_ANSWER)
-    return float(scores[first, more]), first, first + more
+def _answer(
+    context: str, offsets: np.ndarray, logits: np.ndarray, starts: np.ndarray, seams: np.ndarray
+) -> dict[str, Any]:
+    """From `logits`, `[windows, 1 + tokens, 2]`, of the windows that begin at tokens `starts`."""
+    words = find_words(context, offsets)
+    if not words.starts.size:
+        return {"answer": "", "score": 0.0, "start": 0, "end": 0}
+    # The word that a span begins or ends with, if it begins or ends with each token.
+    tokens = np.arange(len(offsets))
+    first_words = words.lasts.searchsorted(tokens)
+    last_words = words.firsts.searchsorted(tokens, "right") - 1
+    size = logits.shape[1] - 1
+    firsts, more = np.nonzero(np.add.outer(np.arange(size), np.arange(_LONGEST_ANSWER)) < size)
+    lasts = firsts + more
+
+    def best_span(window: int) -> tuple[float, int, int, int]:
+        # A span goes by the window that it is deepest in, so no window's edge cuts an answer.
+        first, last = starts[window] + firsts, starts[window] + lasts
+        is_own = seams.searchsorted((first + last) // 2, "right") - 1 == window
+        # Logits, and not chances: a window that lacks the answer may be just as sure of its best.
+        sums = logits[window, 1 + firsts, 0] + logits[window, 1 + lasts, 1]
+        sums[~is_own | (first_words[first] > last_words[last])] = -np.inf
+        best = sums.argmax()
+        return sums[best], window, firsts[best], lasts[best]
+
+    _, window, first, last = max(map(best_span, range(len(starts))), key=lambda span: span[0])
+    chances = softmax(logits[window].T)[:, 1:]
+    start = int(words.starts[first_words[starts[window] + first]])
+    end = int(words.ends[last_words[starts[window] + last]])
+    score = float(chances[0, first] * chances[1, last])
+    return {"answer": context[start:end], "score": score, "start": start, "end": end}

@@ -18,6 +18,14 @@ class Windows(NamedTuple):
         edges = np.flatnonzero(np.diff(self.items, prepend=-1, append=-1)).tolist()
         return list(map(range, edges[:-1], edges[1:]))
 
+    def seams(self, own: range) -> np.ndarray:
+        """Shares a text out among its `own` windows. Window `i` has tokens `[i]` to `[i + 1]`.
+
+        Neighbours meet in the middle of their overlap, so each token has text on both its sides.
+        """
+        starts, size = self.starts[own], self.pieces.lengths[own[0]]
+        return np.concatenate([[0], (starts[1:] + starts[:-1] + size) // 2, starts[-1:] + size])
+
 
 def slide(pieces: TokenLists, rooms: np.ndarray | int, *, only_first: bool) -> Windows:
     """Windows of `rooms` tokens overlap by a quarter: by at least 32 tokens, but at most half."""
@@ -30,10 +38,3 @@ def slide(pieces: TokenLists, rooms: np.ndarray | int, *, only_first: bool) -> W
     starts = np.minimum(ranges(0, counts) * strides[items], excess[items])
     lengths = np.minimum(pieces.lengths, rooms)[items]
     return Windows(TokenLists(pieces.tokens, pieces.starts[items] + starts, lengths), items, starts)
-
-
-def trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """A span without the spaces that some tokenizers count as part of a token."""
-    part = text[start:end]
-    start += len(part) - len(part.lstrip())
-    return int(start), int(start + len(part.strip()))

@@ -37,17 +37,52 @@ def zero_shot(name, texts, labels, **options):
     return [dict(zip(each["labels"], each["scores"], strict=True)) for each in found]
 
 
+def word_edges(text):
+    """Where a word may start or end: by BERT's pre-tokenizer, and by Unicode's own properties."""
+    regex = pytest.importorskip("regex")
+    scripts = "Han Hiragana Katakana Thai Lao Khmer Myanmar".split()
+    without_spaces = "".join(rf"\p{{scx={script}}}" for script in scripts)
+    splitter = pytest.importorskip("tokenizers").pre_tokenizers.BertPreTokenizer()
+    # A mark goes with the character before it, so it is given that one's kind.
+    bases = regex.sub(r"\S\p{M}+", lambda x: x[0][0] * len(x[0]), text)
+    edges = {edge for _, span in splitter.pre_tokenize_str(bases) for edge in span}
+    edges |= {edge for x in regex.finditer(f"[{without_spaces}]", bases) for edge in x.span()}
+    return edges - {x.start() for x in regex.finditer(r"(?<=\S)\p{M}", text)}
+
+
+def _whole_words(text, start, end):
+    """A span without its outer spaces, widened to the edges of words. None if it is blank."""
+    if not (span := text[start:end]).strip():
+        return None
+    start, end = end - len(span.lstrip()), start + len(span.rstrip())
+    edges = word_edges(text)
+    return max(x for x in edges if x <= start), min(x for x in edges if x >= end)
+
+
 def entities(name, texts):
-    """Ours never include the spaces that some tokenizers count as part of a word."""
-
-    def sliced(text, entity):
-        word = text[entity["start"] : entity["end"]]
-        start = entity["start"] + len(word) - len(word.lstrip())
-        return entity | {"word": word.strip(), "start": start, "end": start + len(word.strip())}
-
+    """transformers labels the tokens and groups the words. It splits words wrongly, so we do."""
     tag = pipeline("token-classification", name)
-    found = [[sliced(text, x) for x in tag(text, aggregation_strategy="first")] for text in texts]
-    return [[entity for entity in each if entity["word"]] for each in found]
+
+    def words_of(text):
+        words, marker = [], None
+        for token in tag(text, ignore_labels=[]):
+            if token["word"] in ("▁", "Ġ"):
+                marker = token if token["entity"] != "O" else None
+                continue
+            if span := _whole_words(text, token["start"], token["end"]):
+                if words and span[0] < words[-1]["end"]:
+                    words[-1]["end"] = span[1]
+                else:
+                    first = marker if marker and marker["end"] >= span[0] else token
+                    words.append(first | {"start": span[0], "end": span[1]})
+            marker = None
+        return words
+
+    def sliced(text, group):
+        return group | {"word": text[group["start"] : group["end"]]}
+
+    found = [[sliced(text, x) for x in tag.group_entities(words_of(text))] for text in texts]
+    return [[entity for entity in each if entity["entity_group"] != "O"] for each in found]
 
 
 def answer(name, question, context):
@@ -59,15 +94,18 @@ def answer(name, question, context):
     offsets = inputs.pop("offset_mapping")[0].tolist()
     inside = [index for index, part in enumerate(inputs.sequence_ids()) if part == 1]
     starts, ends = (x[0, [0, *inside]].softmax(0)[1:].tolist() for x in model(**inputs)[:2])
-    score, first, last = max(
-        (starts[i] * ends[j], inside[i], inside[j])
+    spans = [_whole_words(context, *offsets[index]) for index in inside]
+    score, words = max(
+        (starts[i] * ends[j], words)
         for i in range(len(inside))
         for j in range(i, min(i + 30, len(inside)))
+        if (words := [span for span in spans[i : j + 1] if span])
     )
-    span = context[offsets[first][0] : offsets[last][1]]
-    start = offsets[first][0] + len(span) - len(span.lstrip())
-    span = span.strip()
-    return {"answer": span, "score": score, "start": start, "end": start + len(span)}
+    start, end = words[0][0], words[-1][1]
+    # A token may reach from the answer's last word into the next.
+    for span in filter(None, spans):
+        end = max(end, span[1]) if span[0] < end else end
+    return {"answer": context[start:end], "score": score, "start": start, "end": end}
 
 
 def assert_same_scores(ours, theirs, tolerance=1e-4):

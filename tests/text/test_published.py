@@ -57,6 +57,8 @@ def test_entities(name):
     for ours, theirs in zip(found, text_oracles.entities(name, [STORY, *AWKWARD]), strict=True):
         assert_same_spans(ours, theirs, 1e-3)
     assert [entity["word"] for entity in long] == ["Paris"] * 60
+    theirs = text_oracles.pipeline("token-classification", name)(STORY, aggregation_strategy="first")
+    assert [(x["start"], x["end"]) for x in found[0]] == [(x["start"], x["end"]) for x in theirs]
 
 
 @published("distilbert/distilbert-base-cased-distilled-squad")
@@ -64,8 +66,24 @@ def test_answers(name):
     answerer, questions = text.QuestionAnswerer(name, **EXACT), ["Who left?", "What did she join?"]
     expected = [text_oracles.answer(name, question, STORY) for question in questions]
     assert_same_spans(answerer(questions, STORY), expected, 1e-3)
-    # The story lies in the last window alone, which starts at this character.
-    question, context, start = "What did Zoë join?", LONG * 5 + STORY, 1353
-    best = text_oracles.answer(name, question, context[start:])
-    best |= {end: best[end] + start for end in ("start", "end")}
-    assert_same_spans([answerer(question, context)], [best], 1e-3)
+
+
+@published("dslim/bert-base-NER")
+def test_an_odd_character_shifts_no_entity(name):
+    found = text.EntityTagger(name)("Breaking‼️ Ada Lovelace went to Paris with Charles Babbage.")
+    assert [entity["word"] for entity in found] == ["Ada Lovelace", "Paris", "Charles Babbage"]
+
+
+@published("distilbert/distilbert-base-cased-distilled-squad")
+def test_a_fact_is_found_wherever_it_stands(name):
+    town = [
+        "The town lies in a wide valley between two ranges of hills.",
+        "Farmers bring apples and pears to the market every autumn.",
+        "The old bridge was repaired after a flood in 1902.",
+        "In winter the road over the pass is often closed.",
+    ] * 15
+    fact, answerer = "The railway arrived in 1887.", text.QuestionAnswerer(name)
+    contexts = [" ".join([*town[:at], fact, *town[at:]]) for at in range(0, 61, 6)]
+    found = answerer("When did the railway arrive?", contexts)
+    assert answerer.max_length == 384
+    assert [each["answer"] for each in found] == ["1887"] * len(contexts)

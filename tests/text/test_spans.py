@@ -17,8 +17,6 @@ from text_oracles import EXACT, assert_same_spans
 
 from jaxops.text import EntityTagger, QuestionAnswerer
 
-pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
-
 
 @each_tokenizer
 def test_entities(family):
@@ -57,16 +55,6 @@ def test_each_word_of_a_long_text_goes_by_the_window_that_it_is_deepest_in():
             found[index] = entity["entity_group"]
     assert found == [labels[index][1].rpartition("-")[2] for index in range(len(WORDS))]
     assert len(set(found)) > 1 and set(found) <= {x[2:] or x for x in ENTITIES}
-
-
-def test_a_long_context_gives_the_best_answer_of_its_windows():
-    def shifted(start, window):
-        answer = text_oracles.answer(reader(), "a", window)
-        return answer | {end: answer[end] + 2 * start for end in ("start", "end")}
-
-    best = max((shifted(*window) for window in windows_of(WORDS)), key=lambda x: x["score"])
-    ours = QuestionAnswerer(reader(), max_length=28, **EXACT)("a", " ".join(WORDS))
-    assert_same_spans([ours], [best])
 
 
 def test_a_blank_context_has_an_empty_answer_and_a_long_question_is_cut():
