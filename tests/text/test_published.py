@@ -57,7 +57,9 @@ def test_entities(name):
     for ours, theirs in zip(found, text_oracles.entities(name, [STORY, *AWKWARD]), strict=True):
         assert_same_spans(ours, theirs, 1e-3)
     assert [entity["word"] for entity in long] == ["Paris"] * 60
-    theirs = text_oracles.pipeline("token-classification", name)(STORY, aggregation_strategy="first")
+    theirs = text_oracles.pipeline("token-classification", name)(
+        STORY, aggregation_strategy="first"
+    )
     assert [(x["start"], x["end"]) for x in found[0]] == [(x["start"], x["end"]) for x in theirs]
 
 
