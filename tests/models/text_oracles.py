@@ -40,7 +40,7 @@ def zero_shot(name, texts, labels, **options):
 def word_edges(text):
     """Where a word may start or end: by BERT's pre-tokenizer, and by Unicode's own properties."""
     regex = pytest.importorskip("regex")
-    scripts = "Han Hiragana Katakana Thai Lao Khmer Myanmar".split()
+    scripts = ["Han", "Hiragana", "Katakana", "Thai", "Lao", "Khmer", "Myanmar"]
     without_spaces = "".join(rf"\p{{scx={script}}}" for script in scripts)
     splitter = pytest.importorskip("tokenizers").pre_tokenizers.BertPreTokenizer()
     # A mark goes with the character before it, so it is given that one's kind.
