@@ -1,17 +1,22 @@
 """LoRA adapters in PEFT's format."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._checkpoint.source import CONFIG, Source, read_json
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, as_numpy
-from jaxops._checkpoint.weights import WEIGHT_FILES, open_tensors
+from jaxops._checkpoint.text_files import encoder_source
+from jaxops._checkpoint.weights import WEIGHT_FILES, LazyTensors, open_tensors
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # The config as it was when the adapter was trained, labels and all. PEFT has no place for it.
 MODEL_CONFIG = "model_config.json"
 # PEFT's task for each kind of model, by how transformers' name for the class ends.
@@ -47,12 +52,18 @@ class Factors(NamedTuple):
     b: Any
     scale: float
 
+    def added_to(self, kernel: Any) -> Any:
+        """Summed in float32 and rounded once, for NumPy's arrays and JAX's alike."""
+        with jax.default_matmul_precision("highest"):
+            update = self.a.astype(np.float32) @ self.b.astype(np.float32)
+        return (kernel.astype(np.float32) + self.scale * update).astype(kernel.dtype)
+
 
 def base_of(source: Source) -> Source:
     """Where the model lies that an adapter is for. Without one, that is the source itself."""
-    has_config = source.get(CONFIG)  # The first file that is found settles the commit.
+    has_config = source.available(CONFIG)  # The first file that is found settles the commit.
     file = source.get(ADAPTER_CONFIG)
-    if not file or (has_config and any(map(source.get, WEIGHT_FILES))):
+    if not file or (has_config and any(map(source.available, WEIGHT_FILES))):
         return source
     fields = read_json(file)
     if not isinstance(name := fields.get("base_model_name_or_path"), str) or not name:
@@ -64,7 +75,8 @@ def base_of(source: Source) -> Source:
 
 def read_config(source: Source) -> dict[str, Any]:
     """The fields of the model's config.json, or those of its base as an adapter changes them."""
-    fields = read_json(base_of(source).find(CONFIG))
+    source = encoder_source(source)
+    fields = read_json(encoder_source(base_of(source)).find(CONFIG))
     if not (adapter := source.get(ADAPTER_CONFIG)):
         return fields
     if file := source.get(MODEL_CONFIG):
@@ -99,7 +111,7 @@ class Adapter:
                 "supported. Merge the adapter with PEFT's merge_and_unload(), and save that."
             )
         tensors, replaced = {}, {}
-        weights = source.find(ADAPTER_WEIGHTS, "adapter_model.bin")
+        weights = source.find(*ADAPTER_WEIGHTS)
         for stored, tensor in open_tensors(weights).items():
             name = stored.removeprefix(_PREFIX).replace(".base_layer.", ".")
             if factor := _FACTOR.fullmatch(name):
@@ -119,27 +131,55 @@ class Adapter:
         for path, (inputs, outputs) in kernels.items():
             if module := modules.get(_module_name(names, path).removeprefix(names.encoder_scope)):
                 unused.discard(module)
-                a, b = (self.tensors.get((module, which), np.empty(0)) for which in "AB")
-                if a.shape[1:] != (inputs,):
-                    raise ValueError(
-                        f"The adapter's {module}.lora_A must be [r, {inputs}], but is {a.shape}."
-                    )
+                a, b = self._pair(module, inputs)
                 # B is laid out as its projection's kernel is, which may hold several of ours.
                 as_kernel = type(names)(names.config, {names.name_of(path): b})
                 found[path] = Factors(
                     a.T, as_kernel.read(path, (len(a), outputs)), self._scale(module, len(a))
                 )
-        if unused:
-            raise ValueError(
-                f"The adapter is for {', '.join(sorted(unused))}, which this model lacks."
-            )
+        _check_all_found(unused)
         return found
+
+    def merged_into(self, checkpoint: Checkpoint[Any]) -> Mapping[str, Any]:
+        """The checkpoint's tensors, of which those that it adapts are sums in float32."""
+        tensors = checkpoint.tensors
+
+        def merged(module: str, name: str) -> np.ndarray:
+            weight = as_numpy(tensors[name])
+            if not jnp.issubdtype(weight.dtype, jnp.floating):
+                return weight  # Which is refused as it is read.
+            a, b = self._pair(module, *weight.shape[::-1])
+            return np.asarray(
+                Factors(b, a, self._scale(module, len(a))).added_to(np.float32(weight))
+            )
+
+        names = {module: checkpoint.stored_name(f"{module}.weight") for module, _ in self.tensors}
+        _check_all_found([module for module, name in names.items() if name not in tensors])
+        readers = {name: functools.partial(tensors.__getitem__, name) for name in tensors}
+        sums = {name: functools.partial(merged, module, name) for module, name in names.items()}
+        return LazyTensors(readers | sums)
+
+    def _pair(self, module: str, inputs: int, outputs: int | None = None) -> list[np.ndarray]:
+        a, b = (self.tensors.get((module, which), np.empty(0)) for which in "AB")
+        if a.shape[1:] != (inputs,) or b.shape != (outputs or len(b), len(a)):
+            raise ValueError(
+                f"The adapter's {module}.lora_A and lora_B must be [r, {inputs}] and "
+                f"[{outputs or 'outputs'}, r], but are {a.shape} and {b.shape}."
+            )
+        return [a, b]
 
     def _scale(self, module: str, rank: int) -> float:
         patterns = (self.fields.get("alpha_pattern") or {}).items()
         matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(matching, self.fields.get("lora_alpha", 8))
         return float(alpha / (rank**0.5 if self.fields.get("use_rslora") else rank))
+
+
+def _check_all_found(lacking: Collection[str]) -> None:
+    if lacking:
+        raise ValueError(
+            f"The adapter is for {', '.join(sorted(lacking))}, which this model lacks."
+        )
 
 
 def to_peft(

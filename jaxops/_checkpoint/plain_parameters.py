@@ -3,6 +3,7 @@
 import numpy as np
 from flax import nnx
 
+from jaxops._checkpoint.adapters import Factors
 from jaxops._checkpoint.restore import parameters_of
 from jaxops._checkpoint.tensors import ParameterPath
 
@@ -15,7 +16,8 @@ def plain_parameters(model: nnx.Module, as_built: nnx.Module) -> dict[ParameterP
     for owner in dict.fromkeys(path[:-1] for path in expected):
         module, built = modules.get(owner), built_modules[owner]
         if type(module) is nnx.LoRALinear and module.lora.base_module is None:
-            _merge_lora(values, owner)
+            a, b = (values.pop((*owner, "lora", name)) for name in ("lora_a", "lora_b"))
+            values[*owner, "kernel"] = Factors(a, b, 1).added_to(values[*owner, "kernel"])
         elif type(module) is not type(built):
             raise ValueError(
                 f"save_pretrained: {_dotted(owner)} is a {type(module).__name__}, which "
@@ -30,12 +32,6 @@ def plain_parameters(model: nnx.Module, as_built: nnx.Module) -> dict[ParameterP
                 "that transformers builds from its config. Save nnx.state(model) with Orbax."
             )
     return values
-
-
-def _merge_lora(values: dict[ParameterPath, np.ndarray], owner: ParameterPath) -> None:
-    a, b = (values.pop((*owner, "lora", name)).astype(np.float32) for name in ("lora_a", "lora_b"))
-    kernel = values[*owner, "kernel"]
-    values[*owner, "kernel"] = (kernel + a @ b).astype(kernel.dtype)
 
 
 def _dotted(path: ParameterPath) -> str:

@@ -28,12 +28,13 @@ def restore(
     sharding: ShardingRule | None = None,
     heads: Collection[str] = (),
     discarded: Collection[str] = (),
-    may_start_afresh: bool = True,
+    is_exact: bool = False,
 ) -> tuple[M, list[str]]:
     """`build(rngs=rngs)` in eval mode, with the checkpoint's values for its parameters.
 
     Those of its `heads` that are `discarded`, or that the checkpoint wholly lacks, start afresh,
-    and come second in the result. Each is a dotted path.
+    and come second in the result. Each is a dotted path. If it `is_exact` that is an error, as is
+    a tensor that is left unused, unless it belongs to a head for another job.
     """
     if sharding is not None and not callable(sharding):
         raise TypeError(
@@ -50,7 +51,7 @@ def restore(
         for head, paths in by_head.items()
         if paths and (head in discarded or not any(path in checkpoint for path in paths))
     ]
-    if new_heads and not may_start_afresh:
+    if new_heads and is_exact:
         raise ValueError(
             f"The checkpoint has no trained {' or '.join(new_heads)}, so it cannot do this job. "
             "Name one that was fine-tuned for it."
@@ -73,11 +74,14 @@ def restore(
         if isinstance(node, nnx.Dropout):
             node.rngs = rngs.dropout.fork()
     module.eval()
-    if unused := checkpoint.unused(wants_head=bool(heads)):
-        warn(
+    if unused := checkpoint.unused(wants_head=bool(heads) and not is_exact):
+        message = (
             f"The checkpoint holds tensors that this {type(module).__name__} does not use, so its "
             f"results may differ from those of the model that was saved: {_listed(unused)}."
         )
+        if is_exact:
+            raise ValueError(f"{message} To go without them, load the model with from_pretrained.")
+        warn(message)
     if new_heads:
         warn(
             f"The checkpoint has no {' or '.join(new_heads)} that fits this "
@@ -98,6 +102,10 @@ def read_rngs(rngs: Any) -> nnx.Rngs:
 
 def parameters_of(module: nnx.Module) -> dict[ParameterPath, nnx.Param]:
     return dict(nnx.to_flat_state(nnx.state(module, (nnx.Param, Frozen))))
+
+
+def kernel_shapes(module: nnx.Module) -> dict[ParameterPath, tuple[int, ...]]:
+    return {path: x.shape for path, x in parameters_of(module).items() if path[-1] == "kernel"}
 
 
 def is_under(path: ParameterPath, head: str) -> bool:

@@ -1,92 +1,176 @@
-"""Writes a checkpoint's files, so that a failure leaves the folder as it was."""
+"""Saves a model or its adapter, and removes whatever an earlier one left that would load too."""
 
 import contextlib
 import json
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
+import jax
 import numpy as np
-import safetensors.numpy
+import safetensors
+from flax import nnx
 
-from jaxops._checkpoint.text_files import TOKENIZER, VOCABULARIES, TextFiles
+from jaxops._checkpoint import adapters
+from jaxops._checkpoint.plain_parameters import plain_parameters
+from jaxops._checkpoint.restore import kernel_shapes, parameters_of
+from jaxops._checkpoint.source import CONFIG
+from jaxops._checkpoint.tensors import ParameterPath
+from jaxops._checkpoint.text_files import (
+    MODULE_FILES,
+    MODULES,
+    PIPELINE,
+    PLACEHOLDER,
+    TOKENIZER,
+    VOCABULARIES,
+    TextFiles,
+    digest,
+    module_folders,
+    read_modules,
+)
 from jaxops._checkpoint.warning import warn
+from jaxops._checkpoint.weights import INDEXES, SAFETENSORS, WEIGHT_FILES, shard_names
+from jaxops._checkpoint.writing import Weights, write
 
-_SCRATCH, _LOCK = ".saving-", ".lock"
+# The weights' metadata has the digest of the tokenizer that their model was loaded with.
+_TOKENIZER_DIGEST = "tokenizer_sha256"
+
+
+def save_model(model: Any, folder: str | os.PathLike[str]) -> None:
+    """Writes a model whose adapters, if it had any, are merged."""
+    folder, files = Path(folder).expanduser(), model._encoder._text_files
+    if files.is_merged and _is_origin(folder, files):
+        raise ValueError(
+            f"{folder} is the base of this model's adapter, which would then be added to weights "
+            "that already include it. Save into another folder."
+        )
+    as_built = nnx.eval_shape(lambda: type(model)(model.config, rngs=nnx.Rngs(0)))
+    tensors = _names(model).to_tensors(plain_parameters(model, as_built))
+    config = _config_fields(model) | {"dtype": model.settings.param_dtype.name}
+    _save(folder, files, {CONFIG: config}, SAFETENSORS, tensors)
+
+
+def save_adapter(
+    model: Any, factors: Mapping[ParameterPath, adapters.Factors], folder: str | os.PathLike[str]
+) -> None:
+    """Writes the factors, and all else that is trained, as PEFT does."""
+    files = model._encoder._text_files
+    if files.is_resized:
+        raise ValueError(
+            "save_adapter: the vocabulary was resized, so the adapter would not fit the base "
+            "model. Use save_pretrained, which saves both as one."
+        )
+    trained = {
+        path: np.asarray(parameter[...])
+        for path, parameter in parameters_of(model).items()
+        if isinstance(parameter, nnx.Param) and path[-1] not in ("lora_a", "lora_b")
+    }
+    on_host = jax.device_get(factors)
+    fields, tensors = adapters.to_peft(_names(model), kernel_shapes(model), on_host, trained)
+    fields |= {
+        "base_model_name_or_path": files.origin[0],
+        "revision": files.origin[1],
+        "task_type": adapters.TASKS.get(model._architecture),
+    }
+    configs = {adapters.ADAPTER_CONFIG: fields, adapters.MODEL_CONFIG: _config_fields(model)}
+    _save(Path(folder).expanduser(), files, configs, adapters.ADAPTER_WEIGHTS[0], tensors)
 
 
 def as_json(contents: Any) -> bytes:
     return (json.dumps(contents, indent=2, sort_keys=True, ensure_ascii=False) + "\n").encode()
 
 
-def to_write_beside(folder: Path, files: TextFiles) -> Mapping[str, bytes]:
-    """A tokenizer that is already in the folder stays, since it may be a changed one."""
-    if not files.vocabulary or not any((folder / name).exists() for name in VOCABULARIES):
-        return files.contents
-    name, vocabulary = files.vocabulary
-    if not (folder / name).exists() or (folder / name).read_bytes() != vocabulary:
+def _names(model: Any) -> Any:
+    return model._checkpoint_class(model.config, {})
+
+
+def _config_fields(model: Any) -> dict[str, Any]:
+    architecture = _names(model).architecture + model._architecture
+    return {**model.config.to_dict(), "architectures": [architecture]}
+
+
+def _is_origin(folder: Path, files: TextFiles) -> bool:
+    return str(folder.resolve()) == files.origin[0]
+
+
+def _save(
+    folder: Path,
+    files: TextFiles,
+    configs: Mapping[str, Any],
+    weights: str,
+    tensors: dict[str, np.ndarray],
+) -> None:
+    for name in WEIGHT_FILES if adapters.ADAPTER_CONFIG in configs else [adapters.ADAPTER_CONFIG]:
+        if (folder / name).exists():
+            raise ValueError(
+                f"{folder} has {name}, and an adapter beside whole weights would be added to them "
+                "when they are loaded. Save into another folder."
+            )
+    old_weights = _weights_in(folder)
+    stale = {*old_weights, *_pipeline_in(folder)}
+    beside = {**files.contents, **dict.fromkeys(files.unknown, PLACEHOLDER)}
+    keeps_tokenizer = _keeps_its_tokenizer(folder, files, weights, bool(old_weights))
+    if keeps_tokenizer or not files.vocabulary:
+        beside = {name: data for name, data in beside.items() if name not in TOKENIZER}
+    if not keeps_tokenizer:
+        stale |= {*TOKENIZER}
+    if placeholders := [name for name in files.unknown if name in beside]:
+        warn(
+            f"The model was loaded without knowing its {', '.join(placeholders)}, so {folder} gets "
+            "placeholders. Replace each with the original's file, or delete it if there is none."
+        )
+    new = {name: as_json(fields) for name, fields in configs.items()} | beside
+    metadata = {"format": "pt", _TOKENIZER_DIGEST: digest(files.tokenizer)}
+    write(folder, new, Weights(weights, tensors, metadata), stale - {*new, weights})
+
+
+def _keeps_its_tokenizer(folder: Path, files: TextFiles, weights: str, has_model: bool) -> bool:
+    """One that is there stays if the user may have changed it for this model, and not otherwise."""
+    if not any((folder / name).exists() for name in VOCABULARIES):
+        return False
+    theirs = {name: (folder / name).read_bytes() for name in TOKENIZER if (folder / name).is_file()}
+    if theirs == files.tokenizer:
+        return False
+    if saved_with := _metadata(folder / weights).get(_TOKENIZER_DIGEST):
+        is_for_this_model = saved_with == digest(files.tokenizer)
+    else:
+        is_for_this_model = not has_model or not files.vocabulary or _is_origin(folder, files)
+    if not is_for_this_model and not files.is_resized:
+        return False
+    if files.vocabulary and theirs.get(files.vocabulary[0]) != files.vocabulary[1]:
         warn(
             f"{folder} keeps its own tokenizer, whose files differ from those that the model was "
             "loaded with. If it belongs to another model, save into a new folder."
         )
-    return {name: data for name, data in files.contents.items() if name not in TOKENIZER}
+    return True
 
 
-def write(
-    folder: Path, files: Mapping[str, bytes], weights: str, tensors: dict[str, np.ndarray]
-) -> None:
-    """Replaces these files, and then the one called `weights`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with _scratch_in(folder) as scratch:
-        new, old = scratch / "new", scratch / "old"
-        try:
-            _stage(new, files, weights, tensors)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise OSError(f"Could not save to {folder}, which is unchanged: {error}") from error
-
-        # Several renames cannot be one step, so the small files go first and can be put back.
-        with contextlib.ExitStack() as undo:
-            for name in files:
-                target, copy = folder / name, old / name
-                if not target.parent.exists():
-                    target.parent.mkdir(parents=True)
-                    undo.callback(target.parent.rmdir)
-                if target.exists():
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy2(target, copy)
-                    undo.callback(copy.replace, target)
-                else:
-                    undo.callback(target.unlink, missing_ok=True)
-                (new / name).replace(target)
-            (new / weights).replace(folder / weights)
-            undo.pop_all()
+def _metadata(file: Path) -> dict[str, str]:
+    try:
+        with safetensors.safe_open(file, framework="numpy") as archive:
+            return archive.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return {}
 
 
-def _stage(
-    folder: Path, files: Mapping[str, bytes], weights: str, tensors: dict[str, np.ndarray]
-) -> None:
-    for name, contents in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(contents)
-    safetensors.numpy.save_file(tensors, folder / weights, metadata={"format": "pt"})
-    shutil.copymode(folder / next(iter(files)), folder / weights)  # It may ignore the umask.
-    for name in (*files, weights):
-        with (folder / name).open("r+b") as stream:
-            os.fsync(stream.fileno())
+def _weights_in(folder: Path) -> list[str]:
+    names = [*WEIGHT_FILES, *adapters.ADAPTER_WEIGHTS]
+    for index in INDEXES:
+        with contextlib.suppress(OSError, ValueError):  # A damaged index leads to no shards.
+            names += [
+                n for n in shard_names(folder / index) if n.endswith((".safetensors", ".bin"))
+            ]
+    return [name for name in names if (folder / name).exists()]
 
 
-@contextlib.contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    """A running save holds its scratch's lock, so one that is not locked was left by a kill."""
-    for earlier in folder.glob(f"{_SCRATCH}*"):
-        with contextlib.suppress(OSError), filelock.FileLock(earlier / _LOCK, timeout=0):
-            shutil.rmtree(earlier)
-    with (
-        tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch,
-        filelock.FileLock(Path(scratch, _LOCK)),
-    ):
-        yield Path(scratch)
+def _pipeline_in(folder: Path) -> list[str]:
+    names = list(PIPELINE)
+    with contextlib.suppress(OSError, ValueError):
+        folders = module_folders(read_modules((folder / MODULES).read_bytes()))
+        # A folder that is a link holds files of another model too.
+        own = (
+            each for each in folders if (folder / each).resolve().is_relative_to(folder.resolve())
+        )
+        names += [f"{each}/{name}" for each in own for name in MODULE_FILES]
+    return names

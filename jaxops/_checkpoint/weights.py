@@ -15,7 +15,8 @@ from jaxops._checkpoint.source import Source, read_json
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 _INDEX = ".index.json"
-WEIGHT_FILES = (SAFETENSORS, SAFETENSORS + _INDEX, PICKLE, PICKLE + _INDEX)
+INDEXES = (SAFETENSORS + _INDEX, PICKLE + _INDEX)
+WEIGHT_FILES = (SAFETENSORS, INDEXES[0], PICKLE, INDEXES[1])
 _LARGEST_HEADER = 10**8  # The limit of the safetensors format.
 # safetensors gives NumPy every float dtype but these.
 _FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
@@ -27,9 +28,7 @@ def read_tensors(source: Source) -> Mapping[str, Any]:
     file = source.find(*WEIGHT_FILES)
     if not file.name.endswith(_INDEX):
         return open_tensors(file)
-    return open_tensors(
-        *map(source.find, _shard_names(file)), like=file.stem.removesuffix(".index")
-    )
+    return open_tensors(*map(source.find, shard_names(file)), like=file.stem.removesuffix(".index"))
 
 
 def open_tensors(*files: Path, like: str = "") -> Mapping[str, Any]:
@@ -42,10 +41,10 @@ def open_tensors(*files: Path, like: str = "") -> Mapping[str, Any]:
                 raise ValueError(f"{file} is a Git LFS pointer, not weights. Run git lfs pull.")
         is_safetensors = (like or file.name).endswith(".safetensors")
         readers |= _open_safetensors(file) if is_safetensors else _open_pickle(file)
-    return _LazyTensors(readers)
+    return LazyTensors(readers)
 
 
-class _LazyTensors(Mapping[str, Any]):
+class LazyTensors(Mapping[str, Any]):
     """Reads a tensor when it is asked for, so that the host need not hold them all."""
 
     def __init__(self, readers: Readers) -> None:
@@ -64,7 +63,7 @@ class _LazyTensors(Mapping[str, Any]):
         return len(self._readers)
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()

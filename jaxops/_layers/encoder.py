@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops._checkpoint.config import C
-from jaxops._checkpoint.text_files import OwnTextFiles
+from jaxops._checkpoint.text_files import TextFiles
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pretrained import Pretrained
@@ -44,7 +44,7 @@ class Inputs:
 
 class EncoderModel(Pretrained[C]):
     _architecture = "Model"
-    _text_files = OwnTextFiles()
+    _text_files: TextFiles
 
     def __call__(
         self,

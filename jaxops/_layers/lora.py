@@ -1,5 +1,6 @@
 """LoRA: small trained factors beside frozen kernels."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Collection, Iterable, Mapping
@@ -32,8 +33,12 @@ class AdaptedLinear(nnx.Module):
         out = jnp.dot(x, kernel, preferred_element_type=self.sums) + (self.scale * (x @ a)) @ b
         return out if self.bias is None else add_bias(out, self.bias[...])
 
+    @property
+    def factors(self) -> Factors:
+        return Factors(self.lora_a[...], self.lora_b[...], self.scale)
+
     def merged(self) -> nnx.Linear:
-        kernel, a, b = (p[...].astype(jnp.float32) for p in (self.kernel, self.lora_a, self.lora_b))
+        kernel = self.factors.added_to(self.kernel[...])
         options = {
             "dtype": self.dtype,
             "param_dtype": self.kernel.dtype,
@@ -44,8 +49,7 @@ class AdaptedLinear(nnx.Module):
                 *kernel.shape, **options, preferred_element_type=self.sums, rngs=nnx.Rngs(0)
             )
         )
-        total = kernel + self.scale * jnp.matmul(a, b, precision="highest")
-        linear.kernel, linear.bias = nnx.Param(total.astype(self.kernel.dtype)), nnx.data(self.bias)
+        linear.kernel, linear.bias = nnx.Param(kernel), nnx.data(self.bias)
         return linear
 
 
@@ -114,24 +118,16 @@ def without_adapters(model: Any) -> Any:
             _replace(model, path, module.merged())
     for path, parameter in parameters_of(model).items():
         _replace(model, path, nnx.Param(parameter.get_value()))
+    model._encoder._text_files = dataclasses.replace(model._encoder._text_files, is_merged=True)
     return model
 
 
 def factors_of(model: Any) -> dict[ParameterPath, Factors]:
     """By the path of their kernel."""
     return {
-        (*path, "kernel"): Factors(module.lora_a[...], module.lora_b[...], module.scale)
+        (*path, "kernel"): module.factors
         for path, module in nnx.iter_modules(model)
         if isinstance(module, AdaptedLinear)
-    }
-
-
-def kernels_of(model: Any) -> dict[ParameterPath, tuple[int, ...]]:
-    """The shape of each projection's kernel, by its path."""
-    return {
-        (*path, "kernel"): module.kernel.shape
-        for path, module in nnx.iter_modules(model)
-        if isinstance(module, AdaptedLinear) or type(module) is nnx.Linear
     }
 
 
@@ -142,7 +138,11 @@ def _chosen(model: Any, targets: Iterable[str] | None) -> dict[ParameterPath, tu
         if isinstance(targets, str)
         else list(names.lora_targets if targets is None else targets)
     )
-    kernels = {path: shape for path, shape in kernels_of(model).items() if names.layers[-1] in path}
+    kernels = {
+        (*path, "kernel"): module.kernel.shape
+        for path, module in nnx.iter_modules(model)
+        if type(module) is nnx.Linear and names.layers[-1] in path
+    }
 
     def matches(path: ParameterPath, target: str) -> bool:
         spellings = ".".join(map(str, path[:-1])), names.name_of(path).removesuffix(".weight")

@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxops._checkpoint.adapters import read_config
+from jaxops._checkpoint.loading import load
 from jaxops._checkpoint.source import SOURCE_OPTIONS, Source
 from jaxops.core.call import Implementation
 from jaxops.models import _bert, _deberta, _modernbert
@@ -40,7 +41,10 @@ class _Auto:
 
     @classmethod
     def _trained(cls, source: Source, **options: Any) -> Any:
-        """A model whose head, if it has one, was trained for this very job."""
+        """A model that computes what was saved, with a head that was trained for this very job.
+
+        An adapter is merged in float32 as the weights are read, whatever the `param_dtype`.
+        """
         fields = read_config(source)
         stored = [name for name in fields.get("architectures") or () if "For" in name]
         if (
@@ -52,7 +56,7 @@ class _Auto:
                 f"{source.name} is a {stored[0]}, so it has no trained head for this job. "
                 f"Name a checkpoint that was fine-tuned as a model {cls._architecture}."
             )
-        return cls._class_for(fields)._from_source(source, {}, may_start_afresh=False, **options)
+        return load(cls._class_for(fields), source, {}, for_task=True, **options).model
 
     @classmethod
     def from_config(

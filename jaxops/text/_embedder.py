@@ -133,7 +133,7 @@ class Embedder(Job):
                 raise ValueError(
                     f"sentence_bert_config.json has {name} = {value!r}, which is not supported."
                 )
-        return inner if source is given else given
+        return given
 
     def _usual_length(self) -> Any:
         return self._encoder_settings.get("max_seq_length") or super()._usual_length()

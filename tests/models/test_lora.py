@@ -1,6 +1,7 @@
 """Adapters go to PEFT and come from it, in every family."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from families import IDS, MASK, auto, each_kind, every_family, in_torch, load, s
 from flax import nnx
 from tiny_deberta import result, run
 
+from jaxops._checkpoint.source import Source
 from jaxops.models import add_lora
 
 CLASSIFIER = "ForSequenceClassification"
@@ -161,10 +163,18 @@ def test_only_the_adapters_and_the_head_are_trained_and_they_start_as_nothing():
     head = {(name, x) for name in ("dense", "classifier") for x in ("kernel", "bias")}
     assert trained == factors | head
     assert_same_outputs(model, saved("bert", CLASSIFIER)[0])
-    frozen = model.for_inference()
-    assert jax.tree.structure(frozen) == jax.tree.structure(
-        load("bert", CLASSIFIER).for_inference()
-    )
+    frozen, plain = model.for_inference(), load("bert", CLASSIFIER).for_inference()
+    assert jax.tree.structure(nnx.state(frozen)) == jax.tree.structure(nnx.state(plain))
+
+
+def test_merged_weights_are_not_saved_over_their_base(tmp_path):
+    shutil.copytree(saved("bert")[1], tmp_path / "base")
+    model = auto("").from_pretrained(tmp_path / "base")
+    add_lora(model, rngs=nnx.Rngs(0))
+    model.save_adapter(tmp_path / "adapter")
+    for each in model, model.for_inference(), auto("")._trained(Source(tmp_path / "adapter")):
+        with pytest.raises(ValueError, match="is the base of this model's adapter"):
+            each.save_pretrained(tmp_path / "adapter" / ".." / "base")
 
 
 def test_mistakes_are_named(tmp_path):

@@ -1,5 +1,6 @@
 """What is saved beside the weights, and what a failed or killed save leaves."""
 
+import copy
 import json
 import resource
 import shutil
@@ -37,12 +38,21 @@ def test_text_files_outlive_their_folder_and_a_training_step(loaded, folder, tar
     assert contents(target).items() >= (TOKENIZER | PIPELINE).items()
 
 
-def test_text_files_do_not_part_a_model_from_its_like(folder, request):
-    without = load(folder)
-    built = nnx.eval_shape(lambda: type(without)(without.config, rngs=nnx.Rngs(0)))
-    built.eval()
-    for like in without, built:
-        assert jax.tree.structure(request.getfixturevalue("loaded")) == jax.tree.structure(like)
+def test_one_jitted_step_gives_each_model_its_own_files(folder, target, request):
+    step = jax.jit(lambda model: model)
+    without = step(load(folder))
+    step(request.getfixturevalue("loaded")).save_pretrained(target)
+    assert contents(target).items() >= (TOKENIZER | PIPELINE).items()
+    step(without).save_pretrained(target)
+    assert contents(target).keys() == {"config.json", "model.safetensors"}
+
+
+def test_two_loads_of_a_checkpoint_share_a_trace(loaded, folder):
+    traces = []
+    step = jax.jit(lambda model: traces.append(model))
+    for model in loaded, load(folder), copy.deepcopy(loaded):
+        step(model)
+    assert len(traces) == 1
 
 
 def test_a_model_keeps_its_files_in_a_step_that_was_traced_for_another(folder, target, request):
