@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from record import logits_of, signatures, state_of
+from record import logits_of, results_of, signatures, state_of
 
 import jaxops.models
 
@@ -65,12 +65,17 @@ def test_what_counts_as_a_break(new, is_accepted):
 @every("*/parameter_trees.json")
 def test_parameter_trees_are_unchanged(file):
     for name, released in read(file).items():
-        assert state_of(name.split()[0], released["config"]) == released["state"], name
+        assert state_of(name, released["config"]) == released["state"], name
 
 
 @every("*/*/expected.json")
-def test_a_saved_checkpoint_gives_the_logits_that_it_gave(file):
+@pytest.mark.filterwarnings("ignore:1 text was cut")
+def test_a_saved_checkpoint_gives_the_results_that_it_gave(file, monkeypatch):
+    monkeypatch.chdir(file.parent)  # An adapter names its base from there.
     expected = read(file)
     load = getattr(jaxops.models, expected["class"]).from_pretrained
     logits = logits_of(load(file.parent, implementation="xla"), expected["inputs"])
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-5)
+    if "task" in expected:
+        results = results_of(expected["task"], file.parent, expected["texts"])
+        np.testing.assert_allclose(results, expected["results"], atol=1e-5)
