@@ -25,6 +25,25 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "swish": jax.nn.silu,
     "tanh": jnp.tanh,
 }
+_TORCH_CLASSES = {
+    "Identity": "linear",
+    "Tanh": "tanh",
+    "ReLU": "relu",
+    "GELU": "gelu",
+    "SiLU": "silu",
+    "Sigmoid": "sigmoid",
+    "Mish": "mish",
+}
+
+
+def of_torch(name: str) -> str:
+    """The key of `ACTIVATIONS` for a class of torch, such as "torch.nn.modules.activation.Tanh"."""
+    module, _, class_name = str(name).rpartition(".")
+    if class_name not in _TORCH_CLASSES or module.partition(".")[0] not in ("", "torch"):
+        raise ValueError(
+            f"The activation {name!r} is not one of torch's {', '.join(_TORCH_CLASSES)}."
+        )
+    return _TORCH_CLASSES[class_name]
 
 
 def activate(name: str, x: jax.Array) -> jax.Array:

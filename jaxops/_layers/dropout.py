@@ -37,3 +37,6 @@ class DropoutMode:
                 "use the model that it came from."
             )
         return dropout.rngs()
+
+
+NO_DROPOUT = DropoutMode(deterministic=True, rngs=None)

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._checkpoint.config import Config
-from jaxops._layers.encoder import Inputs
+from jaxops._layers.batch import Batch
+from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import gathered, project, whole
-from jaxops._layers.sequence import on_slices, split_rows, whole_rows
+from jaxops._layers.sequence import on_slices, split_rows
 from jaxops._layers.settings import Settings
-from jaxops._layers.texts import absolute_positions, counted_positions
 from jaxops.ops._fp8.norms import Normed, fp8_embed_layer_norm
 from jaxops.ops._numerics import widen
 from jaxops.ops.embed_layer_norm import embed_layer_norm
@@ -40,10 +40,10 @@ class Embeddings(nnx.Module):
         self.LayerNorm = LayerNorm(config.hidden_size if projects else width, settings)
         self.dropout = nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
 
-    def __call__(self, inputs: Inputs) -> jax.Array:
+    def __call__(self, batch: Batch, mode: DropoutMode) -> jax.Array:
         tables = self.position_embeddings, self.token_type_embeddings
         parts = Parts(self.word_embeddings, self.LayerNorm, *tables, self.embed_proj)
-        return inputs.mode.apply(self.dropout, embed(parts, inputs))
+        return mode.apply(self.dropout, embed(parts, batch))
 
 
 class Parts(NamedTuple):
@@ -54,33 +54,40 @@ class Parts(NamedTuple):
     projection: nnx.Linear | None = None
 
 
-def embed(parts: Parts, inputs: Inputs) -> jax.Array:
+def embed(parts: Parts, batch: Batch) -> jax.Array:
     """The norm of the sum of the tables' rows, and zeros for padding. In FP8 maybe `Normed`."""
-    settings, tokens = parts.norm.settings, inputs.tokens
+    settings, tokens = parts.norm.settings, batch.ids
     axis = settings.sequence_axis
-    type_ids = None if parts.types is None else inputs.type_ids
-    position_ids = None if parts.positions is None else inputs.position_ids
+    type_ids = None if parts.types is None else batch.type_ids
+    position_ids = None if parts.positions is None else batch.position_ids
     if parts.positions is not None and position_ids is None:
-        mask = None if inputs.mask is None else whole_rows(axis, inputs.mask)
-        position_ids = _default_positions(settings.config, tokens.shape[1], mask)
+        position_ids = _rows_of_table(settings.config, batch)
     tables = parts.words, parts.positions, parts.types
     are_plain = all(table is None or type(table) is nnx.Embed for table in tables)
     if not are_plain or tokens.ndim == 3 or parts.projection is not None:
-        return split_rows(axis, _step_by_step(parts, tokens, inputs.mask, type_ids, position_ids))
+        return split_rows(
+            axis, _step_by_step(parts, tokens, batch.segments, type_ids, position_ids)
+        )
     if axis is None:
-        return _in_one_kernel(parts, tokens, inputs.mask, type_ids, position_ids)
+        return _in_one_kernel(parts, tokens, batch.segments, type_ids, position_ids)
     if position_ids is not None:
         position_ids = jnp.broadcast_to(position_ids, tokens.shape)
-    by_token = tokens, inputs.mask, type_ids, position_ids
+    by_token = tokens, batch.segments, type_ids, position_ids
     return split_rows(axis, on_slices(axis, _in_one_kernel, parts, *by_token))
 
 
-def _default_positions(config: Config, length: int, mask: jax.Array | None) -> jax.Array:
-    first, limit = config.first_position, config.longest_text or 0
+def _rows_of_table(config: Config, batch: Batch) -> jax.Array:
+    """Where each token finds its absolute position."""
+    first, limit, length = config.first_position, config.longest_text or 0, batch.ids.shape[1]
+    mask, positions = batch.segments, batch.positions
     if mask is None:
         _check_text_length(length, limit)
-        return first + jnp.arange(length)[None]
-    positions = counted_positions(mask) if first else absolute_positions(mask, limit)
+        return first + positions
+    if not first and not batch.is_end_to_end:
+        # A row that transformers could run counts from its first column, as it does there.
+        restarts = ((mask != 0) & (mask != 1)).any(1, keepdims=True) | (length > limit)
+        columns = jnp.where(mask != 0, jnp.arange(length, dtype=jnp.int32)[None], 0)
+        positions = jnp.where(restarts, batch.columns_in_text, columns)
     # A traced mask cannot be checked. There a position past the table gives NaN.
     if length > limit and not isinstance(positions, jax.core.Tracer):
         _check_text_length(int(positions.max(initial=0)) + 1, limit)

@@ -6,32 +6,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops._checkpoint.config import C
 from jaxops._checkpoint.text_files import TextFiles
-from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.batch import Batch
+from jaxops._layers.dropout import NO_DROPOUT, DropoutMode
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.remat import rematerialised
 from jaxops._layers.sequence import check_split
-from jaxops._layers.texts import read_mask
-from jaxops.core.arguments import read_array
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
-    """A call's arguments, checked. `tokens` holds ids `[B, S]`, or word vectors `[B, S, E]`."""
+class Request:
+    """What a call asks of the layers, besides their last result."""
 
-    tokens: jax.Array
-    mask: jax.Array | None
-    type_ids: jax.Array | None
-    position_ids: jax.Array | None
     mode: DropoutMode
-    output_hidden_states: bool
-    output_attentions: bool
+    output_hidden_states: bool = False
+    output_attentions: bool = False
 
     def output(self, states: list[jax.Array], attentions: list[Any]) -> EncoderOutput:
         """As much as was asked for, of the embeddings and each layer's results."""
@@ -45,6 +39,7 @@ class Inputs:
 class EncoderModel(Pretrained[C]):
     _architecture = "Model"
     _text_files: TextFiles
+    _is_per_text = False
 
     def __call__(
         self,
@@ -74,24 +69,55 @@ class EncoderModel(Pretrained[C]):
             deterministic: whether to skip dropout, whatever `train()` and `eval()` have set.
             rngs: where dropout takes its keys, instead of the model's own streams.
         """
-        tokens = self._read_tokens(input_ids, inputs_embeds)
-        shape = tokens.shape[:2]
-        check_split(self.settings.sequence_axis, shape[1], output_attentions)
-        needs_more = output_attentions or deterministic is False or self.settings.sequence_axis
+        given = input_ids, attention_mask, token_type_ids
+        batch, request = self._read_call(
+            *given,
+            inputs_embeds=inputs_embeds,
+            position_ids=position_ids,
+            output_hidden_states=output_hidden_states,
+            output_attentions=output_attentions,
+            deterministic=deterministic,
+            rngs=rngs,
+        )
+        return self._with_summary(self._run(batch, request), batch)
+
+    def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
+        """The last hidden state, `[R, S, E]`."""
+        return self._run(batch, Request(mode)).last_hidden_state
+
+    def _read_call(
+        self,
+        *arrays: Any,
+        inputs_embeds: ArrayLike | None = None,
+        position_ids: ArrayLike | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> tuple[Batch, Request]:
+        """`arrays` are the positional arguments of `Batch.from_mask`."""
+        if arrays[0] is None and inputs_embeds is not None:
+            shape, width = jnp.asarray(inputs_embeds).shape, self.config.embedding_width
+            if shape[2:] != (width,):
+                raise ValueError(f"inputs_embeds must have shape [B, S, {width}], but got {shape}.")
+        batch = Batch.from_mask(*arrays, inputs_embeds=inputs_embeds, position_ids=position_ids)
+        mode = DropoutMode(deterministic, rngs)
+        return batch, Request(mode, output_hidden_states, output_attentions)
+
+    def _run(self, batch: Batch, request: Request) -> EncoderOutput:
+        axis = self.settings.sequence_axis
+        check_split(axis, batch.ids.shape[1], request.output_attentions)
+        needs_more = request.output_attentions or request.mode.deterministic is False or axis
         if self.settings.precision and needs_more:
             raise ValueError("An FP8 copy has no dropout, output_attentions or split_sequence.")
-        mask = read_mask("attention_mask", attention_mask, shape)
-        types = positions = None
-        if token_type_ids is not None:
-            types = _read_ids("token_type_ids", token_type_ids, shape)
-        if position_ids is not None:
-            positions = _read_ids("position_ids", position_ids, shape, (1, shape[1]), shape[1:])
-        mode = DropoutMode(deterministic, rngs)
-        wanted = output_hidden_states, output_attentions
-        return self._encode(Inputs(tokens, mask, types, positions, mode, *wanted))
+        return self._encode(batch, request)
 
-    def _encode(self, inputs: Inputs) -> EncoderOutput:
+    def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
         raise NotImplementedError
+
+    def _with_summary(self, output: EncoderOutput, batch: Batch) -> EncoderOutput:
+        """Fills `pooler_output`, in a model that has a pooler."""
+        return output
 
     def _use_fp8(self) -> None:
         """Replaces the layers of a frozen copy."""
@@ -99,34 +125,6 @@ class EncoderModel(Pretrained[C]):
             f'precision="fp8" does not suit {self.config.model_type}, whose activations lie far '
             "outside that range. Use bfloat16."
         )
-
-    def _read_tokens(self, ids: ArrayLike | None, vectors: ArrayLike | None) -> jax.Array:
-        if ids is not None and vectors is None:
-            tokens = _read_ids("input_ids", ids)
-            if tokens.ndim != 2:
-                raise ValueError(f"input_ids must have shape [B, S], but got {tokens.shape}.")
-            return tokens
-        if vectors is not None and ids is None:
-            tokens, width = jnp.asarray(vectors), self.config.embedding_width
-            if tokens.ndim != 3 or tokens.shape[2] != width:
-                raise ValueError(
-                    f"inputs_embeds must have shape [B, S, {width}], but got {tokens.shape}."
-                )
-            return tokens
-        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-
-
-def _read_ids(name: str, ids: ArrayLike, *shapes: tuple[int, ...]) -> jax.Array:
-    """Integers in one of `shapes`, if there are any."""
-    given = ids if isinstance(ids, jax.Array) else np.asarray(ids)
-    array = jnp.asarray(read_array(name, given))
-    if not jnp.isdtype(array.dtype, "integral"):
-        raise TypeError(f"{name} must be integers, but got {array.dtype}.")
-    if shapes and array.shape not in shapes:
-        raise ValueError(
-            f"{name} must have shape {' or '.join(map(str, shapes))}, but got {array.shape}."
-        )
-    return array.astype(jnp.int32)
 
 
 def make_layers(

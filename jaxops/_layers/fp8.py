@@ -12,7 +12,8 @@ import jax
 from flax import nnx
 
 from jaxops._layers.activations import ERF_GELUS, activate
-from jaxops._layers.encoder import Inputs
+from jaxops._layers.batch import Batch
+from jaxops._layers.encoder import Request
 from jaxops._layers.feed_forward import Output
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.projections import join
@@ -32,17 +33,19 @@ class Fp8Encoder(nnx.Module):
         encoder.layer = nnx.List(encoder.layer[: len(encoder.layer) - len(self.layer)])
         self.opening = nnx.data(encoder if encoder.layer else None)
 
-    def __call__(self, embedded: jax.Array | Normed, inputs: Inputs) -> EncoderOutput:
+    def __call__(
+        self, embedded: jax.Array | Normed, batch: Batch, request: Request
+    ) -> EncoderOutput:
         hidden = Normed.of(embedded)
         states = [hidden.out]
         if self.opening is not None:
-            with_states = dataclasses.replace(inputs, output_hidden_states=True)
-            states = list(self.opening(hidden.out, with_states).hidden_states)
+            with_states = dataclasses.replace(request, output_hidden_states=True)
+            states = list(self.opening(hidden.out, batch, with_states).hidden_states)
             hidden = Normed.of(states[-1])
         for layer in self.layer:
-            hidden = layer(hidden, inputs.mask)
+            hidden = layer(hidden, batch.segments)
             states.append(hidden.out)
-        return inputs.output(states, [])
+        return request.output(states, [])
 
 
 class Fp8Layer(nnx.Module):

@@ -11,23 +11,22 @@ from jax.typing import ArrayLike
 from jaxops._checkpoint.config import C
 from jaxops._checkpoint.tensors import Checkpoint
 from jaxops._layers import pooling
-from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.batch import Batch, check_text_count
+from jaxops._layers.dropout import NO_DROPOUT, DropoutMode
 from jaxops._layers.encoder import EncoderModel
 from jaxops._layers.feed_forward import Intermediate
 from jaxops._layers.norm import LayerNorm
-from jaxops._layers.outputs import LogitsOutput, SpanOutput, requested
+from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput, requested
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.projections import add_bias, gathered, whole
-from jaxops._layers.sequence import whole_rows
 from jaxops._layers.settings import Settings
-from jaxops._layers.texts import check_text_count, has_more_texts, membership
-from jaxops.core.arguments import is_count
 
 
 class WithHead(Pretrained[C]):
     # The attribute that holds the encoder, and its class.
     _encoder_name: ClassVar[str]
     _encoder_class: type[EncoderModel[Any]]
+    _is_per_text: ClassVar[bool] = False
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         encoder = self._encoder_class(self.config, **self.settings.options, remat=remat, rngs=rngs)
@@ -40,6 +39,19 @@ class WithHead(Pretrained[C]):
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         """The head itself: float32 logits for each vector."""
         raise NotImplementedError
+
+    def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
+        """The logits: `[R, N, labels]` if the head `_is_per_text`, and else `[R, S, ...]`."""
+        return self._logits(self._encoder._apply(batch, mode), batch, mode)
+
+    def _call(self, *arrays: Any, **options: Any) -> tuple[jax.Array, EncoderOutput]:
+        """As `_apply`, from a user's arguments, and with all that the encoder gave."""
+        batch, request = self._encoder._read_call(*arrays, **options)
+        encoded = self._encoder._run(batch, request)
+        return self._logits(encoded.last_hidden_state, batch, request.mode), encoded
+
+    def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
+        return self._score(hidden, mode)
 
     @property
     def _encoder(self) -> Any:
@@ -58,6 +70,7 @@ class WithHead(Pretrained[C]):
 
 class SequenceClassifier(WithHead[C]):
     _architecture = "ForSequenceClassification"
+    _is_per_text = True
 
     def __call__(
         self,
@@ -68,31 +81,24 @@ class SequenceClassifier(WithHead[C]):
         max_texts: int | None = None,
         **options: Any,
     ) -> LogitsOutput:
-        """Returns `.logits`, `[B, labels]`, for each row's first text.
+        """Returns `.logits`, `[B, labels]`, for rows of one text each.
 
         With `max_texts=N` they are `[B, N, labels]`, for the texts that the mask numbers 1 to N,
-        and 0 for those that a row lacks. A row with more is an error, or NaN if the mask is traced.
-        The other arguments are the encoder's.
+        and 0 for those that a row lacks. A row with more than N texts, or without `max_texts` more
+        than one, is an error, or NaN if the mask is traced. The other arguments are the encoder's.
         """
-        if max_texts is not None and not is_count(max_texts):
-            raise ValueError(
-                f"max_texts must be a static integer of at least 1, but got {max_texts!r}."
-            )
-        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
-        check_text_count(attention_mask, max_texts)
-        hidden = encoded.last_hidden_state
-        mask = jnp.ones((1, hidden.shape[1]), bool) if attention_mask is None else attention_mask
-        mask = whole_rows(self.settings.sequence_axis, jnp.asarray(mask))
-        members = membership(mask, max_texts)
-        logits = self._score(self._pool(hidden, members), _dropout_mode(options))
+        given = input_ids, attention_mask, token_type_ids
+        logits, encoded = self._call(*given, max_texts, **options)
         if max_texts is None:
-            return LogitsOutput(logits[:, 0], **requested(encoded))
-        logits = jnp.where(members.any(2, keepdims=True), logits, 0)
-        logits = jnp.where(has_more_texts(mask, max_texts)[:, None, None], jnp.nan, logits)
+            check_text_count(attention_mask, None)
+            logits = logits[:, 0]
         return LogitsOutput(logits, **requested(encoded))
 
-    def _pool(self, hidden: jax.Array, members: jax.Array) -> jax.Array:
-        return pooling.first(hidden, members, self.settings.sequence_axis)
+    def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
+        return batch.of_present_texts(self._score(self._pool(hidden, batch), mode))
+
+    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
+        return pooling.first(hidden, batch)
 
 
 class _PerToken(WithHead[C]):
@@ -104,8 +110,7 @@ class _PerToken(WithHead[C]):
         **options: Any,
     ) -> LogitsOutput:
         """Returns `.logits`, `[B, S, labels or words]`. The arguments are the encoder's."""
-        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
-        logits = self._score(encoded.last_hidden_state, _dropout_mode(options))
+        logits, encoded = self._call(input_ids, attention_mask, token_type_ids, **options)
         return LogitsOutput(logits, **requested(encoded))
 
 
@@ -144,8 +149,7 @@ class SpanScorer(WithHead[C]):
         **options: Any,
     ) -> SpanOutput:
         """Returns `.start_logits` and `.end_logits`, `[B, S]`, for the encoder's arguments."""
-        encoded = self._encoder(input_ids, attention_mask, token_type_ids, **options)
-        logits = self._score(encoded.last_hidden_state, _dropout_mode(options))
+        logits, encoded = self._call(input_ids, attention_mask, token_type_ids, **options)
         return SpanOutput(logits[..., 0], logits[..., 1], **requested(encoded))
 
 
@@ -195,10 +199,6 @@ def tied_logits(words: nnx.Embed, hidden: jax.Array) -> jax.Array:
     wide = jnp.promote_types(hidden.dtype, jnp.float32)
     table = whole(words.embedding[...].astype(hidden.dtype))
     return jnp.einsum("bse,ve->bsv", hidden, table, preferred_element_type=wide)
-
-
-def _dropout_mode(options: dict[str, Any]) -> DropoutMode:
-    return DropoutMode(options.get("deterministic"), options.get("rngs"))
 
 
 def logits_of(scorer: Any, hidden: jax.Array) -> jax.Array:

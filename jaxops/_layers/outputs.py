@@ -36,7 +36,7 @@ class Output:
 @dataclasses.dataclass(frozen=True)
 class EncoderOutput(Output):
     last_hidden_state: jax.Array
-    # BERT's summary of each row's first text, if the model has a pooler.
+    # BERT's summary of each row's text, if the model has a pooler. NaN for a row of several texts.
     pooler_output: jax.Array | None = None
 
 

@@ -1,45 +1,64 @@
-"""From the vectors of a row's tokens, `[B, S, E]`, to one for each text, `[B, N, E]`.
+"""From the vectors of a batch's tokens, `[R, S, E]`, to one for each text, `[R, N, E]`.
 
-`members` is `[B, N, S]`, as `texts.membership` gives it. `axis` may split the tokens.
+Each reads a text's own tokens alone. A text that a row lacks gives zeros, and a row with more than
+N texts gives NaN. `first` and `last` keep the dtype, and the others give at least float32.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 
-from jaxops._layers.sequence import across_slices
+from jaxops._layers.batch import Batch
+from jaxops._layers.sequence import across_tokens
+from jaxops.ops._numerics import widen
 
 
-def first(hidden: jax.Array, members: jax.Array, axis: str | None = None) -> jax.Array:
-    pick = partial(jnp.take_along_axis, axis=1)
-    return across_slices(axis, pick, hidden, members.argmax(2)[..., None], stays_split=False)
+def first(hidden: jax.Array, batch: Batch) -> jax.Array:
+    return _at(batch.starts, hidden, batch)
 
 
-def mean(hidden: jax.Array, members: jax.Array, axis: str | None = None) -> jax.Array:
-    """In at least float32."""
-    return total(hidden, members, axis) / jnp.maximum(members.sum(2, keepdims=True), 1)
+def last(hidden: jax.Array, batch: Batch) -> jax.Array:
+    return _at(batch.stops - 1, hidden, batch)
 
 
-def total(hidden: jax.Array, weights: jax.Array, axis: str | None = None) -> jax.Array:
-    """A weighted sum in at least float32. Weights that are bool cost one matmul in `dtype`."""
-
-    def add_up(hidden: jax.Array, weights: jax.Array) -> jax.Array:
-        wide = jnp.promote_types(hidden.dtype, jnp.float32)
-        weights = jnp.broadcast_to(weights, (len(hidden), weights.shape[1], hidden.shape[1]))
-        return jnp.matmul(weights, hidden, precision="highest", preferred_element_type=wide)
-
-    weights = weights.astype(hidden.dtype) if weights.dtype == bool else weights
-    return across_slices(axis, add_up, hidden, weights, stays_split=False)
+def mean(hidden: jax.Array, batch: Batch) -> jax.Array:
+    sums = total(hidden, batch)
+    return sums / jnp.maximum(batch.lengths[..., None], 1).astype(sums.dtype)
 
 
-def last(hidden: jax.Array, members: jax.Array) -> jax.Array:
-    columns = jnp.where(members, jnp.arange(members.shape[2])[None, None], 0).max(2)
-    return jnp.take_along_axis(hidden, columns[..., None], axis=1)
+def total(hidden: jax.Array, batch: Batch, weights: jax.Array | None = None) -> jax.Array:
+    """`weights`, `[R, S]`, multiply the tokens first."""
+    weighted = widen(hidden) if weights is None else widen(hidden) * weights[..., None]
+    return _reduce(jnp.sum, jax.ops.segment_sum, 0, weighted, batch)
 
 
-def largest(hidden: jax.Array, members: jax.Array) -> jax.Array:
-    """Of each channel. A text with no tokens gives -inf."""
-    count = members.shape[1]
-    texts = jnp.where(members.any(1), members.argmax(1), count)
-    return jax.vmap(partial(jax.ops.segment_max, num_segments=count))(hidden, texts)
+def largest(hidden: jax.Array, batch: Batch) -> jax.Array:
+    """Of each channel."""
+    return _reduce(jnp.max, jax.ops.segment_max, -jnp.inf, widen(hidden), batch)
+
+
+def _at(columns: jax.Array, hidden: jax.Array, batch: Batch) -> jax.Array:
+    pick = partial(jnp.take_along_axis, axis=1, mode="clip")
+    return batch.of_present_texts(across_tokens(pick, hidden, columns[..., None]))
+
+
+def _reduce(
+    of_row: Callable[..., jax.Array],
+    of_segments: Callable[..., jax.Array],
+    neutral: float,
+    values: jax.Array,
+    batch: Batch,
+) -> jax.Array:
+    count, is_sorted = batch.lengths.shape[1], batch.is_end_to_end
+
+    def reduce(values: jax.Array, segments: jax.Array | None, indices: jax.Array) -> jax.Array:
+        if segments is not None:
+            values = jnp.where(segments[..., None] != 0, values, neutral)
+        if count == 1:
+            return of_row(values, axis=1, keepdims=True, initial=neutral)
+        by_text = partial(of_segments, num_segments=count, indices_are_sorted=is_sorted)
+        return jax.vmap(by_text)(values, indices)
+
+    return batch.of_present_texts(across_tokens(reduce, values, batch.segments, batch.text_indices))

@@ -7,11 +7,13 @@ alone. An `axis` of None stands for no split.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from jaxops._layers.projections import whole
+
+T = TypeVar("T")
 
 
 def check_split(axis: str | None, length: int, output_attentions: bool) -> None:
@@ -50,11 +52,6 @@ def split_rows(axis: str | None, x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, jax.P(free, axis, *[free] * (x.ndim - 2)))
 
 
-def whole_rows(axis: str | None, x: jax.Array) -> jax.Array:
-    """Gathers dim 1 of a small array along an Explicit axis, where JAX will not search it."""
-    return _with_rows_over(None, x) if _is_explicit(axis) else x
-
-
 def on_slices(
     axis: str, function: Callable[..., jax.Array], shared: Any, *by_token: jax.Array | None
 ) -> jax.Array:
@@ -73,13 +70,27 @@ def on_slices(
     return jax.jit(run)(slices, jax.tree.map(whole, shared))
 
 
-def across_slices(
-    axis: str | None, function: Callable[..., jax.Array], *arrays: jax.Array, stays_split: bool
-) -> jax.Array:
-    """`function(*arrays)`, for which XLA fetches from other devices just the tokens it reads."""
-    if not _is_explicit(axis):
+def across_tokens(function: Callable[..., T], *arrays: Any) -> T:
+    """`function(*arrays)`, which may index and sort within rows however the arrays are split.
+
+    JAX refuses that along Explicit axes, so it is left to XLA, which fetches from other devices
+    just the tokens that are read. Results have their rows split, and nothing else.
+    """
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(arrays)]
+    if not (split := [sharding for sharding in shardings if any(sharding.spec)]):
         return function(*arrays)
-    return _left_to_xla(function, like=arrays[0], rows_over=axis if stays_split else None)(*arrays)
+    layout = split[0].update(spec=jax.P(split[0].spec[0]))
+    axes = layout.mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=layout)(*arrays)
+
+
+def across_slices(
+    axis: str | None, function: Callable[..., jax.Array], array: jax.Array
+) -> jax.Array:
+    """`function(array)`, whose tokens stay split although each may read its neighbours."""
+    if not _is_explicit(axis):
+        return function(array)
+    return _left_to_xla(function, like=array, rows_over=axis)(array)
 
 
 def _left_to_xla(

@@ -13,7 +13,7 @@ from jaxops._checkpoint.source import CONFIG, Source, read_json
 from jaxops._checkpoint.tensors import as_numpy
 from jaxops._checkpoint.weights import PICKLE, SAFETENSORS, open_tensors
 from jaxops._layers import pooling
-from jaxops._layers.texts import counted_positions, membership
+from jaxops._layers.batch import Batch
 
 _OLD_MODES = {
     "pooling_mode_cls_token": "cls",
@@ -42,8 +42,9 @@ class SentenceModel(nnx.Module):
     def __call__(
         self, ids: jax.Array, mask: jax.Array, token_type_ids: jax.Array, max_texts: int
     ) -> jax.Array:
-        hidden = self.encoder(ids, mask).last_hidden_state
-        vectors = self.pool(hidden, mask, membership(mask * (token_type_ids == 0), max_texts))
+        batch = Batch.from_mask(ids, mask, max_texts=max_texts)
+        prompts = pooling.total(jnp.float32(token_type_ids[..., None]), batch)[..., 0]
+        vectors = self.pool(self.encoder._apply(batch), batch.without_first(jnp.int32(prompts)))
         return functools.reduce(lambda x, module: module(x), self.rest, vectors)
 
 
@@ -57,18 +58,19 @@ class Pooling(nnx.Module):
             if mode not in _OLD_MODES.values():
                 raise ValueError(f"pooling_mode {mode!r} is not one of {[*_OLD_MODES.values()]}.")
 
-    def __call__(self, hidden: jax.Array, mask: jax.Array, members: jax.Array) -> jax.Array:
+    def __call__(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         def weighted_mean() -> jax.Array:
-            weights = members * (1.0 + counted_positions(mask)[:, None])
-            return pooling.total(hidden, weights) / jnp.maximum(weights.sum(2, keepdims=True), 1)
+            weights = 1.0 + batch.positions
+            sums = pooling.total(weights[..., None], batch)
+            return pooling.total(hidden, batch, weights) / jnp.maximum(sums, 1)
 
-        counts = members.sum(2, keepdims=True)
+        counts = batch.lengths[..., None]
         ways = {
-            "cls": lambda: pooling.first(hidden, members),
-            "lasttoken": lambda: pooling.last(hidden, members),
-            "max": lambda: pooling.largest(hidden, members),
-            "mean": lambda: pooling.mean(hidden, members),
-            "mean_sqrt_len_tokens": lambda: pooling.mean(hidden, members) * jnp.sqrt(counts),
+            "cls": lambda: pooling.first(hidden, batch),
+            "lasttoken": lambda: pooling.last(hidden, batch),
+            "max": lambda: pooling.largest(hidden, batch),
+            "mean": lambda: pooling.mean(hidden, batch),
+            "mean_sqrt_len_tokens": lambda: pooling.mean(hidden, batch) * jnp.sqrt(counts),
             "weightedmean": weighted_mean,
         }
         pooled = jnp.concatenate([ways[mode]().astype(jnp.float32) for mode in self.modes], -1)

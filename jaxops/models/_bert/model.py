@@ -12,16 +12,15 @@ from jaxops._checkpoint.tensors import Checkpoint
 from jaxops._layers import pooling
 from jaxops._layers.activations import activate
 from jaxops._layers.attention import Pattern, attend
+from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.embeddings import Embeddings
-from jaxops._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
+from jaxops._layers.encoder import EncoderModel, Request, make_layers, run_layer
 from jaxops._layers.feed_forward import Intermediate, Output, through_both
 from jaxops._layers.fp8 import Fp8Encoder, Fp8Layer
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.projections import add_bias, is_bare, join, project, whole
-from jaxops._layers.sequence import whole_rows
 from jaxops._layers.settings import Settings
-from jaxops._layers.texts import membership
 from jaxops.models._bert.config import BertConfig
 from jaxops.models._bert.names import BertCheckpoint
 from jaxops.ops._numerics import widen
@@ -45,11 +44,11 @@ class BertModel(EncoderModel[BertConfig]):
         is_stored = checkpoint is None or ("pooler", "dense", "kernel") in checkpoint
         return PooledBertModel if config.variant.has_pooler and is_stored else BertModel
 
-    def _encode(self, inputs: Inputs) -> EncoderOutput:
-        hidden = self.embeddings(inputs)
+    def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
+        hidden = self.embeddings(batch, request.mode)
         if self.embeddings_project is not None:
             hidden = project(self.embeddings_project, hidden)
-        return self.encoder(hidden, inputs)
+        return self.encoder(hidden, batch, request)
 
     def _freeze(self) -> None:
         for layer in self.encoder.layer:
@@ -70,11 +69,9 @@ class PooledBertModel(BertModel):
         super()._build(remat, rngs)
         self.pooler = Pooler(self.settings, rngs)
 
-    def _encode(self, inputs: Inputs) -> EncoderOutput:
-        output, axis = super()._encode(inputs), self.settings.sequence_axis
-        mask = jnp.ones((1, 1), bool) if inputs.mask is None else whole_rows(axis, inputs.mask)
-        first = pooling.first(output.last_hidden_state, membership(mask, None), axis)
-        return dataclasses.replace(output, pooler_output=self.pooler(first)[:, 0])
+    def _with_summary(self, output: EncoderOutput, batch: Batch) -> EncoderOutput:
+        summary = self.pooler(pooling.first(output.last_hidden_state, batch))
+        return dataclasses.replace(output, pooler_output=summary[:, 0])
 
 
 class Pooler(nnx.Module):
@@ -102,18 +99,20 @@ class Encoder(nnx.Module):
         table = self.relative_attention_bias
         return None if table is None else widen(whole(table.embedding[...]))[_BUCKETS].T
 
-    def __call__(self, embedded: jax.Array, inputs: Inputs) -> EncoderOutput:
-        pattern = Pattern(inputs.mask, inputs.output_attentions, distance_bias=self.distance_bias())
+    def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
+        pattern = Pattern(
+            batch.segments, request.output_attentions, distance_bias=self.distance_bias()
+        )
 
         def run(layer: Layer, mode: DropoutMode, hidden: jax.Array) -> Any:
             return layer(hidden, pattern, mode)
 
         states, attentions = [embedded], []
         for layer in self.layer:
-            hidden, weights = run_layer(run, layer, inputs.mode, states[-1], remat=self.remat)
+            hidden, weights = run_layer(run, layer, request.mode, states[-1], remat=self.remat)
             states.append(hidden)
             attentions.append(weights)
-        return inputs.output(states, attentions)
+        return request.output(states, attentions)
 
 
 class Layer(nnx.Module):

@@ -28,7 +28,7 @@ class Convolution(nnx.Module):
     ) -> jax.Array:
         config = self.settings.config
         cut = partial(_windows, size=config.conv_kernel_size)
-        windows_of = partial(across_slices, self.settings.sequence_axis, cut, stays_split=True)
+        windows_of = partial(across_slices, self.settings.sequence_axis, cut)
         windows = windows_of(embedded)
         if mask is not None:
             same_text = windows_of(mask) == mask[:, :, None]

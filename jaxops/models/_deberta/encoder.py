@@ -6,8 +6,9 @@ import jax
 from flax import nnx
 
 from jaxops._layers import norm
+from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.encoder import Inputs, make_layers, run_layer
+from jaxops._layers.encoder import Request, make_layers, run_layer
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.projections import whole
 from jaxops._layers.settings import Settings
@@ -36,28 +37,28 @@ class Encoder(nnx.Module):
         if config.has_convolution:
             self.conv = Convolution(settings, rngs)
 
-    def __call__(self, embedded: jax.Array, inputs: Inputs) -> EncoderOutput:
+    def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
         table = self._relative_table()
 
         def run(layer: DebertaLayer, mode: DropoutMode, hidden: jax.Array) -> Any:
             result = layer(
                 hidden,
                 table,
-                inputs.mask,
-                output_attentions=inputs.output_attentions,
+                batch.segments,
+                output_attentions=request.output_attentions,
                 deterministic=mode.deterministic,
                 rngs=mode.rngs,
             )
-            return result if inputs.output_attentions else (result, None)
+            return result if request.output_attentions else (result, None)
 
         states, attentions = [embedded], []
         for index, layer in enumerate(self.layer):
-            hidden, weights = run_layer(run, layer, inputs.mode, states[-1], remat=self.remat)
+            hidden, weights = run_layer(run, layer, request.mode, states[-1], remat=self.remat)
             if index == 0 and self.conv is not None:
-                hidden = self.conv(embedded, hidden, inputs.mask, inputs.mode)
+                hidden = self.conv(embedded, hidden, batch.segments, request.mode)
             states.append(hidden)
             attentions.append(weights)
-        return inputs.output(states, attentions)
+        return request.output(states, attentions)
 
     def freeze(self) -> None:
         table = self._relative_table()

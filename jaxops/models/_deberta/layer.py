@@ -10,11 +10,11 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxops._checkpoint.restore import read_rngs, restore
+from jaxops._layers.batch import read_mask
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.feed_forward import Intermediate, Output, through_both
 from jaxops._layers.projections import whole
 from jaxops._layers.settings import Settings
-from jaxops._layers.texts import read_mask
 from jaxops.core.call import Implementation
 from jaxops.models._deberta.attention import SelfAttention
 from jaxops.models._deberta.config import DebertaConfig

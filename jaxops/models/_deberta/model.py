@@ -4,8 +4,9 @@ from typing import Any
 
 from flax import nnx
 
+from jaxops._layers.batch import Batch
 from jaxops._layers.embeddings import Embeddings
-from jaxops._layers.encoder import EncoderModel, Inputs
+from jaxops._layers.encoder import EncoderModel, Request
 from jaxops._layers.fp8 import Fp8Encoder, Fp8Layer
 from jaxops._layers.outputs import EncoderOutput
 from jaxops.models._deberta.config import DebertaConfig
@@ -22,8 +23,8 @@ class DebertaModel(EncoderModel[DebertaConfig]):
         self.embeddings = Embeddings(self.settings, rngs, projects=True)
         self.encoder: Any = Encoder(self.settings, remat, rngs)
 
-    def _encode(self, inputs: Inputs) -> EncoderOutput:
-        return self.encoder(self.embeddings(inputs), inputs)
+    def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
+        return self.encoder(self.embeddings(batch, request.mode), batch, request)
 
     def _freeze(self) -> None:
         self.encoder.freeze()

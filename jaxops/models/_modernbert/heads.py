@@ -6,6 +6,7 @@ from flax import nnx
 
 from jaxops._layers import heads, pooling
 from jaxops._layers.activations import activate
+from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.projections import add_bias, project, whole
 from jaxops._layers.settings import Settings
@@ -36,9 +37,9 @@ class _Classifier(_OnModernBert):
 
 
 class ModernBertForSequenceClassification(_Classifier, heads.SequenceClassifier[ModernBertConfig]):
-    def _pool(self, hidden: jax.Array, members: jax.Array) -> jax.Array:
+    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         pool = pooling.mean if self.config.classifier_pooling == "mean" else pooling.first
-        return pool(hidden, members, self.settings.sequence_axis).astype(hidden.dtype)
+        return pool(hidden, batch).astype(hidden.dtype)
 
 
 class ModernBertForTokenClassification(_Classifier, heads.TokenClassifier[ModernBertConfig]):

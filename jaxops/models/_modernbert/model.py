@@ -11,9 +11,10 @@ from flax import nnx
 
 from jaxops._layers.activations import ERF_GELUS, activate
 from jaxops._layers.attention import Pattern, attend
+from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.embeddings import Parts, embed
-from jaxops._layers.encoder import EncoderModel, Inputs, make_layers, run_layer
+from jaxops._layers.encoder import EncoderModel, Request, make_layers, run_layer
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.projections import bare_kernel, project
@@ -60,9 +61,9 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
         )
         self.final_norm = norm(settings)
 
-    def _encode(self, inputs: Inputs) -> EncoderOutput:
-        reaches = {is_global: self._reach(inputs, is_global) for is_global in (True, False)}
-        stream, update = self.embeddings(inputs), None
+    def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
+        reaches = {is_global: self._reach(batch, request, is_global) for is_global in (True, False)}
+        stream, update = self.embeddings(batch, request.mode), None
         states, attentions = [], []
         for index, layer in enumerate(self.layers):
 
@@ -73,22 +74,22 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
                 return state, stream, Update(update.projected()) if self.remat else update, weights
 
             state, stream, update, weights = run_layer(
-                run, layer, inputs.mode, stream, update, remat=self.remat
+                run, layer, request.mode, stream, update, remat=self.remat
             )
             states.append(state)
             attentions.append(weights)
         assert update is not None
-        return inputs.output([*states, update.normed(self.final_norm, stream)], attentions)
+        return request.output([*states, update.normed(self.final_norm, stream)], attentions)
 
-    def _reach(self, inputs: Inputs, is_global: bool) -> Reach:
-        config, shape = self.config, inputs.tokens.shape[:2]
-        # Only differences of positions count, so those of packed texts need not restart.
-        positions = jnp.arange(shape[1]) if inputs.position_ids is None else inputs.position_ids
+    def _reach(self, batch: Batch, request: Request, is_global: bool) -> Reach:
+        config, shape = self.config, batch.ids.shape[:2]
+        # Only differences of positions count, but float32 angles are exact for small ones alone.
+        positions = batch.columns_in_text if batch.position_ids is None else batch.position_ids
         base = config.global_rope_theta if is_global else config.local_rope_theta
         rotation = rotation_of(positions, base, config.head_dim)
         window = None if is_global else config.local_attention // 2
         return Reach(
-            Pattern(inputs.mask, inputs.output_attentions, window),
+            Pattern(batch.segments, request.output_attentions, window),
             jnp.broadcast_to(rotation, (*shape, config.head_dim)),
         )
 
@@ -102,8 +103,8 @@ class Embeddings(nnx.Module):
         self.norm = norm(settings)
         self.drop = nnx.Dropout(settings.config.hidden_dropout_prob, rngs=rngs)
 
-    def __call__(self, inputs: Inputs) -> jax.Array:
-        return inputs.mode.apply(self.drop, embed(Parts(self.tok_embeddings, self.norm), inputs))
+    def __call__(self, batch: Batch, mode: DropoutMode) -> jax.Array:
+        return mode.apply(self.drop, embed(Parts(self.tok_embeddings, self.norm), batch))
 
 
 class Layer(nnx.Module):

@@ -67,7 +67,7 @@ def test_a_text_past_the_absolute_positions_is_an_error_or_nan(implementation, e
 
 
 def test_a_classifier_pools_the_first_real_token():
-    mask = np.array([[1] * 9 + [0] * 12, [0] * 12 + [1] * 9, [0] * 3 + [1] * 9 + [2] * 9])
+    mask = np.array([[1] * 9 + [0] * 12, [0] * 12 + [1] * 9, [0] * 3 + [2] * 9 + [0] * 9])
     ids = np.stack([np.roll(IDS[0], shift) for shift in (0, 12, 3)])
     logits = run(ours(CLASSIFIER), ids, mask).logits
     assert_trees_close(logits[1:], np.stack([logits[0]] * 2), 1e-5)
