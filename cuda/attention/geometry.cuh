@@ -64,6 +64,16 @@ struct Distances {
   __device__ bool is_far_after(int ahead) const { return lowest_x(ahead) >= centre + reach; }
 };
 
+// Whatever `key_tiles` holds, both ends are tiles that exist.
+__device__ __forceinline__ TileRange range_of(const Problem& problem, SideIndex side, int entry,
+                                              int tile) {
+  const int tiles = problem.sides[opposite(side)].tiles;
+  if (!problem.key_tiles) return {0, tiles - 1};
+  const auto clamp = [&](int index) { return max(0, min(index, tiles - 1)); };
+  const TileRange given = problem.key_tiles[entry * tiles + clamp(tile)];
+  return {clamp(given.first), clamp(given.last)};
+}
+
 // A whole warp calls this.
 __device__ __forceinline__ TileSummary summarise(const Side& side, int64_t entry, int tile) {
   int lowest = INT_MAX, highest = INT_MIN;

@@ -92,6 +92,14 @@ Side read_side(const Call& call, const Problem& problem, SideIndex index) {
           .work_counter = scratch<int32_t>(call, "work_counters", Dtype::kInt32, index, 1)};
 }
 
+const TileRange* read_key_tiles(const Call& call, const Problem& problem) {
+  if (!call.has("key_tiles")) return nullptr;
+  const Side& keys = problem.sides[kKeys];
+  require(problem.sides[kQueries].length == keys.length, "key_tiles needs as many queries as keys");
+  const int64_t count = problem.entries.size() * keys.tiles;
+  return call["key_tiles"].exactly(2 * count, Dtype::kInt32).as<TileRange>();
+}
+
 void read_reach(const Buffer& by_distance, Problem& problem) {
   require(by_distance.dim(-1) % 2 == 1 && by_distance.dim(-1) <= 2 * kMaxReach + 1,
           by_distance.name(), " must have an odd length of at most ", 2 * kMaxReach + 1);
@@ -153,6 +161,7 @@ Problem read_problem(const Call& call, bool is_fp8 = false) {
   problem.window = window;
   for (SideIndex side : {kQueries, kKeys}) problem.sides[side] = read_side(call, problem, side);
   problem.values = tokens.read(problem, 2);
+  problem.key_tiles = read_key_tiles(call, problem);
   if (tables) {
     read_tables(call, problem);
   } else if (call.has("distance_bias")) {

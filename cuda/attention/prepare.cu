@@ -182,8 +182,9 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
   TokenStatistics& to = *statistics_of(problem, side, entry, head, tile);
 
   const Distances distances(problem, index, group);
-  const bool has_far_tiles = distances.is_far_before(1 - side.tiles) ||
-                             distances.is_far_after(problem.sides[opposite(index)].tiles - 1);
+  const TileRange range = range_of(problem, index, entry, tile);
+  const bool has_far_tiles =
+      distances.is_far_before(range.first - tile) || distances.is_far_after(range.last - tile);
   // The forward pass finds the queries' term itself.
   const bool finds_far_bias = has_far_tiles && side.table && (gradients.d_out || index == kKeys);
   if (finds_far_bias) {
@@ -263,11 +264,14 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
   };
   const bool has_far_tiles = problem.has_tables() && !std::ranges::all_of(problem.sides, is_near);
   const bool needs_statistics = gradients || problem.seeds || (has_far_tiles && !is_small(problem));
+  // The keys' tiles come first, and without dropout the forward pass reads no others' statistics.
+  const int64_t described =
+      gradients || problem.seeds ? tiles : problem.entries.size() * problem.sides[kKeys].tiles;
   // With statistics to find, expanding takes half of the blocks that run at once.
   const int64_t shares = std::clamp<int64_t>(
       (needs_statistics ? 1 : 6) * multiprocessors() / tables, 1, problem.blocks + 1);
   const Jobs jobs{
-      .describe = needs_statistics ? unsigned(ceil_div(tiles * problem.heads, kWarps)) : 0,
+      .describe = needs_statistics ? unsigned(ceil_div(described * problem.heads, kWarps)) : 0,
       .expand = problem.has_tables() ? unsigned(tables * shares) : 0,
       .summarise = problem.has_masks() ? unsigned(ceil_div(tiles, kWarps)) : 0,
       .shares = unsigned(shares)};

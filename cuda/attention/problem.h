@@ -33,6 +33,11 @@ struct alignas(16) TileSummary {
   int32_t has_padding;      // whether any is 0, short of the end
 };
 
+// The first and the last of the other side's tiles that a tile may need.
+struct alignas(8) TileRange {
+  int32_t first, last;
+};
+
 // What the kernels need to know about each token of a tile, for one head. A step copies only
 // the members from the first to the last that it reads.
 struct alignas(16) TokenStatistics {
@@ -74,6 +79,8 @@ struct Problem {
   // 3 if q, k and v lie side by side in one array, as their gradients then do, and otherwise 1.
   int joined;
   int window;  // the farthest distance that a query attends to, or kNoWindow
+  // [entries, tiles], or null. It is for self-attention, where it holds for both sides.
+  const TileRange* key_tiles;
 
   int reach;             // the distance beyond which the bias no longer changes
   Weight distance_bias;  // float32 [heads, 2 reach + 1]

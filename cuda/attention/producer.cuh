@@ -78,7 +78,6 @@ class Producer {
   __device__ __forceinline__ void feed_item() {
     const int64_t group = problem_.entries.group_of(item_.entry);
     const Distances distances(problem_, C::kOwn, group);
-    Loader loader(args_, item_, group);
     int first = 0, end = args_.other_side().tiles;
     if constexpr (!C::Bias::kHasTables) {
       window_ = Window::of(problem_, C::kOwn, group);
@@ -87,6 +86,14 @@ class Producer {
         end = min(end, item_.first_tile + C::kGroups + (window_.highest + kTile - 1 >> 6));
       }
     }
+    // One turn of the loop below costs no more than reading the range would.
+    if (problem_.key_tiles && end - first > kWarpSize) {
+      const TileRange range =
+          range_of(problem_, C::kOwn, item_.entry, item_.first_tile + lane_ % C::kGroups);
+      first = max(first, __reduce_min_sync(kWholeWarp, range.first));
+      end = min(end, __reduce_max_sync(kWholeWarp, range.last) + 1);
+    }
+    Loader loader(args_, item_, group);
     has_own_tiles_ = false;
     for (; first < end; first += kWarpSize) {
       const TileSummary summary = other_summary(args_, item_, first + lane_);

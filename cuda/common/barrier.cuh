@@ -22,7 +22,8 @@ struct Barrier {
     asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(address()) : "memory");
   }
 
-  // Arrives at this barrier's twin in a block of the cluster. From sm_90 on.
+  // Arrives at this barrier's twin in a block of the cluster. It publishes no writes to that block,
+  // so it can only say that reads are over. From sm_90 on.
   __device__ void arrive_in(int block) {
     asm volatile(
         "{.reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; "
@@ -38,7 +39,7 @@ struct Barrier {
   }
 
   // Writes `value` to the twin of `to` in a block of the cluster, where this barrier's twin counts
-  // its bytes as it does TMA's. From sm_90 on.
+  // its bytes as it does TMA's. The reader must call `wait_for_cluster`. From sm_90 on.
   __device__ void send(int block, float4* to, float4 value) {
     asm volatile(
         "{.reg .b32 to, twin; mapa.shared::cluster.u32 to, %0, %2; "
@@ -66,6 +67,15 @@ struct Barrier {
                  "r"(parity)
                  : "memory");
 #undef JAXOPS_WAIT
+  }
+
+  // The same, and then sees what other blocks of the cluster have sent. From sm_90 on.
+  __device__ __forceinline__ void wait_for_cluster(int parity) {
+    asm volatile(
+        "{.reg .pred done; RETRY: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, "
+        "[%0], %1; @!done bra RETRY;}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
   }
 };
 

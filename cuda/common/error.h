@@ -20,7 +20,13 @@ void require(bool condition, const Words&... words) {
   if (!condition) refuse(words...);
 }
 
+// The runtime keeps a failure until it is read, and would blame the thread's next launch for it.
+inline void clear_error(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+}
+
 inline void check(cudaError_t status) {
+  clear_error(status);
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 

@@ -20,7 +20,7 @@ std::vector<CUfunction> all_kernels() {
     cudaFunction_t function;
     const cudaError_t status = cudaGetFuncBySymbol(&function, reinterpret_cast<void*>(anchor));
     if (status == cudaErrorNoKernelImageForDevice) {  // Hopper's own, on another card
-      cudaGetLastError();
+      clear_error(status);
       continue;
     }
     check(status);

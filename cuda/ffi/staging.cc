@@ -25,7 +25,7 @@ class Copy {
  private:
   struct Free {
     cudaStream_t stream;
-    void operator()(void* memory) const { cudaFreeAsync(memory, stream); }
+    void operator()(void* memory) const { clear_error(cudaFreeAsync(memory, stream)); }
   };
 
   void* allocate() const {

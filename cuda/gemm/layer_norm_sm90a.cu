@@ -51,7 +51,7 @@ struct Trade {
     if (lane == 0) box.arrived.arrive_expecting(sizeof box.of_rows);
     __syncwarp();
     if (lane % 4 < 2) box.arrived.send(rank_in_cluster() ^ 1, of_quad + lane % 2, sent);
-    box.arrived.wait(turn / 2 % 2);
+    box.arrived.wait_for_cluster(turn / 2 % 2);
     return {reinterpret_cast<Value&>(of_quad[0]), reinterpret_cast<Value&>(of_quad[1])};
   }
 };
