@@ -24,6 +24,11 @@ inputs:
     optional: true
     doc: The second of the pair `mask`.
     fix: *mask_fix
+  key_tiles:
+    shape: [B, "ceil_div(Q, 64)", 2]
+    dtype: int32
+    optional: true
+    doc: For each tile of 64 tokens, the first and the last tile that share a text with it.
   q_offset:
     shape: []
     dtype: int32
@@ -92,6 +97,8 @@ constraints:
     otherwise: >-
       max_position must let the slots stop changing within a distance of 4194304, but got {P} with
       span {span}. Lower it, or use an even span.
+  - that: not key_tiles or Q == K
+    otherwise: key_tiles is for self-attention, but got {Q} queries and {K} keys.
   - that: not out_dtype or out_dtype in (T, float32)
     about: dtypes
     otherwise: out_dtype must be that of q, {T}, or float32, but got {out_dtype}.

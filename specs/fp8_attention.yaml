@@ -11,6 +11,7 @@ inputs:
   pos_k: {shape: [slots, H, D], dtype: T, optional: true}
   query_mask: {shape: [B, Q], dtype: [int32, bool], optional: true}
   key_mask: {shape: [B, Q], dtype: [int32, bool], optional: true}
+  key_tiles: {shape: [B, "ceil_div(Q, 64)", 2], dtype: int32, optional: true}
 outputs:
   out: {shape: [B, Q, H, D], dtype: float8_e4m3fn}
   lse: {shape: [B, Q, H], dtype: float32}

@@ -9,6 +9,7 @@ inputs:
   distance_bias: {shape: [H, distances], dtype: [float32, float64], optional: true}
   query_mask: {shape: [B, Q], dtype: [int32, bool], optional: true}
   key_mask: {shape: [B, Q], dtype: [int32, bool], optional: true}
+  key_tiles: {shape: [B, "ceil_div(Q, 64)", 2], dtype: int32, optional: true}
   seeds: {shape: [B, H, 4], dtype: uint32, optional: true}
 outputs:
   out: {shape: [B, Q, H, D], dtype: T}

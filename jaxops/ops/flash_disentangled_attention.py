@@ -42,6 +42,7 @@ def flash_disentangled_attention(
     pos_k: ArrayLike | None,
     *,
     mask: Mask = None,
+    key_tiles: ArrayLike | None = None,
     scale: float | None = None,
     max_position: int | None = None,
     log_buckets: bool = True,
@@ -74,6 +75,9 @@ def flash_disentangled_attention(
         mask: bool or integer `[B, S]`, or a pair `(query mask, key mask)` in which None stands for
             ones. 0 is padding. A query attends to the keys that have its own value, so the values
             1, 2, 3, ... pack several texts into a row.
+        key_tiles: int32 `[B, ceil(Q / 64), 2]`, for self-attention over a long row of texts. For
+            each tile of 64 tokens it holds the first and the last tile that share a text with it,
+            and makes time linear in the row. A wider range changes no result; a narrower one does.
         scale: a positive number, by default `1 / sqrt(D * (1 + number of tables))`.
         max_position: the distance that the last logarithmic bucket reaches, by default `2*span`.
         log_buckets: whether distances past `span // 2` share slots, or are only clamped.
@@ -105,6 +109,7 @@ def flash_disentangled_attention(
         pos_k=pos_k,
         query_mask=query_mask,
         key_mask=key_mask,
+        key_tiles=key_tiles,
         q_offset=unless_zero(q_offset),
         k_offset=unless_zero(k_offset),
         seeds=draw_seeds(_NAME, q, dropout_rate, dropout_key),

@@ -9,6 +9,7 @@ from flash_checks import runs
 from oracles import as_float64
 
 from jaxops.core.op import OPS
+from jaxops.ops._attention.key_ranges import find_key_tiles
 
 DTYPES = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 _random = np.random.default_rng(0)
@@ -150,3 +151,15 @@ def test_attention(run, dtype, bias, batch, length, width):
     sizes = np.array([2000, 1, 1])[:, None]
     assert_rounded(out, expected, 4 * float(jnp.finfo(dtype).eps) * sizes)
     assert as_float64(out).max() == 448
+
+
+@pytest.mark.sanitize
+def test_attention_over_a_long_row_of_texts(run):
+    ends = np.array([30, 700, 701, 1500, 2100])
+    texts = np.searchsorted(ends, np.arange(2100), "right")[None]
+    key_tiles = find_key_tiles(*np.int32([np.append(0, ends)[texts], ends[texts] - 1]))
+    tables = {name: normal((16, 1, 32), "float16") for name in ("pos_q", "pos_k")}
+    masks = dict.fromkeys(("query_mask", "key_mask"), np.int32(texts + 1))
+    qkv = normal((1, 2100, 3, 1, 32), "float16")
+    (out, _), (expected, _) = run("fp8_attention", qkv=qkv, key_tiles=key_tiles, **masks, **tables)
+    assert_rounded(out, expected, 4 * float(jnp.finfo("float16").eps))

@@ -176,6 +176,9 @@ class _Drawing:
             values = np.clip(np.rint(rng.standard_normal(shape) * 64), -255, 255) / 64
         elif dtype == "int8":
             values = rng.integers(-128, 128, shape)
+        elif name == "key_tiles":
+            # Only the whole row suits any masks. These reach to its ends, or past them.
+            values = rng.integers(0, 3, shape) * [-1, 1] + [0, shape[1] - 1]
         else:
             values = self._ids(name, shape, rng)
         return np.asarray(values).astype(jnp.dtype(dtype))
@@ -261,7 +264,9 @@ def reference(spec, index=0, *, varied=None, seed=0):
             return next((option for option in options if option != options[0]), options[0])
         if name in spec.inputs and spec.inputs[name].optional and () in options:
             dims = {name for dim in spec.inputs[name].shape for name in _names(dim)}
-            return options[0] if dims <= stated.keys() else ()
+            is_cross_attention = stated.get("K", stated.get("Q")) != stated.get("Q")
+            fits = dims <= stated.keys() and not (name == "key_tiles" and is_cross_attention)
+            return options[0] if fits else ()
         return stated.get(name, options[0])
 
     return draw(spec, choose, gradients=True)

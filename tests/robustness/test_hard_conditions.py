@@ -12,6 +12,9 @@ from all_ops import SPECS, every_spec
 from cuda_driver import Stream
 from direct_calls import bytes_of, check, requests_of, served_by
 
+import jaxops
+from jaxops.core import backend
+
 _POISON = 0xFF  # in every byte, a NaN of any float type
 _MARGIN = 256
 _THREADS = 4
@@ -162,6 +165,16 @@ def test_replay_from_a_graph(implementation, make_trial):
 @every_spec
 def test_replay_from_a_graph_with_no_buffer_aligned(implementation, spec):
     check_placed(drawing.reference(spec), replay, shifted=lambda name: True)
+
+
+@on_cuda
+def test_a_reported_error_does_not_fail_the_next_launch(implementation):
+    def run(placement):
+        with pytest.raises(RuntimeError, match="invalid device"):
+            backend.extension.open_mailbox(9999, [1])
+        run_once(placement)
+
+    check_placed(drawing.reference(jaxops.bias_gelu.spec), run)
 
 
 def in_threads(function, spec):

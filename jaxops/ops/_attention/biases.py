@@ -4,6 +4,7 @@ Arrays are laid out as in blockwise.py. `distances` has an entry for each `i + j
 `corner` is that sum for its first query and its first key.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from jaxops.ops._attention.tiles import resize, skew
 from jaxops.ops._numerics import widen
 
 Named = dict[str, jax.Array]
+# Gives the scaled scores, from `q @ k.mT` and the index of the first of those keys.
+Scorer = Callable[[jax.Array, jax.Array | int], jax.Array]
 
 
 class Bias:
@@ -24,9 +27,9 @@ class Bias:
         self.scale = scale or max(k.shape[-1], 1) ** -0.5
         self.weights: Named = {}
 
-    def scores(self, content: jax.Array, q: jax.Array, corner: jax.Array) -> jax.Array:
-        """The scaled scores, from `content = q @ k.mT`."""
-        return self.scale * content
+    def scorer(self, q: jax.Array, first_query: jax.Array) -> Scorer:
+        """Does the work that a block of queries needs once, however many keys it meets."""
+        return lambda content, _: self.scale * content
 
     def gradients(
         self, d_scores: jax.Array, q: jax.Array, k: jax.Array, corner: jax.Array
@@ -50,13 +53,16 @@ class DistanceBias(Bias):
             reach = distance_bias.shape[1] // 2
             self._columns = jnp.clip(distances, -reach, reach) + reach
 
-    def scores(self, content: jax.Array, q: jax.Array, corner: jax.Array) -> jax.Array:
-        scores = self.scale * content
-        for bias in self.weights.values():
-            columns = position_term.by_pair(
-                _of_block(self._columns, corner, content), content.shape[2]
-            )
-            scores += bias.at[:, columns].get(mode="promise_in_bounds")[:, None]
+    def scorer(self, q: jax.Array, first_query: jax.Array) -> Scorer:
+        if not self.weights:
+            return super().scorer(q, first_query)
+
+        def scores(content: jax.Array, first_key: jax.Array | int) -> jax.Array:
+            by_sum = _of_block(self._columns, first_query + first_key, content)
+            columns = position_term.by_pair(by_sum, content.shape[2])
+            bias = self.weights["distance_bias"].at[:, columns].get(mode="promise_in_bounds")
+            return self.scale * content + bias[:, None]
+
         return scores
 
     def gradients(
@@ -99,14 +105,23 @@ class DisentangledBias(Bias):
         if "pos_q" in self._rows:
             self._key_products = position_term.products(k, self._rows["pos_q"])
 
-    def scores(self, content: jax.Array, q: jax.Array, corner: jax.Array) -> jax.Array:
+    def scorer(self, q: jax.Array, first_query: jax.Array) -> Scorer:
+        if not self._tables:
+            return super().scorer(q, first_query)
         if "pos_k" in self._tables:
-            products = position_term.products(q, self._rows["pos_k"])
-            content += position_term.pick(products, _of_block(self._row_numbers, corner, content))
-        if "pos_q" in self._tables:
-            rows = _of_block(self._row_numbers, corner, content)
-            content += position_term.pick(self._key_products, rows).mT
-        return self.scale * content
+            of_queries = position_term.products(q, self._rows["pos_k"])
+
+        def scores(content: jax.Array, first_key: jax.Array | int) -> jax.Array:
+            rows = _of_block(self._row_numbers, first_query + first_key, content)
+            if "pos_k" in self._tables:
+                content += position_term.pick(of_queries, rows)
+            if "pos_q" in self._tables:
+                keys = content.shape[3]
+                of_keys = jax.lax.dynamic_slice_in_dim(self._key_products, first_key, keys, 2)
+                content += position_term.pick(of_keys, rows).mT
+            return self.scale * content
+
+        return scores
 
     def gradients(
         self, d_scores: jax.Array, q: jax.Array, k: jax.Array, corner: jax.Array

@@ -1,4 +1,7 @@
-"""The portable path of attention: each block of queries against all keys, or its window's.
+"""The portable path of attention: each block of queries against the keys that it may need.
+
+Those are all keys, or its window's, in one step. With `key_tiles` they are its texts', in as many
+steps as that takes.
 
 Arrays are `[H, B, tokens, D]`, since a table multiplies all of a head's tokens at once. Keys are in
 reverse order, which makes the distance from key j to query i a function of `i + j`.
@@ -6,20 +9,33 @@ reverse order, which makes the distance from key j to query i a function of `i +
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.ops._attention.biases import Bias, Named
 from jaxops.ops._attention.dropout import is_kept
+from jaxops.ops._attention.key_ranges import key_ranges
 from jaxops.ops._attention.tiles import ceil_div, join, split
 from jaxops.ops._numerics import widen
+
+_Sums = TypeVar("_Sums")
+
+
+class _Step(NamedTuple):
+    """How many queries meet how many keys at a time."""
+
+    queries: int
+    keys: int
+
 
 # Up to this length there is one block, and so no cost over attention that is not in blocks.
 _BLOCK = 512
 # A block's keys reach past each query's window by the block's size.
 _BLOCK_IN_WINDOW = 128
+# Small steps score few pairs in vain, and stay in a CPU's cache. An accelerator needs large ones.
+_CPU_STEP, _ACCELERATOR_STEP = _Step(64, 128), _Step(512, 1024)
 
 
 def forward(bias: type[Bias], **arguments: Any) -> Named:
@@ -27,31 +43,83 @@ def forward(bias: type[Bias], **arguments: Any) -> Named:
     if _has_no_pairs(q, k):
         lse = jnp.full_like(widen(q), -jnp.inf, shape=q.shape[:3])
         return {"out": jnp.zeros_like(q), "lse": lse}
+    return _skipping_texts(functools.partial(_forward, bias), **arguments)
+
+
+def gradients(bias: type[Bias], **arguments: Any) -> Named:
+    """Trusts `out` and `lse`, so with those of more keys it gives these keys' share."""
+    if _has_no_pairs(arguments["q"], arguments["k"]):
+        return {n: jnp.zeros_like(x) for n, x in arguments.items() if isinstance(x, jax.Array)}
+    return _skipping_texts(functools.partial(_gradients, bias), **arguments)
+
+
+def _has_no_pairs(q: jax.Array, k: jax.Array) -> bool:
+    return 0 in (*q.shape[:3], k.shape[1])
+
+
+def _skipping_texts(
+    run: Callable[..., Named], *, key_tiles: jax.Array | None = None, **arguments: Any
+) -> Named:
+    """Calls `run` with the step that suits the platform, if there are `key_tiles` to follow."""
+    if key_tiles is None or jax.export.is_symbolic_dim(arguments["k"].shape[1]):
+        return run(**arguments)
+    arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
+    run = functools.partial(run, **{n: x for n, x in arguments.items() if n not in arrays})
+
+    @jax.custom_jvp
+    def skipping(arrays: Named, key_tiles: jax.Array) -> Named:
+        return jax.lax.platform_dependent(
+            cpu=lambda: run(**arrays, key_tiles=key_tiles, step=_CPU_STEP),
+            default=lambda: run(**arrays, key_tiles=key_tiles, step=_ACCELERATOR_STEP),
+        )
+
+    # JAX cannot transpose a loop whose length depends on data, so these derivatives see all keys.
+    skipping.defjvp(lambda xs, dots: jax.jvp(lambda x: run(**x), xs[:1], dots[:1]))
+    return skipping(arrays, key_tiles)
+
+
+def _forward(bias: type[Bias], **arguments: Any) -> Named:
     attention = _Attention(bias, **arguments)
 
     def attend(queries: _Queries) -> Named:
-        keys = attention.keys_for(queries)
-        scores = attention.scores(queries, keys)
-        # Only an empty row meets either bound. Unlike selects, they let XLA fuse the softmax.
-        row_max = jax.lax.stop_gradient(scores).max(
-            -1, keepdims=True, initial=jnp.finfo(scores.dtype).min
-        )
-        powers = jnp.exp(scores - row_max)
-        total = powers.sum(-1, keepdims=True)
-        divisor, dropout = jnp.maximum(total, 0.5), attention.dropout(queries, keys)
-        # Dividing first saves a pass. Dividing last keeps exact means exact, which decides the ties
-        # in rounding to 16 bits.
-        if q.dtype.itemsize > 2:
-            out = dropout(powers / divisor) @ keys.v
-        else:
-            out = dropout(powers) @ keys.v / divisor
-        lse = jnp.where(total == 0, -jnp.inf, row_max + jnp.log(divisor))
-        return {"out": out, "lse": lse[..., 0]}
+        scores_for = attention.scorer(queries)
 
-    return jax.tree.map(attention.from_blocks, jax.lax.map(attend, attention.blocks))
+        def attend_to(keys: _Keys) -> Named:
+            scores = scores_for(keys)
+            # Only an empty row meets either bound. Unlike selects, they let XLA fuse the softmax.
+            row_max = jax.lax.stop_gradient(scores).max(
+                -1, keepdims=True, initial=jnp.finfo(scores.dtype).min
+            )
+            powers = jnp.exp(scores - row_max)
+            total = powers.sum(-1, keepdims=True)
+            divisor, dropout = jnp.maximum(total, 0.5), attention.dropout(queries, keys)
+            # Dividing first saves a pass. Dividing last keeps exact means exact, which decides the
+            # ties in rounding to 16 bits.
+            if arguments["q"].dtype.itemsize > 2:
+                out = dropout(powers / divisor) @ keys.v
+            else:
+                out = dropout(powers) @ keys.v / divisor
+            return {"out": out, "lse": jnp.where(total == 0, -jnp.inf, row_max + jnp.log(divisor))}
+
+        if attention.takes_one_step:
+            return attend_to(attention.keys_from(queries.first_key))
+        empty = {"out": jnp.zeros_like(queries.q), "lse": jnp.full_like(queries.taint, -jnp.inf)}
+        return attention.over_keys(queries, lambda sums, keys: _merge(sums, attend_to(keys)), empty)
+
+    found = jax.tree.map(attention.from_blocks, jax.lax.map(attend, attention.blocks))
+    return found | {"lse": found["lse"][..., 0]}
 
 
-def gradients(
+def _merge(first: Named, second: Named) -> Named:
+    """Attention to two sets of keys, from that to each."""
+    lse = jnp.logaddexp(first["lse"], second["lse"])
+    # The gap between the two is more exact than that between either and `lse`.
+    gap = jnp.where(jnp.isneginf(lse), 0, first["lse"] - second["lse"])
+    out = jax.nn.sigmoid(gap) * first["out"] + jax.nn.sigmoid(-gap) * second["out"]
+    return {"out": out, "lse": lse}
+
+
+def _gradients(
     bias: type[Bias],
     *,
     out: jax.Array,
@@ -60,9 +128,6 @@ def gradients(
     d_lse: jax.Array | None = None,
     **arguments: Any,
 ) -> Named:
-    """Trusts `out` and `lse`, so with those of more keys it gives these keys' share."""
-    if _has_no_pairs(arguments["q"], arguments["k"]):
-        return {n: jnp.zeros_like(x) for n, x in arguments.items() if isinstance(x, jax.Array)}
     attention = _Attention(bias, **arguments)
 
     is_empty = jnp.isneginf(lse)
@@ -76,24 +141,32 @@ def gradients(
 
     def add_block(sums: Named, given: tuple[Any, ...]) -> tuple[Named, jax.Array]:
         queries, d_out, lse, delta = given
-        keys = attention.keys_for(queries)
-        dropout, is_allowed = attention.dropout(queries, keys), attention.is_allowed(queries, keys)
-        weights = jnp.where(is_allowed, jnp.exp(attention.scores(queries, keys) - lse), 0)
-        d_scores = jnp.where(is_allowed, weights * (dropout(d_out @ keys.v.mT) - delta), 0)
-        d_content = attention.bias.scale * d_scores
-        found = {"q": d_content @ keys.k, "k": d_content.mT @ queries.q}
-        found["v"] = dropout(weights).mT @ d_out
-        through_bias = attention.bias.gradients(
-            d_scores, queries.q, keys.k, queries.start + keys.start
-        )
-        for name, gradient in through_bias.items():
-            found[name] = found.get(name, 0) + gradient
-        of_keys = {name: _add_at(sums[name], found[name], keys.start) for name in ("k", "v")}
-        return of_keys | {name: sums[name] + found[name] for name in weights_of_bias}, found["q"]
+        scores_for = attention.scorer(queries)
 
-    weights_of_bias = attention.bias.weights
+        def add_keys(sums: Named, keys: _Keys) -> Named:
+            dropout = attention.dropout(queries, keys)
+            is_allowed = attention.is_allowed(queries, keys)
+            weights = jnp.where(is_allowed, jnp.exp(scores_for(keys) - lse), 0)
+            d_scores = jnp.where(is_allowed, weights * (dropout(d_out @ keys.v.mT) - delta), 0)
+            d_content = attention.bias.scale * d_scores
+            found = {"q": d_content @ keys.k, "k": d_content.mT @ queries.q}
+            found["v"] = dropout(weights).mT @ d_out
+            through_bias = attention.bias.gradients(
+                d_scores, queries.q, keys.k, queries.start + keys.start
+            )
+            for name, gradient in through_bias.items():
+                found[name] = found.get(name, 0) + gradient
+            return {
+                name: _add_at(total, found[name], keys.start if name in ("k", "v") else 0)
+                for name, total in sums.items()
+            }
+
+        sums = attention.over_keys(queries, add_keys, sums | {"q": jnp.zeros_like(queries.q)})
+        d_q = sums.pop("q")
+        return sums, d_q
+
     zeros = jax.tree.map(
-        jnp.zeros_like, {"k": attention.keys.k, "v": attention.keys.v} | weights_of_bias
+        jnp.zeros_like, {"k": attention.keys.k, "v": attention.keys.v} | attention.bias.weights
     )
     blocks = attention.blocks, *map(attention.to_blocks, by_query)
     sums, d_q = jax.lax.scan(add_block, zeros, blocks)
@@ -101,12 +174,10 @@ def gradients(
     return sums | of_keys | {"q": attention.from_blocks(d_q)}
 
 
-def _has_no_pairs(q: jax.Array, k: jax.Array) -> bool:
-    return 0 in (*q.shape[:3], k.shape[1])
-
-
 class _Queries(NamedTuple):
     start: jax.Array
+    first_key: jax.Array
+    last_key: jax.Array
     q: jax.Array
     texts: jax.Array
     taint: jax.Array
@@ -136,13 +207,15 @@ class _Attention:
         k_offset: jax.Array | int = 0,
         seeds: jax.Array | None = None,
         window: int | None = None,
+        key_tiles: jax.Array | None = None,
+        step: _Step | None = None,
         dropout_rate: float,
         **of_bias: Any,
     ):
         self._queries, self._keys = q.shape[1], k.shape[1]
-        self._cut_into_blocks(window)
         self._q_offset, self._last_key = q_offset, k_offset + _index(self._keys - 1)
         self._seeds, self._rate, self._window = seeds, dropout_rate, window
+        self._choose_steps(step)
         self.has_masks = query_mask is not None or key_mask is not None
 
         query_texts, key_texts = _texts(query_mask, q), _texts(key_mask, k)
@@ -150,21 +223,53 @@ class _Attention:
             self._real_tokens, (q, k, v), (query_texts, key_texts, key_texts)
         )
         starts = self._size * _indices(self._count)
-        self.blocks = _Queries(starts, *map(self.to_blocks, (q, query_texts, q_taint)))
+        ranges = self._key_ranges(starts, key_tiles, query_texts, key_texts)
+        self.blocks = _Queries(starts, *ranges, *map(self.to_blocks, (q, query_texts, q_taint)))
         by_key = k, v, key_texts, k_taint + v_taint
         self.keys = _Keys(0, *(jnp.moveaxis(x[:, ::-1], 2, 0) for x in by_key))
 
         sums = _indices(self._count * self._size + self._keys - 1)
         self.bias = bias(self.keys.k, sums + q_offset - self._last_key, **of_bias)
 
-    def _cut_into_blocks(self, window: int | None) -> None:
-        is_symbolic = jax.export.is_symbolic_dim
-        in_window = None if window is None else _BLOCK_IN_WINDOW + 2 * window
-        skips = in_window is not None and not is_symbolic(self._keys) and in_window < self._keys
-        most = _BLOCK_IN_WINDOW if skips else _BLOCK
-        self._count = ceil_div(self._queries, most)
-        self._size = most if is_symbolic(self._queries) else ceil_div(self._queries, self._count)
-        self._keys_in_window = in_window if skips else None
+    def _choose_steps(self, step: _Step | None) -> None:
+        """Sets how many blocks there are, their size, and the width of a step in keys."""
+        if step is None or self._keys <= step.keys:
+            most = _BLOCK_IN_WINDOW if self._window_skips(_BLOCK_IN_WINDOW) else _BLOCK
+            self._count = ceil_div(self._queries, most)
+            is_symbolic = jax.export.is_symbolic_dim(self._queries)
+            self._size = most if is_symbolic else ceil_div(self._queries, self._count)
+            self._width, self.takes_one_step = self._keys_in_reach(most), True
+        else:
+            self._count, self._size = ceil_div(self._queries, step.queries), step.queries
+            in_reach = self._keys_in_reach(self._size)
+            self._width, self.takes_one_step = min(in_reach, step.keys), in_reach <= step.keys
+
+    def _window_skips(self, queries: int) -> bool:
+        return self._keys_in_reach(queries) != self._keys
+
+    def _keys_in_reach(self, queries: int) -> int:
+        if self._window is None or jax.export.is_symbolic_dim(self._keys):
+            return self._keys
+        return min(self._keys, queries + 2 * self._window)
+
+    def _key_ranges(
+        self,
+        starts: jax.Array,
+        key_tiles: jax.Array | None,
+        query_texts: jax.Array,
+        key_texts: jax.Array,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The first and the last of the reversed keys that each block needs."""
+        first, last = jnp.zeros_like(starts), jnp.full_like(starts, self._keys - 1)
+        if key_tiles is not None and not self.takes_one_step:
+            texts = query_texts[..., 0, 0], key_texts[..., 0, 0]
+            lowest, highest = key_ranges(key_tiles, *texts, self._size)
+            first, last = last - highest, last - lowest
+        if self._window is not None and self._window_skips(self._size):
+            facing = self._last_key - self._q_offset - starts  # the key at the first query
+            first = jnp.maximum(first, facing + 1 - self._size - self._window)
+            last = jnp.minimum(last, facing + self._window)
+        return first, last
 
     def _real_tokens(self, x: jax.Array, texts: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Zeroes padding, whose products might overflow and spoil a sum despite a weight of 0."""
@@ -172,13 +277,29 @@ class _Attention:
             return widen(x), jnp.zeros_like(widen(x), shape=(*x.shape[:3], 1))
         return _isolated(jnp.where(texts != 0, widen(x), 0))
 
-    def keys_for(self, queries: _Queries) -> _Keys:
-        if (count := self._keys_in_window) is None:
+    def over_keys(
+        self, queries: _Queries, add: Callable[[_Sums, _Keys], _Sums], sums: _Sums
+    ) -> _Sums:
+        """Calls `add` for each step of keys that the block needs."""
+        if self.takes_one_step:
+            return add(sums, self.keys_from(queries.first_key))
+
+        def take_step(number: jax.Array, sums: _Sums) -> _Sums:
+            return add(sums, self.keys_from(queries.first_key + number * self._width))
+
+        steps = ceil_div(queries.last_key + 1 - queries.first_key, self._width)
+        return jax.lax.fori_loop(_index(0), steps, take_step, sums)
+
+    def keys_from(self, first: jax.Array) -> _Keys:
+        if self._width == self._keys:
             return self.keys
-        nearest = self._last_key - self._q_offset - queries.start + (self._window or 0)
-        start = jnp.clip(nearest + 1 - count, 0, self._keys - count)
-        arrays = (jax.lax.dynamic_slice_in_dim(x, start, count, 2) for x in self.keys[1:])
-        return _Keys(start, *arrays)
+        start = jnp.minimum(first, self._keys - self._width)
+        k, v, texts, taint = (
+            jax.lax.dynamic_slice_in_dim(x, start, self._width, 2) for x in self.keys[1:]
+        )
+        # A step at the row's end begins early, with keys that the step before it has had.
+        is_new = start + _indices(self._width) >= first
+        return _Keys(start, k, v, jnp.where(is_new[None, None, :, None], texts, 0), taint)
 
     def is_allowed(self, queries: _Queries, keys: _Keys) -> jax.Array:
         is_allowed = (queries.texts == keys.texts.mT) & (queries.texts != 0)
@@ -187,12 +308,17 @@ class _Attention:
         rows, columns = self._positions(queries, keys)
         return is_allowed & (abs(rows[:, None] - columns[None]) <= self._window)[None, None]
 
-    def scores(self, queries: _Queries, keys: _Keys) -> jax.Array:
-        """`[H, B, queries, keys]`, with -inf where a query may not attend."""
-        scores = self.bias.scores(queries.q @ keys.k.mT, queries.q, queries.start + keys.start)
-        if self.has_masks:
-            scores += queries.taint + keys.taint.mT
-        return jnp.where(self.is_allowed(queries, keys), scores, -jnp.inf)
+    def scorer(self, queries: _Queries) -> Callable[[_Keys], jax.Array]:
+        """Gives `[H, B, queries, keys]`, with -inf where a query may not attend."""
+        with_bias = self.bias.scorer(queries.q, queries.start)
+
+        def scores_for(keys: _Keys) -> jax.Array:
+            scores = with_bias(queries.q @ keys.k.mT, keys.start)
+            if self.has_masks:
+                scores += queries.taint + keys.taint.mT
+            return jnp.where(self.is_allowed(queries, keys), scores, -jnp.inf)
+
+        return scores_for
 
     def dropout(self, queries: _Queries, keys: _Keys) -> Callable[[jax.Array], jax.Array]:
         if self._seeds is None:

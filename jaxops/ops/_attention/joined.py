@@ -20,7 +20,8 @@ def joined_flash_attention(
 ) -> jax.Array:
     """`flash_attention` of the three parts of `qkv`, which is `[B, S, 3, H, D]`."""
     seeds = None if dropout_key is None else draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3])
-    return _op(qkv=qkv, query_mask=mask, key_mask=mask, seeds=seeds, **_DEFAULTS | options)["out"]
+    given: dict[str, Any] = {"qkv": qkv, "query_mask": mask, "key_mask": mask, "seeds": seeds}
+    return _op(**_DEFAULTS | given | options)["out"]
 
 
 def _apart(qkv: jax.Array) -> Named:
@@ -37,4 +38,4 @@ def _gradients(*, qkv: jax.Array, **rest: Any) -> Named:
 
 
 _op = Op("joined_flash_attention", _definition, gradients=_gradients)
-_DEFAULTS = {"distance_bias": None} | {n: a.default for n, a in _op.spec.attributes.items()}
+_DEFAULTS = dict.fromkeys(_op.spec.inputs) | {n: a.default for n, a in _op.spec.attributes.items()}

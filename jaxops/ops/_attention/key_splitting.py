@@ -23,9 +23,10 @@ _Named = dict[str, jax.Array]
 
 def attend(op: Op, options: Options, inputs: _Named) -> _Named:
     # Repeatable gradients take much scratch, of which each chunk would have its own, and a window
-    # leaves few keys to split.
+    # or `key_tiles` leaves few keys to split.
     attributes = options.attributes
     is_no_gain = attributes.get("repeatable") or attributes.get("window") is not None
+    is_no_gain = is_no_gain or "key_tiles" in inputs
     automatic = 1 if is_no_gain else _chunk_count(inputs["q"].shape, inputs["k"].shape)
     count = options["key_splits"] or automatic
     return (
@@ -61,7 +62,7 @@ def _attend_in_chunks(op: Op, options: Options, count: int, inputs: _Named) -> _
 
 def _split_and_merge(op: Op, options: Options, count: int, inputs: _Named) -> _Named:
     chunks = _chunks(count, inputs)
-    shared = {name: x for name, x in inputs.items() if name not in chunks}
+    shared = {name: x for name, x in inputs.items() if name not in (*chunks, "key_tiles")}
     q = inputs["q"]
     unrounded = options.updated(out_dtype=jnp.promote_types(q.dtype, jnp.float32).name)
 

@@ -1,10 +1,14 @@
 """Cuts an axis of an array into tiles of one size, and joins them again."""
 
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 
+_Size = TypeVar("_Size", int, jax.Array)
 
-def ceil_div(size: int, step: int) -> int:
+
+def ceil_div(size: _Size, step: int) -> _Size:
     return (size + step - 1) // step
 
 
