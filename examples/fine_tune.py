@@ -2,7 +2,7 @@
 
     pip install '.[models]' optax
     python examples/fine_tune.py examples/pairs.jsonl tuned
-    python examples/classify_pairs.py --model tuned "It rained all night." "The street is dry."
+    jaxops classify tuned examples/pairs.jsonl --column premise --column hypothesis
 
 Each record has a "label", and a "text" or else a "premise" and a "hypothesis". With --checkpoints,
 the same command goes on where a stopped run left off.

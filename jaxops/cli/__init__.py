@@ -5,11 +5,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from jaxops._describe import describe
-from jaxops.cli._arguments import parse
-from jaxops.cli._checking import check
-from jaxops.cli._reading import read_records
-from jaxops.cli._running import run
+from jaxops.cli.commands import parse
+from jaxops.cli.records.record import read_records
 
 __all__ = ["main", "read_records"]
 
@@ -20,10 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parse(arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            if options.job == "describe":
-                describe()
-            else:
-                (check if options.job == "check" else run)(options)
+            options.run(options)
     except BrokenPipeError:  # As after `| head`. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -31,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say(f"error: {error}")
         return 2
     except KeyboardInterrupt:
+        if arguments is None:  # Python would wait for the chunks that are still on the devices.
+            os._exit(130)
         return 130
     return 0
 

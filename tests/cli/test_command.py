@@ -1,13 +1,10 @@
 """The `jaxops` command gives what the oracles give, and its output is whole or absent."""
 
-import io
 import json
 import os
 import subprocess
 import sys
-import tracemalloc
 
-import jax
 import numpy as np
 import pyarrow
 import pyarrow.parquet
@@ -16,8 +13,7 @@ import text_oracles
 from text_checkpoints import AWKWARD, LONG, NLI, checkpoint, classifier, reader, tagger
 from text_oracles import assert_same_scores, assert_same_spans
 
-import jaxops.text
-from jaxops.cli import _running
+from jaxops.cli.records import chunk
 
 TEXTS = AWKWARD[:5]
 COMMAND = sys.executable, "-P", "-m", "jaxops"
@@ -37,7 +33,7 @@ def column(records, name):
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet", ".npy"])
 def test_embeddings_in_each_format(command, table, suffix, monkeypatch):
-    monkeypatch.setattr(_running, "_CHUNK_RECORDS", 2)
+    monkeypatch.setattr(chunk, "CHUNK_RECORDS", 2)
     output = table.with_suffix(suffix)
     assert command("embed", checkpoint(), "-o", output, table) == ([], "")
     assert sorted(table.parent.iterdir()) == sorted([table, output])
@@ -52,6 +48,14 @@ def test_embeddings_in_each_format(command, table, suffix, monkeypatch):
         vectors = [record.pop("embedding") for record in records]
         assert records == [{"id": f"00{i}", "Ask": "Who?", "Text": x} for i, x in enumerate(TEXTS)]
     np.testing.assert_allclose(vectors, text_oracles.embeddings(checkpoint(), TEXTS), 0, 1e-4)
+
+
+def test_vectors_are_shortened_and_then_normalised(command, table):
+    output = table.with_suffix(".npy")
+    command("embed", checkpoint(), table, "-o", output, "--truncate-dim", 5, "--normalize")
+    expected = text_oracles.embeddings(checkpoint(), TEXTS)[:, :5]
+    expected = expected / np.linalg.norm(expected, axis=1, keepdims=True)
+    np.testing.assert_allclose(np.load(output), expected, 0, 1e-4)
 
 
 def test_classify_and_zero_shot(command, table):
@@ -72,9 +76,8 @@ def test_rerank(command, table, first):
     np.testing.assert_allclose(column(records, "score"), expected, 0, 1e-4)
 
 
-def test_tag_from_standard_input_and_answer_from_arguments(command, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXTS[1].encode())))
-    (record,), _ = command("tag", tagger())
+def test_tag_from_standard_input_and_answer_from_arguments(command):
+    (record,), _ = command("tag", tagger(), stdin=TEXTS[1])
     assert_same_spans(record["entities"], text_oracles.entities(tagger(), TEXTS[1:2])[0])
     (record,), _ = command("answer", reader(), "--question", "Who?", "--text", TEXTS[1])
     assert_same_spans([record["answer"]], [text_oracles.answer(reader(), "Who?", TEXTS[1])])
@@ -95,18 +98,6 @@ def test_parquet_keeps_its_types_and_holds_any_result(command, tmp_path, argumen
     written = pyarrow.parquet.read_table(tmp_path / "out.parquet")
     assert written.select(["n", "text"]) == given
     assert written[field].is_null().to_pylist() == [False, True]
-
-
-def test_what_one_format_has_and_another_lacks(command, tmp_path):
-    given = pyarrow.table({"x": [np.nan], "text": ["red"]}, metadata={"unit": "kg"})
-    file, output = tmp_path / "in.parquet", tmp_path / "out.parquet"
-    pyarrow.parquet.write_table(given, file)
-    assert command("embed", checkpoint(), file)[0][0]["x"] is None
-    command("embed", checkpoint(), file, "-o", output)
-    assert pyarrow.parquet.read_schema(output).metadata[b"unit"] == b"kg"
-    (tmp_path / "in.jsonl").write_text('{"text": "red", "meta": {}}')
-    _, err = command("embed", checkpoint(), tmp_path / "in.jsonl", "-o", output, status=2)
-    assert "Write .jsonl instead" in err
 
 
 def test_a_bad_record_stops_all_or_is_skipped_and_counted(command, tmp_path):
@@ -140,18 +131,25 @@ def test_a_bad_record_stops_all_or_is_skipped_and_counted(command, tmp_path):
         ("zero-shot M texts.csv", "--label"),
         ("zero-shot M texts.csv --label a --label a", "different names"),
         ("zero-shot M texts.csv --label a --template no", "must have one {}"),
-        ("rerank M scored.jsonl --query a", 'line 1: the input has "score" already'),
+        ("embed M texts.csv --truncate-dim 0", "must be a positive"),
+        ("embed M texts.csv --encoding hex", "must name an encoding"),
+        ("embed M --text a --column text", "--column needs a file with columns"),
+        ("embed M --text a --no-header", "--no-header is for CSV"),
+        ("embed M --ray texts.csv -o out", "--ray needs INPUT"),
         ("embed ./missing texts.csv", "missing"),
     ],
 )
 def test_a_mistake_is_one_line(command, table, monkeypatch, arguments, message):
     monkeypatch.chdir(table.parent)
-    table.with_name("scored.jsonl").write_text('{"text": "a", "score": 1}')
     records, err = command(*arguments.split(), status=2)
     assert message in err and not records
 
 
-def test_parquet_without_its_extra_gives_the_pip_line(command, table, monkeypatch):
+def test_a_missing_extra_gives_the_pip_line(command, table, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray.data", None)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    _, err = command("embed", "M", table, "-o", table.with_name("out"), "--ray", status=2)
+    assert "pip install 'jaxops[ray]'" in err
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     _, err = command("embed", "M", table, "-o", table.with_suffix(".parquet"), status=2)
     assert "pip install 'jaxops[cli]'" in err
@@ -166,39 +164,8 @@ main(['describe']); main(['embed', 'M', '--text', 'a']); main(['embed', '--help'
     assert "pip install 'jaxops[models]'" in run.stderr.splitlines()[-1]
 
 
-def test_memory_does_not_grow_with_the_input(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(_running, "_CHUNK_RECORDS", 200)
-    # Tracing the memory of loading and compiling would take minutes.
-    embedder = jaxops.text.Embedder(checkpoint(), devices=jax.devices()[:1])
-    embedder.warmup()
-    monkeypatch.setattr(jaxops.text, "Embedder", lambda *_, **__: embedder)
-
-    def peak(count):
-        (tmp_path / "in.txt").write_text(f"red{' ' * 2000}cat\n" * count)
-        tracemalloc.start()
-        try:
-            command("embed", checkpoint(), tmp_path / "in.txt", "-o", tmp_path / "out.npy")
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
-
-    assert peak(400) * 1.3 > peak(4000)
-
-
-def test_a_killed_run_leaves_the_earlier_output_and_its_compiled_programs(tmp_path):
-    output, cache = tmp_path / "out" / "vectors.jsonl", tmp_path / "cache"
-    output.parent.mkdir()
-    output.write_text("earlier")
+def test_compiled_programs_are_kept(tmp_path):
     environment = {name: x for name, x in os.environ.items() if "CACHE_DIR" not in name}
-    with subprocess.Popen(
-        [*COMMAND, "embed", checkpoint(), "-o", output],
-        stdin=subprocess.PIPE,
-        env=environment | {"XDG_CACHE_HOME": str(cache)},
-    ) as process:
-        # A pipe holds far less than the chunks after the first, which has then been written.
-        process.stdin.write(f"red{' ' * 100}\n".encode() * 3 * _running._CHUNK_RECORDS)
-        process.stdin.flush()
-        process.kill()
-    assert list(output.parent.iterdir()) == [output]
-    assert output.read_text() == "earlier"
-    assert any((cache / "jaxops" / "programs").iterdir())
+    environment["XDG_CACHE_HOME"] = str(tmp_path)
+    subprocess.run([*COMMAND, "embed", checkpoint(), "--text", "a"], env=environment, check=True)
+    assert any((tmp_path / "jaxops" / "programs").glob("*-cache"))

@@ -1,6 +1,5 @@
 """The examples that run a DeBERTa, as a user runs them."""
 
-import json
 import os
 import re
 import subprocess
@@ -14,62 +13,11 @@ from text_checkpoints import classifier
 
 NLI = "cross-encoder/nli-deberta-v3-xsmall"
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
-# On an accelerator the examples compute in bfloat16.
-TOLERANCE = 2e-4 if jax.default_backend() == "cpu" else 5e-2
-
-LINE = '{"premise": "red café", "hypothesis": "blue\u2028cat"}'
 
 
 @pytest.fixture
 def checkpoint():
     return classifier(*"abc", family="deberta-v2")
-
-
-def records(output):
-    return [json.loads(line) for line in output.split("\n")[:-1]]
-
-
-@pytest.mark.hub(NLI)
-def test_the_pretrained_model_classifies_a_pair_from_the_command_line(run):
-    texts = "It rained all night.", "The street is dry."
-    (record,) = records(run("classify_pairs.py", *texts))
-    assert record["prediction"] == "contradiction"
-
-    transformers = pytest.importorskip("transformers")
-    inputs = transformers.AutoTokenizer.from_pretrained(NLI)(*texts, return_tensors="pt")
-    logits = transformers.AutoModelForSequenceClassification.from_pretrained(NLI)(**inputs).logits
-    expected = logits.softmax(-1)[0].tolist()
-    np.testing.assert_allclose(list(record["probabilities"].values()), expected, atol=TOLERANCE)
-
-
-def test_an_untidy_file_gives_what_a_clean_one_does(run, checkpoint, tmp_path):
-    clean, untidy = tmp_path / "clean.jsonl", tmp_path / "untidy.txt"
-    clean.write_bytes(f"{LINE}\n{LINE}\n".encode())
-    untidy.write_bytes(f"\ufeff\r\n{LINE} \r\n\t\r\n\ufeff{LINE}".encode())
-    output = run("classify_pairs.py", "--model", checkpoint, "--file", clean)
-    assert run("classify_pairs.py", "--model", checkpoint, "--file", untidy) == output
-    assert output.count(LINE.removesuffix("}")) == 2
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (LINE[:-1].encode(), "line 3: .* is not JSON"),
-        (b'["red", "cat"]', "line 3: it is not a JSON object"),
-        (b'{"premise": "red"}', 'line 3: no column "hypothesis"'),
-        (b'{"premise": null, "hypothesis": "red"}', 'line 3: "premise" must be some text'),
-        (b'{"premise": "caf\xe9", "hypothesis": "red"}', "line 3: it is not UTF-8"),
-    ],
-    ids=["cut off", "array", "missing", "null", "Latin-1"],
-)
-def test_a_bad_line_is_named_and_nothing_is_printed(
-    run, checkpoint, tmp_path, capsys, line, message
-):
-    file = tmp_path / "pairs.jsonl"
-    file.write_bytes(f"{LINE}\n\n".encode() + line)
-    with pytest.raises(SystemExit, match=message):
-        run("classify_pairs.py", "--model", checkpoint, "--file", file)
-    assert not capsys.readouterr().out
 
 
 def test_gradients_reach_the_encoder_through_linen(run, checkpoint):

@@ -1,7 +1,6 @@
-"""Search, the server and the Ray job, against the oracles."""
+"""Search and the server, against the oracles."""
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -10,8 +9,6 @@ import urllib.request
 
 import jax
 import numpy as np
-import pyarrow
-import pyarrow.parquet
 import pytest
 import text_oracles
 from text_checkpoints import AWKWARD, checkpoint, classifier
@@ -78,23 +75,3 @@ def test_the_server_answers_openais_client_and_refuses_too_much(server):
     assert post(f"{server}/v1/embeddings", {"input": ["a"] * 2049}) == 422
     assert post(f"{server}/v1/embeddings", {"input": "a"}, **{"Content-Length": 2**23}) == 413
     assert post(f"{server}/rerank", {"query": "a", "documents": [None]}) == 422
-
-
-@pytest.mark.full
-def test_the_ray_job_embeds_every_row(examples, tmp_path):
-    pytest.importorskip("ray")
-    pyarrow.parquet.write_table(
-        pyarrow.table({"id": range(5), "text": TEXTS}), tmp_path / "a.parquet"
-    )
-    program = f"""import ray, runpy, sys
-ray.init("local", num_cpus=3, include_dashboard=False)
-sys.argv = sys.argv[1:]
-runpy.run_path({str(examples / "ray_embed.py")!r}, run_name="__main__")"""
-    arguments = "ray_embed.py", tmp_path / "a.parquet", tmp_path / "out", "--model", checkpoint()
-    # These keep Ray on this machine. Without the file it asks cloud services where it runs.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    switches = "RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
-    environment = os.environ | dict.fromkeys(switches, "0") | {"HOME": str(tmp_path)}
-    subprocess.run([sys.executable, "-P", "-c", program, *arguments], env=environment, check=True)
-    vectors = pyarrow.parquet.read_table(tmp_path / "out").sort_by("id")["embedding"].to_pylist()
-    np.testing.assert_allclose(vectors, text_oracles.embeddings(checkpoint(), TEXTS), 0, TOLERANCE)
