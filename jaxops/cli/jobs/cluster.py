@@ -5,6 +5,7 @@ job on one machine does. So no column is converted, and a part that is run again
 """
 
 import argparse
+import importlib
 import json
 import logging
 import os
@@ -37,7 +38,8 @@ def run_on_ray(job: Job, options: argparse.Namespace) -> None:
     if any(shard.is_pipe for shard in source.shards):
         raise ValueError("--ray needs files that every machine can read, and not a pipe.")
     survey = source.survey()
-    parts = [part for shard in source.shards for part in _parts(shard, options.format)]
+    shards = (part for shard in source.shards for part in _parts(shard, options.format))
+    parts = [source.part(shard, survey) for shard in shards]
     work = folder_for(output) / "parts"
     work.mkdir(parents=True, exist_ok=True)
     if not ray.is_initialized():
@@ -74,7 +76,7 @@ class Actor:
         job: Job,
         options: argparse.Namespace,
         survey: Survey,
-        parts: Sequence[Shard],
+        parts: Sequence[Input],
         work: Path,
     ) -> None:
         self._job, self._options, self._survey = job, options, survey
@@ -88,14 +90,13 @@ class Actor:
         except (OSError, ValueError, ImportError) as error:
             return row | {"report": json.dumps({"error": str(error)})}
 
-    def _run(self, part: Shard) -> str:
+    def _run(self, part: Input) -> str:
         if not self._work.is_dir():
             raise OSError(f"{self._work} must be on a file system that every machine shares.")
         if self._task is None:
             keep_compiled_programs()
             self._task = load(self._job.class_name, self._options)
-        source = Input(self._options, ".parquet", [part])
-        run = Run(self._job, self._options, self._task, source, self._survey)
+        run = Run(self._job, self._options, self._task, part, self._survey)
         file = self._work / f"{run.fingerprint()}.parquet"
         finished = file.with_suffix(".json")
         if not (file.exists() and finished.exists()):
@@ -109,12 +110,12 @@ class Actor:
 
 def _ray() -> Any:
     try:
-        import ray.data
+        importlib.import_module("ray.data")
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "--ray needs Ray Data. Install it with: pip install 'jaxops[ray]'", name=error.name
         ) from error
-    return ray
+    return importlib.import_module("ray")
 
 
 def _parts(shard: Shard, format: str | None) -> Iterator[Shard]:

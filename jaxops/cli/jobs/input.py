@@ -1,10 +1,11 @@
 """A job's records, and what has to be known of them before any work."""
 
 import argparse
+import copy
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,12 @@ class Survey:
 
 
 class Input:
-    def __init__(
-        self, options: argparse.Namespace, output: str = "", shards: Sequence[Shard] = ()
-    ) -> None:
-        """`output` is OUTPUT's ending, and `shards` stand in for those that INPUT names."""
+    def __init__(self, options: argparse.Namespace, output: str = "") -> None:
+        """`output` is OUTPUT's ending."""
         if options.inputs and options.text:
             raise ValueError("Please give INPUT or --text, but not both.")
         self._options, self._output = options, output
-        self.shards = shards or find_shards(options.inputs) or [Shard(None)] * (not options.text)
+        self.shards = find_shards(options.inputs) or [Shard(None)] * (not options.text)
         self._reading = Reading(
             options.column or [None],
             options.format,
@@ -54,6 +53,15 @@ class Input:
             )
         self._is_pipe = any(shard.is_pipe for shard in self.shards)
         self._started: Iterator[Chunk] | None = None
+
+    def part(self, shard: Shard, survey: Survey) -> "Input":
+        """One shard, which is read as it was among the others."""
+        part = copy.copy(self)
+        part.shards, part._reading = (
+            [shard],
+            dataclasses.replace(self._reading, default=survey.default),
+        )
+        return part
 
     def chunks(self, **changes: Any) -> Iterator[Chunk]:
         if texts := self._options.text:

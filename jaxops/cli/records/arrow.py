@@ -40,20 +40,18 @@ def _fields_of(records: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _type_of(name: str, values: Sequence[Any]) -> Any:
     pa, kinds = arrow(), set(map(type, values)) - {type(None)}
+    if not kinds:
+        return pa.null()
     if kinds == {dict}:
         return pa.struct(_fields_of(list(filter(None, values))))
     if kinds == {list}:
         return pa.list_(_type_of(name, list(itertools.chain.from_iterable(filter(None, values)))))
     if kinds == {int}:
         return pa.uint64() if max(filter(None, values), default=0) >= 2**63 else pa.int64()
-    for allowed, kind in [
-        (set(), pa.null()),
-        ({str}, pa.string()),
-        ({bool}, pa.bool_()),
-        ({int, float}, pa.float64()),
-    ]:
-        if kinds <= allowed:
-            return kind
+    if kinds == {int, float}:
+        return pa.float64()
+    if len(kinds) == 1:
+        return {str: pa.string(), bool: pa.bool_(), float: pa.float64()}[kinds.pop()]
     raise ValueError(f'"{name}" has {" and ".join(sorted(kind.__name__ for kind in kinds))}')
 
 

@@ -47,6 +47,8 @@ class Reading:
     keeps_blanks: bool = False
     # Whether the other columns may be left unread.
     texts_only: bool = False
+    # The column that None stands for, if more of the input than these files has decided that.
+    default: str | None = None
 
 
 @dataclasses.dataclass(kw_only=True)

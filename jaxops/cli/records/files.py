@@ -60,7 +60,7 @@ class Shard:
 
 def find_shards(paths: Iterable[Path]) -> list[Shard]:
     """A folder stands for the files in it and under it, in order of name."""
-    shards = []
+    shards: list[Shard] = []
     for path in paths:
         files = [path]
         if path.is_dir():
@@ -83,7 +83,7 @@ def _holds_records(file: Path) -> bool:
 
 def read_chunks(shards: Sequence[Shard], reading: Reading) -> Iterator[Chunk]:
     """A column is "the only one" if no record of any shard has another."""
-    default = None
+    default = reading.default
     for shard in shards:
         for chunk in _read(shard, reading):
             names = list(chunk.names)

@@ -65,7 +65,7 @@ def _records(name: str, rows: Iterator[Row], names: list[str], keeps_blanks: boo
         yield number, cells, raw
 
 
-def _rows(lines: Iterable[str], number: int, dialect: dict[str, Any]) -> Iterator[Row]:
+def _rows(lines: Iterable[str], number: int, dialect: Any) -> Iterator[Row]:
     lines, again = itertools.tee(lines)
     reader, taken = csv.reader(lines, **{"strict": True} | dialect), 0
     while True:
