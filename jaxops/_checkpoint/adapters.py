@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
+import numbers
 import re
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops._checkpoint.known_settings import check_settings
 from jaxops._checkpoint.source import CONFIG, Source, read_json
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, as_numpy
 from jaxops._checkpoint.text_files import encoder_source
@@ -29,28 +32,41 @@ TASKS = {"Model": "FEATURE_EXTRACTION"} | {head: task for task, head in _HEADS.i
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
-# Each of these makes an adapter more than a sum of low rank.
-_REFUSED = (
-    "use_dora",
-    "use_qalora",
-    "use_bdlora",
-    "lora_bias",
-    "alora_invocation_tokens",
-    "arrow_config",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
+_FOLLOWED = (
+    *("base_model_name_or_path", "revision", "task_type"),
+    *("lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout"),
 )
-# Other ways to start, such as PiSSA, change the base model's own weights.
-_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_HARMLESS = (
+    # The tensors themselves show these.
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "modules_to_save"),
+    *("layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    # These act only on how an adapter starts, or along with a setting that is refused.
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("qalora_group_size", "megatron_core"),
+    *("peft_version", "auto_mapping", "inference_mode", "runtime_config"),
+)
+# Each of these makes an adapter more than a sum of low rank.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"),
+    *("arrow_config", "kasa_config", "monteclora_config", "velora_config", "megatron_config"),
+    *("layer_replication", "target_parameters", "trainable_token_indices", "ensure_weight_tying"),
+)
+_FIXED: dict[str, Collection[Any]] = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    # Other ways to start, such as PiSSA, change the base model's own weights.
+    "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"),
+    **dict.fromkeys(_VARIANTS, (None, False, [], {})),
+}
 
 
 class Factors(NamedTuple):
-    """A projection's kernel gains `scale * a @ b`."""
+    """A projection's kernel gains `scale * a @ b`. That share has a `dropout` of its own."""
 
     a: Any
     b: Any
     scale: float
+    dropout: float = 0.0
 
     def added_to(self, kernel: Any) -> Any:
         """Summed in float32 and rounded once, for NumPy's arrays and JAX's alike."""
@@ -101,15 +117,7 @@ class Adapter:
         if not (file := source.get(ADAPTER_CONFIG)):
             return None
         fields = read_json(file)
-        refused = [name for name in _REFUSED if fields.get(name)]
-        refused += ["peft_type"] * (fields.get("peft_type") != "LORA")
-        refused += ["bias"] * (fields.get("bias", "none") != "none")
-        refused += ["init_lora_weights"] * (fields.get("init_lora_weights") not in _PLAIN_STARTS)
-        if refused:
-            raise ValueError(
-                f"{file} has {refused[0]} = {fields.get(refused[0])!r}, but only plain LoRA is "
-                "supported. Merge the adapter with PEFT's merge_and_unload(), and save that."
-            )
+        _check_fields(file, fields)
         tensors, replaced = {}, {}
         weights = source.find(*ADAPTER_WEIGHTS)
         for stored, tensor in open_tensors(weights).items():
@@ -134,9 +142,11 @@ class Adapter:
                 a, b = self._pair(module, inputs)
                 # B is laid out as its projection's kernel is, which may hold several of ours.
                 as_kernel = type(names)(names.config, {names.name_of(path): b})
-                found[path] = Factors(
-                    a.T, as_kernel.read(path, (len(a), outputs)), self._scale(module, len(a))
+                b, dropout = (
+                    as_kernel.read(path, (len(a), outputs)),
+                    self.fields.get("lora_dropout"),
                 )
+                found[path] = Factors(a.T, b, self._scale(module, len(a)), float(dropout or 0))
         _check_all_found(unused)
         return found
 
@@ -157,7 +167,7 @@ class Adapter:
         _check_all_found([module for module, name in names.items() if name not in tensors])
         readers = {name: functools.partial(tensors.__getitem__, name) for name in tensors}
         sums = {name: functools.partial(merged, module, name) for module, name in names.items()}
-        return LazyTensors(readers | sums)
+        return LazyTensors({**readers, **sums})
 
     def _pair(self, module: str, inputs: int, outputs: int | None = None) -> list[np.ndarray]:
         a, b = (self.tensors.get((module, which), np.empty(0)) for which in "AB")
@@ -173,6 +183,23 @@ class Adapter:
         matching = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module))
         alpha = next(matching, self.fields.get("lora_alpha", 8))
         return float(alpha / (rank**0.5 if self.fields.get("use_rslora") else rank))
+
+
+def is_rate(rate: Any) -> bool:
+    return isinstance(rate, numbers.Real) and 0 <= float(rate) < 1
+
+
+def _check_fields(file: Path, fields: Mapping[str, Any]) -> None:
+    try:
+        stated = {"peft_type": None, **fields}
+        check_settings(str(file), stated, followed=_FOLLOWED, harmless=_HARMLESS, fixed=_FIXED)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Only plain LoRA is: merge the adapter with PEFT's merge_and_unload(), and "
+            "save that."
+        ) from None
+    if not is_rate(rate := fields.get("lora_dropout") or 0):
+        raise ValueError(f"{file} has lora_dropout = {rate!r}, which must be from 0 to below 1.")
 
 
 def _check_all_found(lacking: Collection[str]) -> None:
@@ -202,6 +229,7 @@ def to_peft(
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
+        "lora_dropout": next(iter(factors.values())).dropout,
         "rank_pattern": {module: r for module, r in ranks.items() if r != rank},
         "alpha_pattern": {module: a for module, a in alphas.items() if a != alpha},
         "target_modules": list(ranks),

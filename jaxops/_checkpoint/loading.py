@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jaxops._checkpoint.adapters import Adapter, Factors, base_of, read_config
 from jaxops._checkpoint.labels import DEFAULT_LABEL_COUNT, OF_THE_HEAD, merged, stated_count
-from jaxops._checkpoint.restore import ShardingRule, kernel_shapes, parameters_of, restore
+from jaxops._checkpoint.restore import Restored, ShardingRule, kernel_shapes, parameters_of, restore
 from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath
 from jaxops._checkpoint.text_files import COLBERT, TOKENIZER, TextFiles, encoder_source
@@ -45,7 +45,9 @@ def load(
     if adapter and for_task:
         checkpoint.tensors = adapter.merged_into(checkpoint)
     discarded = ("classifier",) if has_new_labels or new_head else ()
-    model, new_heads = build(model_class, checkpoint, discarded, is_exact=for_task, **options)
+    model, new_heads, checksums = build(
+        model_class, checkpoint, discarded, is_exact=for_task, **options
+    )
     trained = _replaced_by(adapter, model, checkpoint) if adapter else []
 
     # A pipeline fits only the head that it was saved with.
@@ -56,6 +58,7 @@ def load(
     model._encoder._text_files = dataclasses.replace(
         files,
         unknown=tuple(name for name in files.unknown if name in TOKENIZER or _runs_pipeline(model)),
+        checksums=checksums,
         is_colbert=is_colbert,
         is_merged=bool(adapter and for_task),
     )
@@ -73,7 +76,7 @@ def build(
     rngs: Any = None,
     is_exact: bool = False,
     **options: Any,
-) -> tuple[Any, list[str]]:
+) -> Restored[Any]:
     """`restore` for a whole model. The other options are its constructor's."""
     checkpoint.config = config = model_class._fitted_config(checkpoint)
     for name in ("dtype", "param_dtype"):

@@ -2,10 +2,12 @@
 
 import functools
 import re
+import zlib
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -20,6 +22,13 @@ class Frozen(nnx.Variable):
     """A parameter that is not trained. It is no `nnx.Param`, so gradients pass it by."""
 
 
+class Restored(NamedTuple, Generic[M]):
+    module: M
+    # The dotted paths of the heads that start afresh, and the checksum of each other parameter.
+    new_heads: list[str]
+    checksums: tuple[int, ...]
+
+
 def restore(
     build: Callable[..., M],
     checkpoint: Checkpoint[Any],
@@ -29,12 +38,11 @@ def restore(
     heads: Collection[str] = (),
     discarded: Collection[str] = (),
     is_exact: bool = False,
-) -> tuple[M, list[str]]:
+) -> Restored[M]:
     """`build(rngs=rngs)` in eval mode, with the checkpoint's values for its parameters.
 
-    Those of its `heads` that are `discarded`, or that the checkpoint wholly lacks, start afresh,
-    and come second in the result. Each is a dotted path. If it `is_exact` that is an error, as is
-    a tensor that is left unused, unless it belongs to a head for another job.
+    Those of its `heads` that are `discarded`, or that the checkpoint wholly lacks, start afresh. If
+    it `is_exact` that is an error, as is an unused tensor that is not part of another job's head.
     """
     if sharding is not None and not callable(sharding):
         raise TypeError(
@@ -60,11 +68,13 @@ def restore(
     checkpoint.skip(fresh)
     initial = functools.cache(lambda: _initial_values(build, fresh, rngs))
 
+    checksums = []
     # New heads come last, so that nothing is allocated for sizes that the checkpoint contradicts.
     for path, parameter in sorted(parameters.items(), key=lambda item: item[0] in fresh):
         value = initial()[path] if path in fresh else checkpoint.read(path, parameter.shape)
         # Cast on the host, so that no device ever holds more than its own shard.
         value = value.astype(parameter.dtype, order="C")
+        checksums += [] if path in fresh else [checksum(value)]
         placement = None if sharding is None else sharding(path, value.shape)
         try:
             parameter.set_value(jax.device_put(value, placement))
@@ -88,7 +98,13 @@ def restore(
             f"{type(module).__name__}, so those parameters are newly initialised. "
             "Train the model before you use it."
         )
-    return module, new_heads
+    return Restored(module, new_heads, tuple(checksums))
+
+
+def checksum(value: np.ndarray) -> int:
+    """Of a sample that shows any training, and that a cast to bfloat16 leaves as it is."""
+    sample = value.reshape(-1)[:: value.size // 4096 | 1]
+    return zlib.crc32(sample.astype(jnp.bfloat16).tobytes())
 
 
 def read_rngs(rngs: Any) -> nnx.Rngs:

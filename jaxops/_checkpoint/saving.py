@@ -14,7 +14,7 @@ from flax import nnx
 
 from jaxops._checkpoint import adapters
 from jaxops._checkpoint.plain_parameters import plain_parameters
-from jaxops._checkpoint.restore import kernel_shapes, parameters_of
+from jaxops._checkpoint.restore import Frozen, checksum, kernel_shapes, parameters_of
 from jaxops._checkpoint.source import CONFIG
 from jaxops._checkpoint.tensors import ParameterPath
 from jaxops._checkpoint.text_files import (
@@ -56,11 +56,7 @@ def save_adapter(
 ) -> None:
     """Writes the factors, and all else that is trained, as PEFT does."""
     files = model._encoder._text_files
-    if files.is_resized:
-        raise ValueError(
-            "save_adapter: the vocabulary was resized, so the adapter would not fit the base "
-            "model. Use save_pretrained, which saves both as one."
-        )
+    _check_base(model, files)
     trained = {
         path: np.asarray(parameter[...])
         for path, parameter in parameters_of(model).items()
@@ -79,6 +75,22 @@ def save_adapter(
 
 def as_json(contents: Any) -> bytes:
     return (json.dumps(contents, indent=2, sort_keys=True, ensure_ascii=False) + "\n").encode()
+
+
+def _check_base(model: Any, files: TextFiles) -> None:
+    """An adapter is loaded on the checkpoint that the model came from, which must still fit it."""
+    frozen = (x[...] for x in parameters_of(model).values() if isinstance(x, Frozen))
+    on_this_host = (np.asarray(x) for x in frozen if getattr(x, "is_fully_addressable", True))
+    if files.is_resized:
+        change = "the vocabulary was resized"
+    elif files.origin[0] and not {*map(checksum, on_this_host)} <= {*files.checksums}:
+        change = "the frozen weights have changed since they were loaded"
+    else:
+        return
+    raise ValueError(
+        f"save_adapter: {change}, so the adapter would not fit the base model. Use "
+        "save_pretrained, which saves both as one."
+    )
 
 
 def _names(model: Any) -> Any:
@@ -132,10 +144,12 @@ def _keeps_its_tokenizer(folder: Path, files: TextFiles, weights: str, has_model
     theirs = {name: (folder / name).read_bytes() for name in TOKENIZER if (folder / name).is_file()}
     if theirs == files.tokenizer:
         return False
+    ours = digest(files.tokenizer)
     if saved_with := _metadata(folder / weights).get(_TOKENIZER_DIGEST):
-        is_for_this_model = saved_with == digest(files.tokenizer)
+        is_for_this_model = saved_with == ours
     else:
-        is_for_this_model = not has_model or not files.vocabulary or _is_origin(folder, files)
+        was_read_here = _is_origin(folder, files) and ours == files.tokenizer_digest
+        is_for_this_model = was_read_here or not has_model or not files.vocabulary
     if not is_for_this_model and not files.is_resized:
         return False
     if files.vocabulary and theirs.get(files.vocabulary[0]) != files.vocabulary[1]:

@@ -195,7 +195,7 @@ class _Repository:
 
 class _NoProgressBar(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def _says_absent(error: EntryNotFoundError) -> bool:

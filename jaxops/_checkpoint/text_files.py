@@ -56,6 +56,9 @@ class TextFiles:
     contents: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     # The name and the commit of the model's source, which an adapter refers to.
     origin: tuple[str | None, str | None] = (None, None)
+    # Of the parameters and the tokenizer as they were loaded, to tell whether they have changed.
+    checksums: tuple[int, ...] = ()
+    tokenizer_digest: str | None = None
     # Files that the source has or may have, but which could not be had.
     unknown: tuple[str, ...] = ()
     # Whether the source is in Stanford's layout, with a projection that the model does not hold.
@@ -81,7 +84,8 @@ class TextFiles:
             if found.unknown or MODULES in found.contents:
                 break
         unknown = (*tokenizer.unknown, *pipeline.unknown)
-        return cls(tokenizer.contents | pipeline.contents, base.origin, unknown)
+        contents, as_loaded = tokenizer.contents | pipeline.contents, digest(tokenizer.contents)
+        return cls(contents, base.origin, tokenizer_digest=as_loaded, unknown=unknown)
 
     def complete(self) -> Mapping[str, bytes]:
         """The contents, for those whose results would be wrong without one of the files."""

@@ -1,6 +1,9 @@
 """Whether a call applies dropout, and with which keys."""
 
+import contextlib
+import contextvars
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 from flax import nnx
@@ -18,6 +21,15 @@ class DropoutMode:
     def __post_init__(self) -> None:
         if self.rngs is not None:
             read_rngs(self.rngs)
+
+    @contextlib.contextmanager
+    def in_effect(self) -> Iterator[None]:
+        """For adapters, which stand in for projections and so are called with an array alone."""
+        token = _in_effect.set(self)
+        try:
+            yield
+        finally:
+            _in_effect.reset(token)
 
     def drops(self, dropout: nnx.Dropout) -> bool:
         off = dropout.deterministic if self.deterministic is None else self.deterministic
@@ -40,3 +52,8 @@ class DropoutMode:
 
 
 NO_DROPOUT = DropoutMode(deterministic=True, rngs=None)
+_in_effect = contextvars.ContextVar[DropoutMode]("dropout_mode")
+
+
+def mode_in_effect() -> DropoutMode:
+    return _in_effect.get(DropoutMode(None, None))

@@ -79,7 +79,8 @@ class EncoderModel(Pretrained[C]):
             deterministic=deterministic,
             rngs=rngs,
         )
-        return self._with_summary(self._run(batch, request), batch)
+        with request.mode.in_effect():
+            return self._with_summary(self._run(batch, request), batch)
 
     def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
         """The last hidden state, `[R, S, E]`."""
@@ -110,7 +111,8 @@ class EncoderModel(Pretrained[C]):
         needs_more = request.output_attentions or request.mode.deterministic is False or axis
         if self.settings.precision and needs_more:
             raise ValueError("An FP8 copy has no dropout, output_attentions or split_sequence.")
-        return self._encode(batch, request)
+        with request.mode.in_effect():
+            return self._encode(batch, request)
 
     def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
         raise NotImplementedError
@@ -156,7 +158,8 @@ def run_layer(
     """`run(layer, mode, *arrays)`, which with `remat` is recomputed in the backward pass."""
 
     def with_rngs(layer: nnx.Module, rngs: nnx.Rngs | None, *arrays: Any) -> Any:
-        return run(layer, DropoutMode(mode.deterministic, rngs), *arrays)
+        with (inner := DropoutMode(mode.deterministic, rngs)).in_effect():
+            return run(layer, inner, *arrays)
 
     if remat:
         return rematerialised(with_rngs, (layer, mode.rngs), *arrays)

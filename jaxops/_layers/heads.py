@@ -42,13 +42,15 @@ class WithHead(Pretrained[C]):
 
     def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
         """The logits: `[R, N, labels]` if the head `_is_per_text`, and else `[R, S, ...]`."""
-        return self._logits(self._encoder._apply(batch, mode), batch, mode)
+        with mode.in_effect():
+            return self._logits(self._encoder._apply(batch, mode), batch, mode)
 
     def _call(self, *arrays: Any, **options: Any) -> tuple[jax.Array, EncoderOutput]:
         """As `_apply`, from a user's arguments, and with all that the encoder gave."""
         batch, request = self._encoder._read_call(*arrays, **options)
         encoded = self._encoder._run(batch, request)
-        return self._logits(encoded.last_hidden_state, batch, request.mode), encoded
+        with request.mode.in_effect():
+            return self._logits(encoded.last_hidden_state, batch, request.mode), encoded
 
     def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
         return self._score(hidden, mode)

@@ -10,17 +10,25 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._checkpoint.adapters import Factors
+from jaxops._checkpoint.adapters import Factors, is_rate
 from jaxops._checkpoint.restore import Frozen, is_under, parameters_of, read_rngs
 from jaxops._checkpoint.tensors import ParameterPath
+from jaxops._layers.dropout import mode_in_effect
 from jaxops._layers.projections import add_bias
 from jaxops.core.arguments import is_count
 
 
 class AdaptedLinear(nnx.Module):
-    """`x @ kernel + bias + scale * x @ lora_a @ lora_b`, with its `nnx.Linear`'s parameters."""
+    """`x @ kernel + bias + scale * dropout(x) @ lora_a @ lora_b`, in an `nnx.Linear`'s place."""
 
-    def __init__(self, linear: nnx.Linear, factors: Factors) -> None:
+    dropout: nnx.Dropout | None = None
+
+    def __init__(self, linear: nnx.Linear, factors: Factors, like: nnx.Dropout) -> None:
+        """Its dropout starts in the mode of the model's, `like`, and takes a stream from that."""
+        if factors.dropout:
+            self.dropout = nnx.Dropout(
+                factors.dropout, deterministic=like.deterministic, rngs=like.rngs
+            )
         self.kernel, self.bias = linear.kernel, nnx.data(linear.bias)
         self.lora_a, self.lora_b = (
             nnx.LoRAParam(jnp.asarray(x, linear.param_dtype)) for x in factors[:2]
@@ -30,12 +38,14 @@ class AdaptedLinear(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, a, b = (p[...].astype(x.dtype) for p in (self.kernel, self.lora_a, self.lora_b))
-        out = jnp.dot(x, kernel, preferred_element_type=self.sums) + (self.scale * (x @ a)) @ b
+        kept = x if self.dropout is None else mode_in_effect().apply(self.dropout, x)
+        out = jnp.dot(x, kernel, preferred_element_type=self.sums) + (self.scale * (kept @ a)) @ b
         return out if self.bias is None else add_bias(out, self.bias[...])
 
     @property
     def factors(self) -> Factors:
-        return Factors(self.lora_a[...], self.lora_b[...], self.scale)
+        rate = 0.0 if self.dropout is None else self.dropout.rate
+        return Factors(self.lora_a[...], self.lora_b[...], self.scale, rate)
 
     def merged(self) -> nnx.Linear:
         kernel = self.factors.added_to(self.kernel[...])
@@ -59,6 +69,7 @@ def add_lora(
     alpha: float = 16,
     targets: Iterable[str] | None = None,
     *,
+    lora_dropout: float = 0.0,
     rngs: nnx.Rngs,
 ) -> None:
     """Adds adapters in place, and freezes all else but a classifier's or a reader's head.
@@ -73,6 +84,7 @@ def add_lora(
         alpha: updates are multiplied by `alpha / rank`.
         targets: how the names end of the encoder's projections to adapt, in the parameter tree or
             in transformers, or `["all-linear"]`. By default those for the query and the value.
+        lora_dropout: the share of each update's inputs that is dropped in training.
         rngs: for the first factor of each update. The second starts as zeros.
     """
     if not hasattr(model, "_checkpoint_class"):
@@ -82,6 +94,10 @@ def add_lora(
     if not is_count(rank) or not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:
         raise ValueError(
             f"add_lora: rank and alpha must be positive, but got {rank!r} and {alpha!r}."
+        )
+    if not is_rate(lora_dropout):
+        raise ValueError(
+            f"add_lora: lora_dropout must be from 0 to below 1, but got {lora_dropout!r}."
         )
     if factors_of(model):
         raise ValueError("add_lora: the model has adapters already.")
@@ -94,7 +110,9 @@ def add_lora(
     draw, factors = read_rngs(rngs).params, {}
     for path, (inputs, outputs) in _chosen(model, targets).items():
         a = jax.random.uniform(draw(), (inputs, rank), minval=-(inputs**-0.5), maxval=inputs**-0.5)
-        factors[path] = Factors(a, jnp.zeros((rank, outputs)), alpha / rank)
+        factors[path] = Factors(
+            a, jnp.zeros((rank, outputs)), float(alpha / rank), float(lora_dropout)
+        )
     adapt(model, factors, model._trained_heads())
 
 
@@ -104,8 +122,9 @@ def adapt(model: Any, factors: Mapping[ParameterPath, Factors], trained: Collect
         kind = nnx.LoRAParam if any(is_under(path, head) for head in trained) else Frozen
         _replace(model, path, kind(parameter.get_value()))
     modules: dict[Any, Any] = dict(nnx.iter_modules(model))
+    like = next(module for module in modules.values() if isinstance(module, nnx.Dropout))
     for path, each in factors.items():
-        _replace(model, path[:-1], AdaptedLinear(modules[path[:-1]], each))
+        _replace(model, path[:-1], AdaptedLinear(modules[path[:-1]], each, like))
 
 
 def without_adapters(model: Any) -> Any:

@@ -145,8 +145,7 @@ class Pretrained(nnx.Module, Generic[C]):
 
         `prefix` picks the model out of a larger checkpoint, as "text_encoder." would.
         """
-        model: Self
-        model, _ = loading.build(
+        model: Self = loading.build(
             cls,
             cls._checkpoint_class(config, tensors, prefix),
             sharding=sharding,
@@ -155,7 +154,7 @@ class Pretrained(nnx.Module, Generic[C]):
             param_dtype=param_dtype,
             remat=remat,
             implementation=implementation,
-        )
+        ).module
         return model
 
     @classmethod

@@ -96,7 +96,8 @@ def test_a_new_head_rslora_and_ranks_by_module(peft, tmp_path):
 
 @pytest.mark.parametrize(
     "change",
-    [{"use_dora": True}, {"peft_type": "IA3"}, {"bias": "all"}]
+    [{"use_dora": True}, {"peft_type": "IA3"}, {"bias": "all"}, {"kasa_config": {"b": 1}}]
+    + [{"lora_dropout": 1.5}]
     + [{"init_lora_weights": start} for start in ("pissa", "astra")],
 )
 def test_other_kinds_are_refused_by_name(peft, tmp_path, change):
@@ -105,6 +106,69 @@ def test_other_kinds_are_refused_by_name(peft, tmp_path, change):
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
     with pytest.raises(ValueError, match=f"has {next(iter(change))} = "):
         auto(CLASSIFIER).from_pretrained(tmp_path)
+
+
+def test_every_setting_of_pefts_is_known_and_another_warns(peft, tmp_path):
+    adapter_by_peft(peft, tmp_path, "bert", CLASSIFIER)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"use_magic": True}))
+    with pytest.warns(UserWarning, match=r"cannot follow: use_magic\.$"):
+        auto(CLASSIFIER).from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_lora_dropout_acts_in_training_and_is_saved(peft, tmp_path, remat):
+    theirs = adapter_by_peft(peft, tmp_path, "bert", CLASSIFIER, lora_dropout=0.25)
+    no_other = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    model = auto(CLASSIFIER).from_pretrained(
+        tmp_path, implementation="xla", remat=remat, **no_other
+    )
+    assert_same_outputs(model, theirs)
+
+    @nnx.jit
+    def with_keys(model, seed):
+        return model(
+            IDS, MASK, deterministic=False, rngs=nnx.Rngs(dropout=jax.random.key(seed))
+        ).logits
+
+    assert (with_keys(model, 1) == with_keys(model, 1)).all()
+    assert (with_keys(model, 1) != with_keys(model, 2)).all()
+    model.train()
+    with_own_keys = nnx.jit(lambda model: model(IDS, MASK).logits)
+    assert (with_own_keys(model) != with_own_keys(model)).all()
+    model.save_adapter(tmp_path / "again")
+    assert peft.PeftConfig.from_pretrained(tmp_path / "again").lora_dropout == 0.25
+
+
+def test_lora_dropout_drops_only_the_updates_inputs():
+    model = load("bert")
+    model.train()
+    add_lora(model, 64, 64, lora_dropout=0.25, rngs=nnx.Rngs(0))
+    query = model.encoder.layer[0].attention.self.query
+    query.lora_a[...] = query.lora_b[...] = np.eye(64, dtype=np.float32)
+    x = np.ones((200, 64), np.float32)
+    update = np.asarray(query(x) - x @ query.kernel[...] - query.bias[...][None])
+    np.testing.assert_allclose(update, np.where(update > 0.5, 4 / 3, 0), atol=1e-5)
+    assert np.mean(update < 0.5) == pytest.approx(0.25, abs=0.02)
+
+
+def test_an_adapter_is_not_saved_for_a_base_that_was_trained_since(tmp_path):
+    model = load("bert")
+    model.encoder.layer[0].output.dense.kernel[...] += 1e-4
+    add_lora(model, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"have changed since.*Use save_pretrained"):
+        model.save_adapter(tmp_path)
+
+
+def test_one_jitted_step_gives_each_adapter_its_own_base(tmp_path):
+    step = jax.jit(lambda model: model)
+    for name in "first", "second":
+        shutil.copytree(saved("bert")[1], tmp_path / name)
+        model = auto("").from_pretrained(tmp_path / name)
+        add_lora(model, rngs=nnx.Rngs(0))
+        step(model).save_adapter(tmp_path / "adapter")
+        fields = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
+        assert fields["base_model_name_or_path"] == str(tmp_path / name)
 
 
 def test_an_adapter_keeps_the_config_that_it_was_trained_with(peft, tmp_path):

@@ -9,7 +9,7 @@ import filelock
 import jax
 import pytest
 from flax import nnx
-from folders import contents
+from folders import contents, put_shards, take_tensors
 
 from jaxops.models import DebertaForSequenceClassification
 
@@ -75,6 +75,48 @@ def test_a_tokenizer_that_the_user_saved_stays(loaded, target):
         loaded.save_pretrained(target)
     assert (target / "tokenizer.json").read_text() == "mine"
     assert not TOKENIZER.keys() & contents(target).keys()
+
+
+def test_a_changed_tokenizer_stays_through_later_saves(loaded, target):
+    loaded.save_pretrained(target)
+    (target / "tokenizer_config.json").write_text('{"model_max_length": 9}')
+    for _ in range(2):
+        loaded.save_pretrained(target)
+    assert "9" in (target / "tokenizer_config.json").read_text()
+
+
+def test_nothing_of_another_model_stays_and_all_else_does(model, loaded, target, tmp_path_factory):
+    model.save_pretrained(target)
+    put_shards(target, take_tensors(target))
+    modules = [{"path": path} for path in ("", "1_P", "2_Dense", "3_Dense")]
+    stale = dict.fromkeys(("tokenizer.json", "added_tokens.json", "1_P/model.safetensors"), b"{}")
+    stale |= dict.fromkeys(("2_Dense/config.json", "3_Dense/pytorch_model.bin"), b"{}")
+    stale |= dict.fromkeys(
+        ("sentence_xlnet_config.json", "config_sentence_transformers.json"), b"{}"
+    )
+    stale |= {"modules.json": json.dumps(modules).encode()}
+    others = dict.fromkeys(
+        ("README.md", "optimizer.bin", "3_Dense/notes.txt", "a/config.json"), b"1"
+    )
+    for name, data in (stale | others).items():
+        (target / name).parent.mkdir(exist_ok=True)
+        (target / name).write_bytes(data)
+    loaded.save_pretrained(target)
+    loaded.save_pretrained(fresh := tmp_path_factory.mktemp("fresh"))
+    folders = {"3_Dense": False, "a": False}
+    # The order of the weights' metadata is not fixed.
+    weights = {"model.safetensors": None}
+    assert contents(target) | weights == contents(fresh) | others | folders | weights
+
+
+def test_a_failed_save_puts_back_what_it_had_removed(model, loaded, target):
+    loaded.save_pretrained(target)
+    (target / "model.safetensors").unlink()
+    (target / "model.safetensors").mkdir()
+    before = contents(target)
+    with pytest.raises(IsADirectoryError):
+        model.save_pretrained(target)
+    assert contents(target) == before
 
 
 @pytest.mark.hub(NLI)
