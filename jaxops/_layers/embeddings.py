@@ -10,7 +10,7 @@ from jaxops._checkpoint.config import Config
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
-from jaxops._layers.projections import gathered, project, whole
+from jaxops._layers.projections import all_gather, all_gathered, project
 from jaxops._layers.sequence import on_slices, split_rows
 from jaxops._layers.settings import Settings
 from jaxops.ops._fp8.norms import Normed, fp8_embed_layer_norm
@@ -154,9 +154,9 @@ def _check_text_length(length: int, limit: int) -> None:
 def _look_up(embed: nnx.Embed, ids: jax.Array) -> jax.Array:
     """Rows of a table in at least float32. As in the kernel, an id outside it gives NaN."""
     if type(embed) is not nnx.Embed:
-        return widen(gathered(embed)(ids))
+        return widen(all_gathered(embed)(ids))
     # Widened first, so that the gradients of repeated ids add up in float32.
-    table = widen(whole(embed.embedding[...]))
+    table = widen(all_gather(embed.embedding[...]))
     like_ids = jax.typeof(ids).sharding
     return table.at[ids].get(
         mode="fill",

@@ -11,10 +11,10 @@ from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import (
     add_bias,
-    bare_weights,
+    all_gather,
+    fusable_weights,
     project,
     project_before_bias,
-    whole,
 )
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.dense_gelu import dense_gelu
@@ -44,11 +44,11 @@ class Intermediate(nnx.Module):
 
     def gelu_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
         """The kernel and bias, if this is `gelu(x @ kernel + bias)` in `dtype`."""
-        weights = self.activation in ERF_GELUS and bare_weights(self.dense, dtype)
+        weights = self.activation in ERF_GELUS and fusable_weights(self.dense, dtype)
         return (weights[0], self.settings.readable(weights[1])) if weights else None
 
 
-class Output(nnx.Module):
+class OutputProjection(nnx.Module):
     """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
 
     def __init__(
@@ -68,18 +68,18 @@ class Output(nnx.Module):
         self, projected: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode
     ) -> jax.Array:
         if bias is not None:
-            projected = add_bias(projected, whole(bias))
+            projected = add_bias(projected, all_gather(bias))
         return self.LayerNorm.of_sum(mode.apply(self.dropout, projected), skip)
 
 
-def through_both(
-    first: Intermediate, second: Output, hidden: jax.Array, mode: DropoutMode
+def feed_forward_sublayer(
+    first: Intermediate, second: OutputProjection, hidden: jax.Array, mode: DropoutMode
 ) -> jax.Array:
     """Both projections as one op, unless a user has replaced any of their parts."""
     if (
-        (type(first), type(second)) == (Intermediate, Output)
+        (type(first), type(second)) == (Intermediate, OutputProjection)
         and (up := first.gelu_weights(hidden.dtype))
-        and (down := bare_weights(second.dense, hidden.dtype))
+        and (down := fusable_weights(second.dense, hidden.dtype))
     ):
         if not mode.drops(second.dropout):
             return second.LayerNorm.of_projection(second.dense, hidden, hidden, up=up)

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxops._layers.activations import ERF_GELUS, activate
 from jaxops._layers.batch import Batch
 from jaxops._layers.encoder import Request
-from jaxops._layers.feed_forward import Output
+from jaxops._layers.feed_forward import OutputProjection
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.projections import join
 from jaxops._layers.settings import Settings
@@ -57,10 +57,10 @@ class Fp8Layer(nnx.Module):
         self.settings: Settings[Any] = layer.attention.self.settings
         self.qkv = Fp8Linear(self.settings, *qkv)
         self.bias, self.options = nnx.Cache(dict(bias)), tuple(options.items())
-        self.attention_output = Fp8Output(self.settings, layer.attention.output)
+        self.attention_output = Fp8OutputProjection(self.settings, layer.attention.output)
         self.intermediate = Fp8Linear(self.settings, layer.intermediate.dense)
         self.activation = layer.intermediate.activation
-        self.output = Fp8Output(self.settings, layer.output)
+        self.output = Fp8OutputProjection(self.settings, layer.output)
 
     def __call__(self, hidden: Normed, mask: jax.Array | None) -> Normed:
         config = self.settings.config
@@ -79,8 +79,8 @@ class Fp8Layer(nnx.Module):
         return self.output(activated, hidden.out)
 
 
-class Fp8Output(nnx.Module):
-    def __init__(self, settings: Settings[Any], output: Output) -> None:
+class Fp8OutputProjection(nnx.Module):
+    def __init__(self, settings: Settings[Any], output: OutputProjection) -> None:
         self.dense, self.LayerNorm = Fp8Linear(settings, output.dense), output.LayerNorm
 
     def __call__(self, x: jax.Array, skip: jax.Array) -> Normed:

@@ -18,7 +18,7 @@ from jaxops._layers.feed_forward import Intermediate
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput, requested
 from jaxops._layers.pretrained import Pretrained
-from jaxops._layers.projections import add_bias, gathered, whole
+from jaxops._layers.projections import add_bias, all_gather, all_gathered
 from jaxops._layers.settings import Settings
 
 
@@ -180,9 +180,11 @@ class Predictions(nnx.Module):
     def __call__(self, hidden: jax.Array, words: nnx.Embed) -> jax.Array:
         hidden = self.transform(hidden)
         logits = (
-            tied_logits(words, hidden) if self.decoder is None else gathered(self.decoder)(hidden)
+            tied_logits(words, hidden)
+            if self.decoder is None
+            else all_gathered(self.decoder)(hidden)
         )
-        return add_bias(logits, whole(self.bias[...])).astype(jnp.float32)
+        return add_bias(logits, all_gather(self.bias[...])).astype(jnp.float32)
 
 
 class Transform(Intermediate):
@@ -199,9 +201,9 @@ class Transform(Intermediate):
 def tied_logits(words: nnx.Embed, hidden: jax.Array) -> jax.Array:
     """Each vector times each word's, in at least float32."""
     wide = jnp.promote_types(hidden.dtype, jnp.float32)
-    table = whole(words.embedding[...].astype(hidden.dtype))
+    table = all_gather(words.embedding[...].astype(hidden.dtype))
     return jnp.einsum("bse,ve->bsv", hidden, table, preferred_element_type=wide)
 
 
 def logits_of(scorer: Any, hidden: jax.Array) -> jax.Array:
-    return gathered(scorer)(hidden).astype(jnp.float32)
+    return all_gathered(scorer)(hidden).astype(jnp.float32)

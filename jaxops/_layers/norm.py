@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.projections import is_bare_in, project_before_bias, whole
+from jaxops._layers.projections import all_gather, is_fusable_in, project_before_bias
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.ending import dense_skip_layer_norm
 from jaxops.ops._numerics import layer_norm, widen
@@ -23,7 +23,7 @@ class LayerNorm(nnx.Module):
             self.bias = nnx.Param(jnp.zeros(width, settings.param_dtype))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        scale, bias = map(whole, self.weights())
+        scale, bias = map(all_gather, self.weights())
         normalised = layer_norm(widen(x), scale, bias, self.settings.config.layer_norm_eps)
         return normalised.astype(self.settings.dtype)
 
@@ -34,11 +34,11 @@ class LayerNorm(nnx.Module):
         return skip_layer_norm(x, skip, **self._arguments(x_bias), **options)
 
     def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
-        """The norm of `projection(x) + skip`. A bare projection may join the norm's kernel."""
-        if not is_bare_in(projection, x.dtype):
+        """The norm of `projection(x) + skip`. A fusable projection may join the norm's kernel."""
+        if not is_fusable_in(projection, x.dtype):
             projected, bias = project_before_bias(projection, x)
             return self.of_sum(projected, skip, bias, **options)
-        kernel = whole(projection.kernel[...]).astype(x.dtype)
+        kernel = all_gather(projection.kernel[...]).astype(x.dtype)
         bias = None if projection.bias is None else projection.bias[...]
         return dense_skip_layer_norm(x, kernel, skip, **self._arguments(bias), **options)
 

@@ -12,29 +12,29 @@ from jaxops.ops._numerics import widen
 T = TypeVar("T")
 
 
-def is_plain(projection: Any) -> bool:
+def is_linear(projection: Any) -> bool:
     """Whether it is a matmul and a bias. A subclass such as `nnx.LoRALinear` computes more."""
     return type(projection) is nnx.Linear
 
 
-def is_bare(projection: Any) -> bool:
-    """Whether it is plain and computes its matmul in the usual way, so another may stand in."""
+def is_fusable(projection: Any) -> bool:
+    """Whether it is linear, with the usual matmul, so that a fused kernel may stand in."""
     return (
-        is_plain(projection)
+        is_linear(projection)
         and projection.precision is None
         and projection.dot_general is jax.lax.dot_general
         and projection.promote_dtype is nnx.nn.dtypes.promote_dtype
     )
 
 
-def is_bare_in(projection: Any, dtype: jnp.dtype) -> bool:
-    return is_bare(projection) and projection.dtype == dtype
+def is_fusable_in(projection: Any, dtype: jnp.dtype) -> bool:
+    return is_fusable(projection) and projection.dtype == dtype
 
 
 def project(projection: Any, x: jax.Array) -> jax.Array:
     """`projection(x)`, in the dtype of `x` whatever a replaced projection returns."""
     projected, bias = project_before_bias(projection, x)
-    return projected if bias is None else add_bias(projected, whole(bias))
+    return projected if bias is None else add_bias(projected, all_gather(bias))
 
 
 @jax.custom_jvp
@@ -69,12 +69,12 @@ def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
 
 
 def join(*projections: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
-    """The kernel and bias of one matmul that stands for all of these, if they are bare."""
-    if not all(is_bare_in(projection, dtype) for projection in projections):
+    """The kernel and bias of one matmul that stands for all of these, if they are fusable."""
+    if not all(is_fusable_in(projection, dtype) for projection in projections):
         return None
-    kernels = [whole(projection.kernel[...]).astype(dtype) for projection in projections]
+    kernels = [all_gather(projection.kernel[...]).astype(dtype) for projection in projections]
     biases = [
-        jnp.zeros_like(kernel[0]) if projection.bias is None else whole(projection.bias[...])
+        jnp.zeros_like(kernel[0]) if projection.bias is None else all_gather(projection.bias[...])
         for projection, kernel in zip(projections, kernels, strict=True)
     ]
     return jnp.concatenate(kernels, axis=1), jnp.concatenate(biases)
@@ -82,9 +82,9 @@ def join(*projections: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | N
 
 def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """The matmul, and a bias that the next kernel must add, if the two can be had apart."""
-    if not is_plain(projection) or projection.bias is None:
-        return gathered(projection)(x).astype(x.dtype), None
-    operands = (x, whole(projection.kernel[...]))
+    if not is_linear(projection) or projection.bias is None:
+        return all_gathered(projection)(x).astype(x.dtype), None
+    operands = (x, all_gather(projection.kernel[...]))
     projected = projection.dot_general(
         *projection.promote_dtype(operands, dtype=projection.dtype),
         (((x.ndim - 1,), (0,)), ((), ())),
@@ -93,29 +93,29 @@ def project_before_bias(projection: Any, x: jax.Array) -> tuple[jax.Array, jax.A
     return projected.astype(x.dtype), projection.bias[...]
 
 
-def bare_kernel(projection: Any, dtype: jnp.dtype) -> jax.Array | None:
+def fusable_kernel(projection: Any, dtype: jnp.dtype) -> jax.Array | None:
     """The kernel, if the projection is `x @ kernel` in `dtype` and nothing more."""
-    if is_bare_in(projection, dtype) and projection.bias is None:
-        return whole(projection.kernel[...]).astype(dtype)
+    if is_fusable_in(projection, dtype) and projection.bias is None:
+        return all_gather(projection.kernel[...]).astype(dtype)
     return None
 
 
-def bare_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
+def fusable_weights(projection: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
     """The kernel and bias, if the projection is `x @ kernel + bias` in `dtype` and nothing more."""
-    if is_bare_in(projection, dtype) and projection.bias is not None:
-        return whole(projection.kernel[...]).astype(dtype), projection.bias[...]
+    if is_fusable_in(projection, dtype) and projection.bias is not None:
+        return all_gather(projection.kernel[...]).astype(dtype), projection.bias[...]
     return None
 
 
-def gathered(module: T) -> T:
-    """The module with `whole` parameters. Its other variables are shared with the original."""
+def all_gathered(module: T) -> T:
+    """The module with all-gathered parameters. Its other variables are shared with the original."""
     if not isinstance(module, nnx.Module) or not any(map(_is_split, jax.tree.leaves(module))):
         return module
     graph, parameters, *rest = nnx.split(module, (nnx.Param, Frozen), ...)
-    return nnx.merge(graph, jax.tree.map(whole, parameters), *rest)
+    return nnx.merge(graph, jax.tree.map(all_gather, parameters), *rest)
 
 
-def whole(parameter: jax.Array) -> jax.Array:
+def all_gather(parameter: jax.Array) -> jax.Array:
     """Gathers a parameter along Explicit mesh axes, where JAX will not choose how to multiply."""
     if not _is_split(parameter):
         return parameter

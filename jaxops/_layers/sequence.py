@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxops._layers.projections import whole
+from jaxops._layers.projections import all_gather
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def on_slices(
     # In jax 0.10, the transpose of a shard_map of only some Explicit axes gathers the batch.
     run = _left_to_xla(mapped, like=slices[0], rows_over=axis)
     # A shard_map of only some axes cannot run eagerly.
-    return jax.jit(run)(slices, jax.tree.map(whole, shared))
+    return jax.jit(run)(slices, jax.tree.map(all_gather, shared))
 
 
 def across_tokens(function: Callable[..., T], *arrays: Any) -> T:

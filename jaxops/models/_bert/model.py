@@ -16,10 +16,10 @@ from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.embeddings import Embeddings
 from jaxops._layers.encoder import EncoderModel, Request, make_layers, run_layer
-from jaxops._layers.feed_forward import Intermediate, Output, through_both
+from jaxops._layers.feed_forward import Intermediate, OutputProjection, feed_forward_sublayer
 from jaxops._layers.fp8 import Fp8Encoder, Fp8Layer
 from jaxops._layers.outputs import EncoderOutput
-from jaxops._layers.projections import add_bias, is_bare, join, project, whole
+from jaxops._layers.projections import add_bias, all_gather, is_fusable, join, project
 from jaxops._layers.settings import Settings
 from jaxops.models._bert.config import BertConfig
 from jaxops.models._bert.names import BertCheckpoint
@@ -97,7 +97,7 @@ class Encoder(nnx.Module):
 
     def distance_bias(self) -> jax.Array | None:
         table = self.relative_attention_bias
-        return None if table is None else widen(whole(table.embedding[...]))[_BUCKETS].T
+        return None if table is None else widen(all_gather(table.embedding[...]))[_BUCKETS].T
 
     def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
         pattern = Pattern(
@@ -119,14 +119,14 @@ class Layer(nnx.Module):
     def __init__(self, settings: Settings[BertConfig], rngs: nnx.Rngs) -> None:
         self.attention = Attention(settings, rngs)
         self.intermediate = Intermediate(settings.config.intermediate_size, settings, rngs)
-        self.output = Output(settings.config.intermediate_size, settings, rngs)
+        self.output = OutputProjection(settings.config.intermediate_size, settings, rngs)
 
     def __call__(
         self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode
     ) -> tuple[jax.Array, jax.Array | None]:
         context, weights = self.attention.self(hidden, pattern, mode)
         hidden = self.attention.output(context, hidden, mode)
-        return through_both(self.intermediate, self.output, hidden, mode), weights
+        return feed_forward_sublayer(self.intermediate, self.output, hidden, mode), weights
 
 
 class Attention(nnx.Module):
@@ -135,7 +135,7 @@ class Attention(nnx.Module):
     def __init__(self, settings: Settings[BertConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.self = SelfAttention(settings, rngs)
-        self.output = Output(
+        self.output = OutputProjection(
             config.hidden_size, settings, rngs, drops=config.variant.drops_after_attention
         )
 
@@ -171,7 +171,7 @@ class SelfAttention(nnx.Module):
     def _project(self, hidden: jax.Array) -> jax.Array:
         """One GEMM, unless a user has replaced a projection."""
         projections = self.projections
-        if self.joined_projection is not None and all(map(is_bare, projections)):
+        if self.joined_projection is not None and all(map(is_fusable, projections)):
             joined = self.joined_projection.get_value()
         elif not (joined := join(*projections, dtype=hidden.dtype)):
             return jnp.concatenate([project(each, hidden) for each in projections], axis=2)

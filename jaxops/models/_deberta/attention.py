@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.projections import is_bare, join, project, project_in_turn
+from jaxops._layers.projections import is_fusable, join, project, project_in_turn
 from jaxops._layers.sequence import on_slices
 from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
@@ -128,10 +128,10 @@ class SelfAttention(nnx.Module):
         """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
         content = {"q": self.query_proj, "k": self.key_proj, "v": self.value_proj}
         ready = self.ready_positions
-        are_bare = all(map(is_bare, content.values()))
+        are_fusable = all(map(is_fusable, content.values()))
         tokens = hidden.shape[0] * hidden.shape[1]
         is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
-        if self.joined_projection is not None and are_bare and is_short:
+        if self.joined_projection is not None and are_fusable and is_short:
             kernel, bias = self.joined_projection.get_value()
             parts = jnp.split(hidden @ kernel + bias[None, None], len(content), axis=2)
             ready = ready | dict(zip(content, map(self._heads, parts), strict=True))

@@ -10,7 +10,7 @@ from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.encoder import Request, make_layers, run_layer
 from jaxops._layers.outputs import EncoderOutput
-from jaxops._layers.projections import whole
+from jaxops._layers.projections import all_gather
 from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.convolution import Convolution
@@ -71,7 +71,7 @@ class Encoder(nnx.Module):
         """None if no layer will read it."""
         if not any(layer.attention.self.needs_table for layer in self.layer):
             return None
-        table = whole(self.rel_embeddings.embedding[...])
+        table = all_gather(self.rel_embeddings.embedding[...])
         return (
             table.astype(self.settings.dtype) if self.LayerNorm is None else self.LayerNorm(table)
         )

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._checkpoint.restore import read_rngs, restore
 from jaxops._layers.batch import read_mask
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.feed_forward import Intermediate, Output, through_both
-from jaxops._layers.projections import whole
+from jaxops._layers.feed_forward import Intermediate, OutputProjection, feed_forward_sublayer
+from jaxops._layers.projections import all_gather
 from jaxops._layers.settings import Settings
 from jaxops.core.call import Implementation
 from jaxops.models._deberta.attention import SelfAttention
@@ -56,7 +56,7 @@ class DebertaLayer(nnx.Module):
         self.settings = settings
         self.attention = Attention(settings, read_rngs(rngs))
         self.intermediate = Intermediate(config.intermediate_size, settings, rngs)
-        self.output = Output(config.intermediate_size, settings, rngs)
+        self.output = OutputProjection(config.intermediate_size, settings, rngs)
 
     @property
     def config(self) -> DebertaConfig:
@@ -111,14 +111,16 @@ class DebertaLayer(nnx.Module):
             rngs: where dropout takes its keys, instead of the layer's own streams.
         """
         hidden = jnp.asarray(hidden, self.dtype)
-        table = None if rel_embeddings is None else whole(jnp.asarray(rel_embeddings, self.dtype))
+        table = (
+            None if rel_embeddings is None else all_gather(jnp.asarray(rel_embeddings, self.dtype))
+        )
         self._check_shapes(hidden, table)
         mask = read_mask("DebertaLayer: mask", mask, hidden.shape[:2])
         mode = DropoutMode(deterministic, rngs)
 
         context, weights = self.attention.self(hidden, table, mask, mode, output_attentions)
         hidden = self.attention.output(context, hidden, mode)
-        hidden = through_both(self.intermediate, self.output, hidden, mode)
+        hidden = feed_forward_sublayer(self.intermediate, self.output, hidden, mode)
         return (hidden, weights) if output_attentions else hidden
 
     def _check_shapes(self, hidden: jax.Array, table: jax.Array | None) -> None:
@@ -142,4 +144,4 @@ class Attention(nnx.Module):
     def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.self = SelfAttention(settings, rngs)
-        self.output = Output(config.num_attention_heads * config.head_dim, settings, rngs)
+        self.output = OutputProjection(config.num_attention_heads * config.head_dim, settings, rngs)

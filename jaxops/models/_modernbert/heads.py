@@ -8,10 +8,15 @@ from jaxops._layers import heads, pooling
 from jaxops._layers.activations import activate
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.projections import add_bias, project, whole
+from jaxops._layers.projections import add_bias, all_gather, project
 from jaxops._layers.settings import Settings
 from jaxops.models._modernbert.config import ModernBertConfig
-from jaxops.models._modernbert.model import ModernBertModel, closing, closing_initializer, norm
+from jaxops.models._modernbert.model import (
+    ModernBertModel,
+    norm,
+    output_initializer,
+    output_projection,
+)
 from jaxops.models._modernbert.names import ModernBertCheckpoint
 
 
@@ -64,7 +69,7 @@ class ModernBertForMaskedLM(_OnModernBert, heads.MaskedLM[ModernBertConfig]):
                 config.vocab_size,
                 rngs,
                 use_bias=config.decoder_bias,
-                kernel_init=closing_initializer(config),
+                kernel_init=output_initializer(config),
             )
 
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
@@ -77,7 +82,9 @@ class Head(nnx.Module):
     def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.activation = config.classifier_activation
-        self.dense = closing(config.hidden_size, settings, rngs, use_bias=config.classifier_bias)
+        self.dense = output_projection(
+            config.hidden_size, settings, rngs, use_bias=config.classifier_bias
+        )
         self.norm = norm(settings)
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
@@ -94,5 +101,5 @@ class TiedDecoder(nnx.Module):
     def __call__(self, hidden: jax.Array, words: nnx.Embed) -> jax.Array:
         logits = heads.tied_logits(words, hidden)
         if self.bias is not None:
-            logits = add_bias(logits, whole(self.bias[...]))
+            logits = add_bias(logits, all_gather(self.bias[...]))
         return logits.astype(jnp.float32)

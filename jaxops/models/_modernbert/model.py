@@ -17,7 +17,7 @@ from jaxops._layers.embeddings import Parts, embed
 from jaxops._layers.encoder import EncoderModel, Request, make_layers, run_layer
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
-from jaxops._layers.projections import bare_kernel, project
+from jaxops._layers.projections import fusable_kernel, project
 from jaxops._layers.settings import Settings
 from jaxops.models._modernbert.config import ModernBertConfig
 from jaxops.models._modernbert.names import ModernBertCheckpoint
@@ -134,7 +134,7 @@ class Attention(nnx.Module):
         config, width = settings.config, settings.config.hidden_size
         self.settings = settings
         self.Wqkv = settings.linear(width, 3 * width, rngs, use_bias=config.attention_bias)
-        self.Wo = closing(width, settings, rngs, use_bias=config.attention_bias)
+        self.Wo = output_projection(width, settings, rngs, use_bias=config.attention_bias)
         self.drop = nnx.Dropout(config.attention_probs_dropout_prob, rngs=rngs)
 
     def __call__(
@@ -142,7 +142,7 @@ class Attention(nnx.Module):
     ) -> tuple[Update, jax.Array | None]:
         settings = self.settings
         heads = 3, settings.config.num_attention_heads, settings.config.head_dim
-        if (kernel := bare_kernel(self.Wqkv, hidden.dtype)) is None:
+        if (kernel := fusable_kernel(self.Wqkv, hidden.dtype)) is None:
             qkv = rotate(
                 project(self.Wqkv, hidden).reshape(*hidden.shape[:2], *heads), reach.rotation
             )
@@ -163,10 +163,10 @@ class FeedForward(nnx.Module):
         self.settings = settings
         self.Wi = settings.linear(config.hidden_size, 2 * width, rngs, use_bias=config.mlp_bias)
         self.drop = nnx.Dropout(config.mlp_dropout, rngs=rngs)
-        self.Wo = closing(width, settings, rngs, use_bias=config.mlp_bias)
+        self.Wo = output_projection(width, settings, rngs, use_bias=config.mlp_bias)
 
     def __call__(self, hidden: jax.Array, mode: DropoutMode) -> Update:
-        activation, kernel = self.settings.config.hidden_act, bare_kernel(self.Wi, hidden.dtype)
+        activation, kernel = self.settings.config.hidden_act, fusable_kernel(self.Wi, hidden.dtype)
         if kernel is not None and activation in ERF_GELUS:
             gated = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
         else:
@@ -179,13 +179,13 @@ def norm(settings: Settings[ModernBertConfig]) -> LayerNorm:
     return LayerNorm(settings.config.hidden_size, settings, use_bias=settings.config.norm_bias)
 
 
-def closing(
+def output_projection(
     inputs: int, settings: Settings[ModernBertConfig], rngs: nnx.Rngs, *, use_bias: bool
 ) -> nnx.Linear:
     """A projection to the hidden size, which starts smaller the more of them add to the stream."""
-    width, start = settings.config.hidden_size, closing_initializer(settings.config)
+    width, start = settings.config.hidden_size, output_initializer(settings.config)
     return settings.linear(inputs, width, rngs, use_bias=use_bias, kernel_init=start)
 
 
-def closing_initializer(config: ModernBertConfig) -> nnx.Initializer:
+def output_initializer(config: ModernBertConfig) -> nnx.Initializer:
     return config._initializer(config.initializer_range / (2 * config.num_hidden_layers) ** 0.5)

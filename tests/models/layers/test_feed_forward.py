@@ -17,7 +17,7 @@ from tiny_deberta import ours
 
 import jaxops
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.feed_forward import through_both
+from jaxops._layers.feed_forward import feed_forward_sublayer
 from jaxops.ops._gemm import fusion
 from jaxops.ops._gemm.feed_forward import feed_forward
 
@@ -95,7 +95,7 @@ def training_step(wrap=jax.jit):
     """Of a layer's feed-forward network."""
 
     def loss(module, x):
-        return through_both(
+        return feed_forward_sublayer(
             module.intermediate, module.output, x, DropoutMode(deterministic=True, rngs=None)
         ).sum()
 
