@@ -11,7 +11,7 @@ from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import all_gather, all_gathered, project
-from jaxops._layers.sequence import on_slices, split_rows
+from jaxops._layers.sequence import on_slices, split_tokens
 from jaxops._layers.settings import Settings
 from jaxops.ops._fp8.norms import Normed, fp8_embed_layer_norm
 from jaxops.ops._numerics import widen
@@ -65,7 +65,7 @@ def embed(parts: Parts, batch: Batch) -> jax.Array:
     tables = parts.words, parts.positions, parts.types
     are_plain = all(table is None or type(table) is nnx.Embed for table in tables)
     if not are_plain or tokens.ndim == 3 or parts.projection is not None:
-        return split_rows(
+        return split_tokens(
             axis, _step_by_step(parts, tokens, batch.segments, type_ids, position_ids)
         )
     if axis is None:
@@ -73,7 +73,7 @@ def embed(parts: Parts, batch: Batch) -> jax.Array:
     if position_ids is not None:
         position_ids = jnp.broadcast_to(position_ids, tokens.shape)
     by_token = tokens, batch.segments, type_ids, position_ids
-    return split_rows(axis, on_slices(axis, _in_one_kernel, parts, *by_token))
+    return split_tokens(axis, on_slices(axis, _in_one_kernel, parts, *by_token))
 
 
 def _rows_of_table(config: Config, batch: Batch) -> jax.Array:

@@ -51,13 +51,11 @@ class Intermediate(nnx.Module):
 class OutputProjection(nnx.Module):
     """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
 
-    def __init__(
-        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, *, drops: bool = True
-    ) -> None:
-        config = settings.config
+    def __init__(self, width: int, norm: LayerNorm, rngs: nnx.Rngs, *, drops: bool) -> None:
+        settings, config = norm.settings, norm.settings.config
         self.dense = settings.linear(width, config.hidden_size, rngs)
         self.dropout = nnx.Dropout(config.hidden_dropout_prob * drops, rngs=rngs)
-        self.LayerNorm = LayerNorm(config.hidden_size, settings)
+        self.LayerNorm = norm
 
     def __call__(self, x: jax.Array, skip: jax.Array, mode: DropoutMode) -> jax.Array:
         if not mode.drops(self.dropout):

@@ -16,6 +16,8 @@ from jaxops._layers.batch import Batch
 from jaxops._layers.encoder import Request
 from jaxops._layers.feed_forward import OutputProjection
 from jaxops._layers.outputs import EncoderOutput
+from jaxops._layers.pattern import Pattern
+from jaxops._layers.post_norm import PostNormBlock
 from jaxops._layers.projections import join
 from jaxops._layers.settings import Settings
 from jaxops.ops._fp8.attention import fp8_attention
@@ -42,8 +44,9 @@ class Fp8Encoder(nnx.Module):
             with_states = dataclasses.replace(request, output_hidden_states=True)
             states = list(self.opening(hidden.out, batch, with_states).hidden_states)
             hidden = Normed.of(states[-1])
+        pattern = Pattern.of(batch)
         for layer in self.layer:
-            hidden = layer(hidden, batch.segments)
+            hidden = layer(hidden, pattern)
             states.append(hidden.out)
         return request.output(states, [])
 
@@ -51,23 +54,21 @@ class Fp8Encoder(nnx.Module):
 class Fp8Layer(nnx.Module):
     """Stands for a frozen layer. `bias` and `options` are attention's arrays and attributes."""
 
-    def __init__(
-        self, layer: Any, qkv: Iterable[Any], bias: Mapping[str, jax.Array], **options: Any
-    ) -> None:
+    def __init__(self, layer: PostNormBlock, bias: Mapping[str, jax.Array], **options: Any) -> None:
         self.settings: Settings[Any] = layer.attention.self.settings
-        self.qkv = Fp8Linear(self.settings, *qkv)
+        self.qkv = Fp8Linear(self.settings, *layer.attention.self.projections())
         self.bias, self.options = nnx.Cache(dict(bias)), tuple(options.items())
         self.attention_output = Fp8OutputProjection(self.settings, layer.attention.output)
         self.intermediate = Fp8Linear(self.settings, layer.intermediate.dense)
         self.activation = layer.intermediate.activation
         self.output = Fp8OutputProjection(self.settings, layer.output)
 
-    def __call__(self, hidden: Normed, mask: jax.Array | None) -> Normed:
+    def __call__(self, hidden: Normed, pattern: Pattern) -> Normed:
         config = self.settings.config
         qkv = self.qkv(hidden.rounded, hidden.scales)
         context = fp8_attention(
             qkv.reshape(*qkv.shape[:2], 3, config.num_attention_heads, config.head_dim),
-            mask,
+            pattern.segments,
             **self.bias.get_value(),
             **dict(self.options),
             implementation=self.settings.implementation,

@@ -17,6 +17,7 @@ from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.tensors import Checkpoint
 from jaxops._checkpoint.text_files import TextFiles
 from jaxops._layers import lora
+from jaxops._layers.self_attention import separated
 from jaxops._layers.settings import Precision, Settings
 from jaxops._layers.vocabulary import resize_tables
 from jaxops.core.arguments import is_count
@@ -178,7 +179,7 @@ class Pretrained(nnx.Module, Generic[C]):
             raise ValueError(
                 "save_pretrained: an FP8 copy has lost its weights. Save the original."
             )
-        saving.save_model(lora.without_adapters(self), folder)
+        saving.save_model(separated(lora.without_adapters(self)), folder)
 
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
         """Writes what `add_lora` left to be trained, in a folder that PEFT loads too."""

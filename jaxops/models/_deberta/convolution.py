@@ -10,7 +10,7 @@ from jaxops._layers.activations import activate
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import add_bias, project
-from jaxops._layers.sequence import across_slices
+from jaxops._layers.sequence import across_tokens
 from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
 
@@ -28,7 +28,7 @@ class Convolution(nnx.Module):
     ) -> jax.Array:
         config = self.settings.config
         cut = partial(_windows, size=config.conv_kernel_size)
-        windows_of = partial(across_slices, self.settings.sequence_axis, cut)
+        windows_of = partial(across_tokens, cut, stays_split=True)
         windows = windows_of(embedded)
         if mask is not None:
             same_text = windows_of(mask) == mask[:, :, None]

@@ -1,15 +1,16 @@
 """The stack of layers, and the table of relative positions that they share."""
 
-from typing import Any
+from functools import partial
 
 import jax
 from flax import nnx
 
 from jaxops._layers import norm
 from jaxops._layers.batch import Batch
-from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.encoder import Request, make_layers, run_layer
+from jaxops._layers.encoder import Request, make_layers
 from jaxops._layers.outputs import EncoderOutput
+from jaxops._layers.pattern import Pattern
+from jaxops._layers.post_norm import run_blocks
 from jaxops._layers.projections import all_gather
 from jaxops._layers.settings import Settings
 from jaxops.models._deberta.config import DebertaConfig
@@ -38,34 +39,20 @@ class Encoder(nnx.Module):
             self.conv = Convolution(settings, rngs)
 
     def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
-        table = self._relative_table()
-
-        def run(layer: DebertaLayer, mode: DropoutMode, hidden: jax.Array) -> Any:
-            result = layer(
-                hidden,
-                table,
-                batch.segments,
-                output_attentions=request.output_attentions,
-                deterministic=mode.deterministic,
-                rngs=mode.rngs,
-            )
-            return result if request.output_attentions else (result, None)
-
-        states, attentions = [embedded], []
-        for index, layer in enumerate(self.layer):
-            hidden, weights = run_layer(run, layer, request.mode, states[-1], remat=self.remat)
-            if index == 0 and self.conv is not None:
-                hidden = self.conv(embedded, hidden, batch.segments, request.mode)
-            states.append(hidden)
-            attentions.append(weights)
-        return request.output(states, attentions)
+        pattern = Pattern.of(
+            batch, request.output_attentions, relative_table=self._relative_table()
+        )
+        convolve = None
+        if self.conv is not None:
+            convolve = partial(self.conv, embedded, mask=batch.segments, mode=request.mode)
+        return run_blocks(
+            self.layer, embedded, pattern, request, remat=self.remat, after_first=convolve
+        )
 
     def freeze(self) -> None:
         table = self._relative_table()
         for layer in self.layer:
-            layer.attention.self.join_projections()
-            if table is not None:
-                layer.attention.self.freeze_positions(table)
+            layer.attention.self.freeze(table)
 
     def _relative_table(self) -> jax.Array | None:
         """None if no layer will read it."""

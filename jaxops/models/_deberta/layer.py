@@ -12,16 +12,19 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxops._checkpoint.restore import read_rngs, restore
 from jaxops._layers.batch import read_mask
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.feed_forward import Intermediate, OutputProjection, feed_forward_sublayer
+from jaxops._layers.feed_forward import Intermediate
+from jaxops._layers.norm import LayerNorm
+from jaxops._layers.pattern import Pattern
+from jaxops._layers.post_norm import PostNormBlock
 from jaxops._layers.projections import all_gather
 from jaxops._layers.settings import Settings
 from jaxops.core.call import Implementation
-from jaxops.models._deberta.attention import SelfAttention
+from jaxops.models._deberta.attention import DisentangledAttention
 from jaxops.models._deberta.config import DebertaConfig
 from jaxops.models._deberta.names import DebertaCheckpoint
 
 
-class DebertaLayer(nnx.Module):
+class DebertaLayer(PostNormBlock):
     """Disentangled self-attention and a feed-forward network, each with a residual LayerNorm.
 
     One parameter tree serves DeBERTa v1, v2 and v3:
@@ -43,6 +46,8 @@ class DebertaLayer(nnx.Module):
         rngs: for the initial parameters, and for dropout in calls that bring no `rngs`.
     """
 
+    attention: Any
+
     def __init__(
         self,
         config: DebertaConfig,
@@ -54,9 +59,13 @@ class DebertaLayer(nnx.Module):
     ) -> None:
         settings = Settings.read(DebertaConfig, config, dtype, param_dtype, implementation)
         self.settings = settings
-        self.attention = Attention(settings, read_rngs(rngs))
-        self.intermediate = Intermediate(config.intermediate_size, settings, rngs)
-        self.output = OutputProjection(config.intermediate_size, settings, rngs)
+        super().__init__(
+            settings,
+            read_rngs(rngs),
+            attention=DisentangledAttention,
+            feed_forward=Intermediate,
+            norm=LayerNorm,
+        )
 
     @property
     def config(self) -> DebertaConfig:
@@ -116,11 +125,8 @@ class DebertaLayer(nnx.Module):
         )
         self._check_shapes(hidden, table)
         mask = read_mask("DebertaLayer: mask", mask, hidden.shape[:2])
-        mode = DropoutMode(deterministic, rngs)
-
-        context, weights = self.attention.self(hidden, table, mask, mode, output_attentions)
-        hidden = self.attention.output(context, hidden, mode)
-        hidden = feed_forward_sublayer(self.intermediate, self.output, hidden, mode)
+        pattern = Pattern(mask, output_attentions, relative_table=table)
+        hidden, weights = self.forward(hidden, pattern, DropoutMode(deterministic, rngs))
         return (hidden, weights) if output_attentions else hidden
 
     def _check_shapes(self, hidden: jax.Array, table: jax.Array | None) -> None:
@@ -136,12 +142,3 @@ class DebertaLayer(nnx.Module):
                 f"DebertaLayer: rel_embeddings must have shape [2*span, hidden_size] = {expected}, "
                 f"but got {given}."
             )
-
-
-class Attention(nnx.Module):
-    """A level of the parameter tree."""
-
-    def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:
-        config = settings.config
-        self.self = SelfAttention(settings, rngs)
-        self.output = OutputProjection(config.num_attention_heads * config.head_dim, settings, rngs)

@@ -32,8 +32,7 @@ class DebertaModel(EncoderModel[DebertaConfig]):
     def _use_fp8(self) -> None:
         def in_fp8(layer: Any) -> Fp8Layer:
             attention = layer.attention.self
-            qkv = attention.query_proj, attention.key_proj, attention.value_proj
-            return Fp8Layer(layer, qkv, attention.ready_positions, **attention.score_options)
+            return Fp8Layer(layer, attention.ready_positions, **attention.score_options)
 
         # A convolution is part of the first layer.
         layers = self.encoder.layer[self.config.has_convolution :]

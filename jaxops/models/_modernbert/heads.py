@@ -15,7 +15,6 @@ from jaxops.models._modernbert.model import (
     ModernBertModel,
     norm,
     output_initializer,
-    output_projection,
 )
 from jaxops.models._modernbert.names import ModernBertCheckpoint
 
@@ -82,8 +81,9 @@ class Head(nnx.Module):
     def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:
         config = settings.config
         self.activation = config.classifier_activation
-        self.dense = output_projection(
-            config.hidden_size, settings, rngs, use_bias=config.classifier_bias
+        width, start = config.hidden_size, output_initializer(config)
+        self.dense = settings.linear(
+            width, width, rngs, use_bias=config.classifier_bias, kernel_init=start
         )
         self.norm = norm(settings)
 

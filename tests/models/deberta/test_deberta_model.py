@@ -126,7 +126,7 @@ def test_for_inference_gives_the_same_without_the_relative_table(fields):
         frozen(IDS, deterministic=False)
 
 
-@pytest.mark.parametrize(("length", "is_joined"), [(256, True), (257, False)])
+@pytest.mark.parametrize(("length", "is_joined"), [(1024, True), (1025, False)])
 def test_for_inference_projects_few_tokens_in_one_matmul(length, is_joined):
     program = jax.make_jaxpr(ours().for_inference().__call__)(np.ones((2, length), np.int32))
     assert (f"f32[2,{length},96]" in str(program)) == is_joined

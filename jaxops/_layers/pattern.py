@@ -1,0 +1,43 @@
+"""The description of a layer's attention: which keys a query sees, and what positions add."""
+
+import dataclasses
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from jaxops._layers.batch import Batch
+
+
+class Disentangled(NamedTuple):
+    """DeBERTa's terms, as `flash_disentangled_attention` takes them."""
+
+    pos_q: jax.Array | None
+    pos_k: jax.Array | None
+    scale: float
+    max_position: int
+    log_buckets: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Made once for all the layers that share it.
+
+    Attributes:
+        segments: `[R, S]`. A query sees the keys of its own text.
+        output_attentions: whether the weights are wanted too.
+        window: how far to either side a query sees.
+        distance_bias: `[H, distances]`, added to the scores.
+        rotation: `[R, S, D]`, the cosines and sines by which queries and keys turn.
+        relative_table: DeBERTa's, which each layer projects into its `Disentangled` terms.
+    """
+
+    segments: jax.Array | None
+    output_attentions: bool = False
+    window: int | None = None
+    distance_bias: jax.Array | None = None
+    rotation: jax.Array | None = None
+    relative_table: jax.Array | None = None
+
+    @classmethod
+    def of(cls, batch: Batch, output_attentions: bool = False, **fields: Any) -> Self:
+        return cls(batch.segments, output_attentions, **fields)
