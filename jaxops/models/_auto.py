@@ -13,7 +13,7 @@ from jaxops._checkpoint.loading import load
 from jaxops._checkpoint.source import SOURCE_OPTIONS, Source
 from jaxops.core.call import Implementation
 from jaxops.models import _bert, _deberta, _modernbert
-from jaxops.models._bert.config import VARIANTS
+from jaxops.models._bert import VARIANTS
 
 _FAMILIES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(VARIANTS, _bert.MODELS),
