@@ -1,6 +1,5 @@
 """Self-attention with three projections, whose weights a copy for inference keeps side by side."""
 
-import copy
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import jax
@@ -49,7 +48,7 @@ class SelfAttention(nnx.Module):
             return found
         for index, projection in enumerate(found):
             if moved := _moved_from(projection):
-                found[index] = projection = copy.copy(projection)
+                found[index] = projection = nnx.clone(projection)
                 for name in moved:
                     part = jnp.split(all_gather(self.joined[name][...]), 3, axis=-1)[index]
                     setattr(projection, name, nnx.Param(part))
@@ -70,10 +69,10 @@ class SelfAttention(nnx.Module):
             return
         self.separate()
         if weights := join(*self.projections(), dtype=self.settings.dtype):
-            for projection in self.projections():
-                projection.kernel = _Moved()
-                if projection.bias is not None:
-                    projection.bias = _Moved()
+            for name in self.projection_names:
+                emptied = nnx.clone(getattr(self, name))  # Another layer may share the original.
+                emptied.kernel, emptied.bias = _Moved(), None if emptied.bias is None else _Moved()
+                setattr(self, name, emptied)
             self.joined = nnx.Dict(kernel=nnx.Param(weights[0]), bias=nnx.Param(weights[1]))
 
     def separate(self) -> None:

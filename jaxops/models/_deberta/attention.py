@@ -62,15 +62,16 @@ class DisentangledAttention(SelfAttention):
             "log_buckets": config.log_buckets,
         }
 
-    def freeze(self, table: jax.Array | None) -> None:
-        """Joins the projections, and projects the relative table now for all later calls."""
+    def join(self) -> None:
         if self.settings.config.hidden_size <= _FEW_CHANNELS:
-            self.join()
-        if table is not None:
-            projections = self._position_projections()
-            self.frozen_positions = nnx.Cache(
-                {name: self._heads(project(p, table)) for name, p in projections.items()}
-            )
+            super().join()
+
+    def freeze_positions(self, table: jax.Array) -> None:
+        """Projects the relative table now, for all later calls."""
+        projections = self._position_projections()
+        self.frozen_positions = nnx.Cache(
+            {name: self._heads(project(p, table)) for name, p in projections.items()}
+        )
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
         operands = self._operands(hidden, pattern.relative_table, mode)

@@ -50,9 +50,11 @@ class Encoder(nnx.Module):
         )
 
     def freeze(self) -> None:
-        table = self._relative_table()
         for layer in self.layer:
-            layer.attention.self.freeze(table)
+            layer.attention.self.join()
+        if (table := self._relative_table()) is not None:
+            for layer in self.layer:
+                layer.attention.self.freeze_positions(table)
 
     def _relative_table(self) -> jax.Array | None:
         """None if no layer will read it."""

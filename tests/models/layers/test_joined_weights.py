@@ -1,0 +1,57 @@
+"""A copy for inference, which keeps the weights of q, k and v side by side and nowhere else."""
+
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from families import IDS, in_torch, load, saved
+from flax import nnx
+from tiny_deberta import assert_trees_close, quick_jit, run
+
+joining = pytest.mark.parametrize("family", ["bert", "deberta", "deberta-v2"])
+
+
+def expected(model, ids=IDS):
+    return in_torch(model, ids).last_hidden_state.detach()
+
+
+@joining
+def test_each_weight_is_held_once(family):
+    frozen = load(family).for_inference().for_inference()
+    held = sum(leaf.size for leaf in jax.tree.leaves(frozen))
+    positions = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(frozen, nnx.Cache)))
+    zeros_for_key = 64 * (family == "deberta")
+    assert held - positions - zeros_for_key == saved(family)[0].num_parameters()
+    assert positions == {"bert": 0, "deberta": 2 * 48 * 64, "deberta-v2": 2 * 12 * 64}[family]
+
+
+@joining
+def test_it_is_pickled_resized_and_saved(family, tmp_path):
+    frozen = load(family).for_inference()
+    leaves, structure = jax.tree.flatten(frozen)
+    frozen = structure.unflatten(pickle.loads(pickle.dumps(leaves)))
+    frozen.resize_token_embeddings(33, rngs=nnx.Rngs(0))
+    frozen.save_pretrained(tmp_path)
+    theirs = pytest.importorskip("transformers").AutoModel.from_pretrained(tmp_path)
+    for found in expected(theirs), run(frozen, IDS).last_hidden_state:
+        assert_trees_close(np.asarray(found), expected(saved(family)[0]), 1e-4)
+
+
+def test_deberta_projects_many_tokens_apart():
+    frozen, ids = load("deberta").for_inference(), np.tile(IDS, (30, 1))
+    found = quick_jit(lambda ids: frozen(ids).last_hidden_state)(ids)
+    assert_trees_close(found[-3:], expected(saved("deberta")[0]), 1e-4)
+
+
+@pytest.mark.parametrize(("family", "name"), [("bert", "key"), ("deberta-v2", "key_proj")])
+def test_a_projection_that_is_replaced_afterwards_counts(family, name, tmp_path):
+    frozen = load(family).for_inference()
+    attention = frozen.encoder.layer[0].attention.self
+    with pytest.raises(ValueError, match=r"for_inference\(\) keeps the weights"):
+        getattr(attention, name).kernel[...]
+    setattr(attention, name, nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
+    frozen.save_pretrained(tmp_path)
+    theirs = pytest.importorskip("transformers").AutoModel.from_pretrained(tmp_path)
+    assert not np.allclose(expected(theirs), expected(saved(family)[0]), atol=1e-2)
+    assert_trees_close(run(frozen, IDS).last_hidden_state, expected(theirs), 1e-4)
