@@ -28,9 +28,7 @@ def test_each_weight_is_held_once(family):
 
 @joining
 def test_it_is_pickled_resized_and_saved(family, tmp_path):
-    frozen = load(family).for_inference()
-    leaves, structure = jax.tree.flatten(frozen)
-    frozen = structure.unflatten(pickle.loads(pickle.dumps(leaves)))
+    frozen = pickle.loads(pickle.dumps(load(family).for_inference()))
     frozen.resize_token_embeddings(33, rngs=nnx.Rngs(0))
     frozen.save_pretrained(tmp_path)
     theirs = pytest.importorskip("transformers").AutoModel.from_pretrained(tmp_path)
