@@ -9,7 +9,7 @@ from encoders import random_model
 from timing import ON_GPU, check_agreement, wall_time
 
 from jaxops.models import AutoModelForSequenceClassification, Predictor
-from jaxops.text._job import shapes_for
+from jaxops.text.task import shapes_for
 
 # Most lie just past one of our shapes, where padding costs the most.
 BATCHES = 1, 3, 9, 33, 256

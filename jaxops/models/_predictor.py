@@ -8,15 +8,15 @@ import numpy as np
 from flax import nnx
 
 from jaxops._checkpoint.warning import warn
+from jaxops._engine.engine import Devices, Runner
+from jaxops._engine.ladder import default_shapes, read_shapes
 from jaxops._engine.progress import progress_bar
 from jaxops._engine.token_lists import IdLists, Texts
 from jaxops._layers.heads import MaskedLM
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
-from jaxops.models._serving.arguments import read_texts
-from jaxops.models._serving.planning import default_shapes, read_shapes
-from jaxops.models._serving.program import encoders_in, frozen_copy, program_of
-from jaxops.models._serving.runner import Devices, Runner
+from jaxops.models._predictor_inputs import read_texts
+from jaxops.models._program import encoders_in, frozen_copy, program_of
 
 
 class Predictor:

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jaxops.text._inputs import read_texts_or_pairs
-from jaxops.text._job import Job
 from jaxops.text._scores import best_first, labels_of, sigmoid, softmax
+from jaxops.text.task import Job
 
 
 class Classifier(Job):

@@ -13,8 +13,8 @@ from jaxops._engine.token_lists import Texts, TokenLists, ranges
 from jaxops.core.arguments import is_count
 from jaxops.models._auto import AutoModel
 from jaxops.text._inputs import read_texts
-from jaxops.text._job import Encoded, Job
 from jaxops.text._sentence_modules import Dense, Normalize, Pooling, SentenceModel
+from jaxops.text.task import Encoded, Job
 
 _LIBRARY = "sentence_transformers."
 # Settings of the encoder's module that would change the result, with the values that do not.

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxops.models._auto import AutoModelForTokenClassification
 from jaxops.text._inputs import read_texts
-from jaxops.text._job import Encoded, Job
 from jaxops.text._scores import labels_of, softmax
 from jaxops.text._windows import slide
 from jaxops.text._words import find_words
+from jaxops.text.task import Encoded, Job
 
 # A space, as SentencePiece and byte-level vocabularies write it.
 _MARKERS = "\u2581\u0120"

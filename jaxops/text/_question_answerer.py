@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxops.models._auto import AutoModelForQuestionAnswering
 from jaxops.text._inputs import read_texts
-from jaxops.text._job import Encoded, Job
 from jaxops.text._scores import softmax
 from jaxops.text._windows import slide
 from jaxops.text._words import find_words
+from jaxops.text.task import Encoded, Job
 
 _LONGEST_ANSWER = 30
 # Readers are trained on windows of this many tokens, and overlook what stands later in one.

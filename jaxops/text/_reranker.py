@@ -10,8 +10,8 @@ from flax import nnx
 from jaxops._checkpoint.source import parse_json
 from jaxops.core.arguments import is_count
 from jaxops.text._inputs import read_items, read_pairs, read_texts
-from jaxops.text._job import Job
 from jaxops.text._scores import sigmoid
+from jaxops.text.task import Job
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": np.asarray,

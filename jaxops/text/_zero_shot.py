@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 
 from jaxops.text._inputs import read_texts
-from jaxops.text._job import Encoded, Job
 from jaxops.text._scores import best_first, labels_of, sigmoid, softmax
+from jaxops.text.task import Encoded, Job
 
 
 class ZeroShotClassifier(Job):

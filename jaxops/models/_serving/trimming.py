@@ -3,8 +3,8 @@
 import collections
 from collections.abc import Callable, Iterator
 
+from jaxops._engine.ladder import Batch, Shape
 from jaxops.models._packing import Layout
-from jaxops.models._serving.planning import Batch, Shape
 
 # Compiling takes about as long as this many tokens would in a model of width 1. Both times grow
 # with the depth, and a token's with the square of the width.

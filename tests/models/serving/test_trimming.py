@@ -8,10 +8,10 @@ import pytest
 from families import IDS, auto, each_kind, every_family, in_torch, load, saved
 from flax import nnx
 
+from jaxops._engine.ladder import Batch, Shape
 from jaxops.models import Predictor
 from jaxops.models._packing import Layout
 from jaxops.models._serving import trimming
-from jaxops.models._serving.planning import Batch, Shape
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="is for CPUs alone")
 HIDDEN_SIZE = 64

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._engine.bound import has_kernels
+from jaxops._engine.replica import has_kernels
 from jaxops._layers.encoder import EncoderModel
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
 from jaxops._layers.pretrained import Pretrained

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxops._engine.bound import Launch, launcher
+from jaxops._engine.ladder import FEW_TOKENS, Batch, Planner, Shape, with_longer_rows
+from jaxops._engine.replica import Launch, launcher
 from jaxops._engine.token_lists import Texts
 from jaxops._engine.transfers import Queued
-from jaxops.models._serving.planning import FEW_TOKENS, Batch, Planner, Shape, with_longer_rows
-from jaxops.models._serving.program import Program, encoders_in, skips_other_texts
+from jaxops.models._program import Program, encoders_in, skips_other_texts
 from jaxops.models._serving.sharing import Sharing
 from jaxops.models._serving.trimming import Trimmer
 

@@ -16,15 +16,15 @@ from jax.typing import DTypeLike
 from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.warning import warn
+from jaxops._engine.engine import Devices, Results, Runner
+from jaxops._engine.ladder import ORDINARY_ROW, default_shapes, read_shapes
 from jaxops._engine.progress import progress_bar
 from jaxops._engine.token_lists import Texts
 from jaxops._layers.settings import Precision
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
 from jaxops.models._auto import AutoModelForSequenceClassification, _Auto
-from jaxops.models._serving.planning import ORDINARY_ROW, default_shapes, read_shapes
-from jaxops.models._serving.program import frozen_copy, program_of
-from jaxops.models._serving.runner import Devices, Results, Runner
+from jaxops.models._program import frozen_copy, program_of
 from jaxops.text._inputs import CutWarning, TextError
 from jaxops.text.tokenizer import Tokenizer
 
