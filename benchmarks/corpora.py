@@ -1,6 +1,7 @@
 """Public texts, from the folder of NLTK's data that NLTK_DATA names."""
 
 import os
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -24,6 +25,24 @@ def articles() -> list[str]:
     """The first 5,000 of Reuters-21578's training set."""
     files = sorted((_corpus("reuters") / "training").iterdir())[:5000]
     return [file.read_text("latin-1") for file in files]
+
+
+def reuters() -> list[str]:
+    """All 10,788 articles of Reuters-21578."""
+    return [file.read_text("latin-1") for file in sorted(_corpus("reuters").glob("t*/*"))]
+
+
+def brown() -> list[str]:
+    """The 57,340 sentences of the Brown corpus, without their tags."""
+    files = sorted(_corpus("brown").glob("c[a-r][0-9][0-9]"))
+    lines = (line.split() for file in files for line in file.read_text().splitlines())
+    return [" ".join(word.rpartition("/")[0] for word in words) for words in lines if words]
+
+
+def chinese() -> list[str]:
+    """The sentences of the Sinica treebank's sample, without their trees."""
+    lines = (_corpus("sinica_treebank") / "parsed").read_text("utf-8").splitlines()
+    return ["".join(re.findall(r"[^\x00-\x7f]", line)) for line in lines]
 
 
 def entailments() -> tuple[list[tuple[str, str]], list[bool]]:

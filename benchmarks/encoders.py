@@ -39,6 +39,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "norm_rel_ebd": "layer_norm",
     },
 }
+CONFIGS["MiniLM-L6 for 250,002 words"] = CONFIGS["MiniLM-L6"] | {"vocab_size": 250_002}
 # Each with whether it takes gradients.
 ROWS = [
     ("BERT-base", (32, 512), False),

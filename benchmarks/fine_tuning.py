@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import corpora
 import jax
 import numpy as np
-from text import MINILM
+from feeding import MINILM
 from timing import ON_GPU
 
 from jaxops.models import AutoModelForSequenceClassification, Predictor

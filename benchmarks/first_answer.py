@@ -7,8 +7,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
+from feeding import MINILM
 from huggingface_hub.constants import HF_HOME
-from text import MINILM
 
 OURS = "-m", "jaxops", "embed", MINILM, "--text", "It rained."
 THEIRS = (

@@ -8,13 +8,13 @@ import numpy as np
 from encoders import random_model
 from timing import ON_GPU, check_agreement, wall_time
 
+from jaxops._engine.ladder import Ladder
 from jaxops.models import AutoModelForSequenceClassification, Predictor
-from jaxops.text.task import shapes_for
 
-# Most lie just past one of our shapes, where padding costs the most.
-BATCHES = 1, 3, 9, 33, 256
+# Most lie just past one of our sizes, where padding costs the most.
+BATCHES = 1, 3, 9, 33, 47, 256
 LENGTHS = {
-    "BERT-base": (8, 129, 257, 512),
+    "BERT-base": (8, 129, 200, 257, 512),
     "DeBERTa-v3-base": (8, 129, 257, 512),
     "ModernBERT-base": (8, 129, 257, 513, 2049, 8192),
 }
@@ -24,7 +24,9 @@ Classify = Callable[[Any], Any]
 
 
 def ours(model: Any, longest: int) -> Classify:
-    predictor = Predictor(model, shapes_for(longest) if longest > 512 else None)
+    """Texts past 512 tokens need shapes of their own. These are the text classes'."""
+    shapes = [(1, size.length) for size in Ladder.flat("gpu", longest, 1).sizes]
+    predictor = Predictor(model, shapes if longest > 512 else None)
     predictor.warmup()
     return lambda ids: np.stack(predictor(ids))
 

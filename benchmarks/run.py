@@ -14,10 +14,12 @@ RESULTS = Path(__file__).with_name("results.json")
 # Wall times come first, since CUPTI slows every later launch.
 SUITES = (
     "text",
+    "feeding",
     "first_answer",
     "fine_tuning",
     "encoders",
     "deberta",
+    "flat_batches",
     "model_sweep",
     "fp8",
     "fp8_accuracy",

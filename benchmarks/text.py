@@ -1,32 +1,13 @@
 """From a list of strings to a NumPy array of embeddings, beside sentence-transformers."""
 
 import functools
-import json
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import corpora
-from encoders import random_model
-from huggingface_hub import hf_hub_download
+from feeding import MINILM, checkpoint
 from timing import ON_GPU, check_agreement, wall_time
 
 from jaxops.text import Embedder
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-_scratch = tempfile.TemporaryDirectory()
-
-
-@functools.cache
-def checkpoint(name: str) -> str:
-    """BERT-base has random weights, under the vocabulary that it shares with MiniLM."""
-    if name == "MiniLM-L6":
-        return MINILM
-    random_model(name).save_pretrained(_scratch.name)
-    shutil.copy(hf_hub_download(MINILM, "tokenizer.json"), _scratch.name)
-    Path(_scratch.name, "tokenizer_config.json").write_text(json.dumps({"model_max_length": 512}))
-    return _scratch.name
 
 
 def rows() -> Iterator[tuple[str, str, list[str]]]:
@@ -47,9 +28,10 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     for name, work, texts in rows():
         if not wanted(f"{name} {work}"):
             continue
-        ours = load(checkpoint(name)).encode
+        folder = MINILM if name == "MiniLM-L6" else checkpoint(name, MINILM)
+        ours = load(folder).encode
         dtype = {"dtype": "float16" if ON_GPU else "float32"}
-        model = SentenceTransformer(checkpoint(name), model_kwargs=dtype)
+        model = SentenceTransformer(folder, model_kwargs=dtype)
         sides = [ours, *(functools.partial(model.encode, batch_size=size) for size in (32, 256))]
         check_agreement(ours(texts), sides[-1](texts))
         repeats = (3, 1, 1) if texts[1:] else (200,) * 3

@@ -67,6 +67,13 @@ def load(
     return Loaded(model, adapter.factors(checkpoint, kernel_shapes(model)), (*trained, *new_heads))
 
 
+def text_files_of(source: Source) -> TextFiles:
+    """Before a model is loaded, since they may say which one to load."""
+    encoder = encoder_source(source)
+    base = source if (base := base_of(encoder)) is encoder else base
+    return TextFiles.read(source, base, dict.fromkeys([source, base]))
+
+
 def build(
     model_class: Any,
     checkpoint: Checkpoint[Any],

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
@@ -42,6 +43,13 @@ def open_tensors(*files: Path, like: str = "") -> Mapping[str, Any]:
         is_safetensors = (like or file.name).endswith(".safetensors")
         readers |= _open_safetensors(file) if is_safetensors else _open_pickle(file)
     return LazyTensors(readers)
+
+
+def tensors_in(name: str, contents: bytes) -> dict[str, Any]:
+    """Those of a small file that is in memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, Path(name).name)).write_bytes(contents)
+        return dict(open_tensors(file))
 
 
 class LazyTensors(Mapping[str, Any]):

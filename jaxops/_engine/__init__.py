@@ -1,1 +1,1 @@
-"""Texts of mixed length, packed into batches and run."""
+"""Dynamic batching: from tokenised texts to their results, on every device."""

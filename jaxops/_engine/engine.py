@@ -1,232 +1,279 @@
-"""From tokenised texts to their results, on every device and for many threads."""
+"""One queue of texts, and a worker for each device that fills batches from it and runs them."""
 
 import collections
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 
-from jaxops._engine.ladder import FEW_TOKENS, Batch, Planner, Shape, with_longer_rows
-from jaxops._engine.replica import Launch, launcher
-from jaxops._engine.token_lists import Texts
-from jaxops._engine.transfers import Queued
-from jaxops.models._program import Program, encoders_in, skips_other_texts
-from jaxops.models._serving.sharing import Sharing
-from jaxops.models._serving.trimming import Trimmer
+from jaxops._engine import forks
+from jaxops._engine.ladder import Ladder, Size
+from jaxops._engine.queue import (
+    Computation,
+    Entry,
+    Kind,
+    Part,
+    Queue,
+    QueueFull,
+    Results,
+    between,
+    offsets_of,
+)
+from jaxops._engine.replica import Replica
+from jaxops._engine.token_lists import Texts, TokenLists
+from jaxops._engine.transfers import Launch
 
-T = TypeVar("T")
-Devices = Sequence[Any] | None
-
-# Each device has this many batches queued while the host unpacks one and builds the next.
-_BATCHES_AHEAD = 2
-# A CPU reads the weights in the time that it takes for about this many tokens.
-_CPU_LAUNCH_TOKENS = 32
-
-
-class Results(NamedTuple):
-    """For each text: a row of an array if the program pools, and otherwise an array of its own."""
-
-    values: np.ndarray
-    is_finite: np.ndarray
+# One runs while the host prepares the next. More would only make a small call wait longer.
+_BATCHES_IN_FLIGHT = 2
+# A worker's thread ends after this long without work, so that it keeps nothing alive.
+_IDLE_SECONDS = 0.25
 
 
 @dataclasses.dataclass
-class _Chunk:
-    texts: Texts
-    results: Results | None = None
-    done: int = 0
+class _Plan:
+    """A batch's size, and which texts go in each row."""
+
+    size: Size
+    rows: list[list[Part]]
+
+    @property
+    def parts(self) -> Iterator[Part]:
+        return itertools.chain.from_iterable(self.rows)
 
 
-class Runner:
-    """`module` is a frozen copy. `shapes` run from the fewest tokens to the most.
+@dataclasses.dataclass
+class _Worker:
+    replica: Replica
+    wakes: threading.Condition
+    is_busy: bool = False
+    has_thread: bool = False
 
-    `may_resize` is for default shapes and our own models, which restart positions at a text.
+
+class Engine:
+    """Runs functions of fixed `weights` over texts from any number of threads.
+
+    A device of None stands for wherever weights that span several devices lie. Such a call runs in
+    its caller's thread, whose mesh it may need.
+
+    Attributes:
+        failure: the error of the last batch, if it failed.
+        on_batch: is told how many texts and tokens each batch has.
     """
 
-    def __init__(
-        self,
-        module: nnx.Module,
-        program: Program,
-        shapes: list[Shape],
-        devices: Devices,
-        *,
-        may_resize: bool,
-    ) -> None:
-        self._module, self._program = module, program
-        self._devices = _read_devices(devices, module)
-        launch_tokens = _CPU_LAUNCH_TOKENS if jax.default_backend() == "cpu" else FEW_TOKENS
-        joins_rows = may_resize and skips_other_texts(module, self._devices)
-        longer = with_longer_rows(shapes) if joins_rows else {}
-        self._planner = Planner(shapes, program.texts_in_row, launch_tokens, longer)
-        self._trimmer: Trimmer | None = None
-        if may_resize and all(d and d.platform == "cpu" for d in self._devices):
-            self._trimmer = Trimmer(program.texts_in_row, encoders_in(module)[0].config.hidden_size)
-        self._launchers: dict[tuple[int, bool], Launch] = {}
-        self._copies: dict[int, nnx.Module] = {}
-        self._compiled: set[Shape] = set()
-        self._capacity = shapes[-1].tokens
-        self._share = Sharing(self._run_together, len(self._devices), self._capacity)
-
-    def warmup(self) -> None:
-        def on(device: int) -> None:
-            for shape in (*self._planner.shapes, *self._planner.longer_rows.values()):
-                self._launch(_alone_in(shape, [0], 0), device).result()
-
-        self._trimmer = None  # Its shapes would compile later.
-        on(0)  # First, so that the others find its GEMMs tuned.
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(on, range(1, len(self._devices))))
-
-    def run(self, texts: Texts, count: Callable[[int], Any] = int) -> Results:
-        """`count` is told how many more texts are done."""
-        if (tokens := int(texts.ids.lengths.sum())) > self._capacity:
-            return next(self.stream([texts], count))
-        results = self._share(texts, tokens)
-        count(texts.ids.lengths.size)
-        return results
-
-    def stream(
-        self, chunks: Iterable[Texts], count: Callable[[int], Any] = int
-    ) -> Iterator[Results]:
-        """Each chunk's results. The devices stay busy from one to the next. None may be empty."""
-        return self._stream(chunks, range(len(self._devices)), count, is_whole_call=False)
-
-    def _run_together(self, requests: list[Texts], device: int) -> list[Results]:
-        chained = Texts.chained(requests)
-        if chained.ids.lengths.size == 1:  # Packing it would take as long as running it.
-            return [self._run_alone(chained, 0, device)]
-        results = next(self._stream([chained], [device], int, is_whole_call=True))
-        if len(requests) == 1:
-            return [results]
-        edges = itertools.accumulate((texts.ids.lengths.size for texts in requests), initial=0)
-        return [
-            Results(*(x[start:stop] for x in results)) for start, stop in itertools.pairwise(edges)
+    def __init__(self, weights: Any, ladder: Ladder, devices: list[Any]) -> None:
+        self.failure: Exception | None = None
+        self.on_batch: Callable[[int, int], object] | None = None
+        self._ladder, self._queue = ladder, Queue(ladder.most_tokens, ladder.most_texts)
+        self._compiled: dict[Kind, set[Size]] = collections.defaultdict(set)
+        self._lock, self._inline = threading.RLock(), threading.Lock()
+        self._has_room = threading.Condition(self._lock)
+        self._workers = [
+            _Worker(Replica(weights, device), threading.Condition(self._lock)) for device in devices
         ]
 
-    def _stream(
-        self,
-        chunks: Iterable[Texts],
-        devices: Sequence[int],
-        count: Callable[[int], Any],
-        *,
-        is_whole_call: bool,
-    ) -> Iterator[Results]:
-        turns = itertools.cycle(devices)
-        launched = (
-            (chunk, batch, self._launch(_packed(batch, chunk.texts), next(turns)))
-            for chunk in map(_Chunk, chunks)
-            for batch in self._batches(chunk.texts, is_whole_call=is_whole_call)
-        )
-        for chunk, batch, output in _running_ahead(launched, _BATCHES_AHEAD * len(devices)):
-            results, lengths = self._unpack(chunk, batch, output), chunk.texts.ids.lengths
-            chunk.done += batch.texts.size
-            count(batch.texts.size)
-            if chunk.done < lengths.size:
-                continue
-            # A text that overflows spoils its neighbours too, so each gets a batch to itself.
-            for text in np.flatnonzero(~results.is_finite):
-                (alone,) = self._run_alone(chunk.texts, int(text), devices[0]).values
-                results.values[text], results.is_finite[text] = alone, _is_finite(alone)
-            yield results
+    @property
+    def waiting(self) -> int:
+        """How many texts are in the queue."""
+        return self._queue.texts
 
-    def _batches(self, texts: Texts, *, is_whole_call: bool) -> Iterator[Batch]:
-        batches = self._planner.plan(texts.ids.lengths, self._compiled, is_whole_call=is_whole_call)
-        return map(trimmer.trimmed, batches) if (trimmer := self._trimmer) else batches
+    def submit(
+        self, computation: Computation, texts: Texts, *, block: bool = True, **options: Any
+    ) -> Future[Results]:
+        """Cancelling the future drops what has not run. There must be a text, and each must fit.
 
-    def _run_alone(self, texts: Texts, text: int, device: int) -> Results:
-        ids, types = texts.ids.of(text), 0 if texts.types is None else texts.types.of(text)
-        shape = self._planner.smallest_for(ids.size)
-        if trimmer := self._trimmer:
-            shape = trimmer.for_one(ids.size, shape)
-        launched = self._launch(_alone_in(shape, ids, types), device)
-        if self._program.pools:
-            pooled = launched.result(1)
-            return Results(pooled, np.array([_is_finite(pooled)]))
-        by_token = launched.result(ids.size)
-        is_finite = _is_finite(by_token.reshape(ids.size, -1)[:, 0])
-        return Results(np.fromiter([by_token], object, 1), np.array([is_finite]))
+        Args:
+            block: whether to wait for room in the queue, rather than raise `QueueFull`.
+            out: the array for the results, if the caller has one.
+            on_progress: is told how many more texts are done.
+            continues: whether these are a later chunk of a large job.
+        """
+        return self._submit(_entry(computation, texts, options), block)
 
-    def _launch(self, inputs: np.ndarray, device: int) -> Queued:
-        """A device gets its copy of the model when it first has work."""
-        shape = Shape(*inputs.shape[1:])
-        is_small = shape.tokens <= FEW_TOKENS
-        if (device, is_small) not in self._launchers:
-            place = self._devices[device]
-            if device not in self._copies:
-                self._copies[device] = jax.device_put(self._module, place)
-            launch = launcher(self._program.run, self._copies[device], place, is_small=is_small)
-            self._launchers.setdefault((device, is_small), launch)
-        output = self._launchers[device, is_small](inputs)
-        self._compiled.add(shape)
-        return output
+    def run(self, computation: Computation, texts: Texts, **options: Any) -> Results:
+        """Submits and waits. A lone caller runs one batch itself, as waking a thread takes long."""
+        entry, worker = _entry(computation, texts, options), self._workers[0]
+        if not worker.is_busy and self._inline.acquire(blocking=False):
+            try:
+                if plan := self._as_one_batch(entry):
+                    self._finish(worker.replica, plan, self._launch(worker.replica, plan))
+                    return entry.results()
+            finally:
+                self._inline.release()
+        future = self._submit(entry, block=True)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
 
-    def _unpack(self, chunk: _Chunk, batch: Batch, output: Queued) -> Results:
-        layout, values, size = batch.layout, output.result(), chunk.texts.ids.lengths.size
-        if self._program.pools:
-            found = values[layout.rows, layout.ranks]
-            is_finite = np.isfinite(found).reshape(len(found), -1).all(1)
-        else:
-            # Copied, so that keeping one text's result does not keep its whole batch.
-            spans = zip(layout.rows, layout.starts, layout.starts + layout.lengths, strict=True)
-            found = np.fromiter(
-                (values[row, start:stop].copy() for row, start, stop in spans), object
-            )
-            # Past a norm, a vector with any such element is NaN throughout.
-            is_finite = _is_finite(values.reshape(*batch.shape, -1)[..., 0])
-            is_finite = is_finite or [_is_finite(x) for x in found]
-        if chunk.results is None:
-            chunk.results = Results(
-                np.empty((size, *found.shape[1:]), found.dtype), np.empty(size, bool)
-            )
-        chunk.results.values[batch.texts], chunk.results.is_finite[batch.texts] = found, is_finite
-        return chunk.results
+    def warmup(self, computations: Iterable[Computation]) -> None:
+        """Compiles every size for every device, side by side."""
+        one_token = Texts(TokenLists.end_to_end(np.zeros(1, np.int32), np.ones(1, np.int64)))
+        plans = [
+            _Plan(size, [[Part(_entry(computation, one_token, {}), 0, 1)]])
+            for computation in computations
+            for size in reversed(self._ladder.sizes)
+        ]
+
+        def run(plan: _Plan, replica: Replica) -> None:
+            self._launch(replica, plan).output.block_until_ready()
+
+        for replica in (worker.replica for worker in self._workers):
+            if replica.device is not None:
+                with ThreadPoolExecutor() as pool:
+                    list(pool.map(run, plans, itertools.repeat(replica)))
+            # Compiling a program may evict the others' CUDA graphs, so each runs once more.
+            for plan in plans:
+                run(plan, replica)
+
+    def _submit(self, entry: Entry, block: bool) -> Future[Results]:
+        entry.future = future = Future[Results]()
+        future.add_done_callback(lambda _: self._forget(entry))
+        with self._lock:
+            while not self._queue.has_room(entry):
+                if not block:
+                    raise QueueFull(f"The queue is full, with {self.waiting} texts.")
+                self._has_room.wait()
+            self._queue.add(entry)
+            if (replica := self._workers[0].replica).device is None:
+                self._drain(replica)
+            else:
+                self._wake_a_worker()
+        return future
+
+    def _wake_a_worker(self) -> None:
+        if worker := next((each for each in self._workers if not each.is_busy), None):
+            if not worker.has_thread:
+                threading.Thread(target=self._work, args=[worker], name="jaxops worker").start()
+            worker.is_busy = worker.has_thread = True
+            worker.wakes.notify()
+
+    def _work(self, worker: _Worker) -> None:
+        while True:
+            self._drain(worker.replica)
+            with self._lock:
+                worker.is_busy = bool(self.waiting)
+                if not worker.wakes.wait_for(lambda: worker.is_busy, _IDLE_SECONDS):
+                    worker.has_thread = False
+                    return
+
+    def _drain(self, replica: Replica) -> None:
+        """Runs batches until the queue is empty."""
+        in_flight: collections.deque[tuple[_Plan, Launch]] = collections.deque()
+        while (plan := self._take()) or in_flight:
+            if plan:
+                with self._recovering(replica, plan):
+                    in_flight.append((plan, self._launch(replica, plan)))
+            if in_flight and (not plan or len(in_flight) == _BATCHES_IN_FLIGHT):
+                with self._recovering(replica, in_flight[0][0]):
+                    self._finish(replica, *in_flight.popleft())
+
+    def _take(self) -> _Plan | None:
+        with self._lock:
+            if not (front := self._queue.front()):
+                return None
+            plan = self._plan(front)
+            self._queue.take(list(plan.parts))
+            self._has_room.notify_all()
+            if self.waiting and self._workers[1:]:
+                self._wake_a_worker()
+        return plan
+
+    def _plan(self, parts: list[Part]) -> _Plan:
+        """The batch for as many of these texts as suit one."""
+        (entry, start, _), offsets = parts[0], offsets_of(parts)
+        is_remainder = start > 0 or entry.continues
+        size = self._ladder.choose(offsets, self._compiled[entry.kind], is_remainder=is_remainder)
+        edges = itertools.pairwise(size.fill(offsets))
+        return _Plan(size, [list(between(parts, *row)) for row in edges])
+
+    def _as_one_batch(self, entry: Entry) -> _Plan | None:
+        if entry.count == 1:
+            return self._alone(entry, 0)
+        if entry.tokens_left > self._ladder.most_tokens:
+            return None
+        plan = self._plan([Part(entry, 0, entry.count)])
+        return plan if any(part.stop == entry.count for part in plan.parts) else None
+
+    def _alone(self, entry: Entry, text: int) -> _Plan:
+        size = self._ladder.smallest_for(entry.texts.ids.lengths[text], self._compiled[entry.kind])
+        return _Plan(size, [[Part(entry, text, text + 1)]])
+
+    def _launch(self, replica: Replica, plan: _Plan) -> Launch:
+        kind = plan.rows[0][0].entry.kind
+        with jax.default_matmul_precision(kind.matmul_precision):
+            launch = replica.launch(kind.computation.function, plan.size, plan.rows)
+        self._compiled[kind].add(plan.size)
+        with self._lock:
+            for part in plan.parts:
+                part.entry.make_room_for(launch.output)
+        return launch
+
+    def _finish(self, replica: Replica, plan: _Plan, launch: Launch) -> None:
+        parts = list(plan.parts)
+        _land(plan, launch)
+        is_shared = len(parts) > 1 or parts[0].text_count > 1
+        for part in parts:
+            # A text that overflows may spoil its neighbours, so each then gets a batch to itself.
+            for text in part.spoilt():
+                alone = self._alone(part.entry, text)
+                if is_shared:
+                    _land(alone, self._launch(replica, alone))
+                part.entry.is_finite[text] = np.isfinite(alone.rows[0][0].results).all()
+            if part.entry.on_progress:
+                part.entry.on_progress(part.text_count)
+        if self.on_batch:
+            self.on_batch(sum(part.text_count for part in parts), int(offsets_of(parts)[-1]))
+        self.failure = None
+        for part in parts:
+            with self._lock:
+                part.entry.done += part.text_count
+                future = part.entry.future if part.entry.done == part.entry.count else None
+            if future:
+                with contextlib.suppress(InvalidStateError):  # It has been cancelled.
+                    future.set_result(part.entry.results())
+
+    @contextlib.contextmanager
+    def _recovering(self, replica: Replica, plan: _Plan) -> Iterator[None]:
+        """A batch's error goes to its caller. Several callers first try again, each alone."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = error
+            if len({part.entry for part in plan.parts}) > 1:
+                for alone in (_Plan(plan.size, [[part]]) for part in plan.parts):
+                    with self._recovering(replica, alone):
+                        self._finish(replica, alone, self._launch(replica, alone))
+            elif future := plan.rows[0][0].entry.future:
+                with contextlib.suppress(InvalidStateError):
+                    future.set_exception(error)
+
+    def _forget(self, entry: Entry) -> None:
+        with self._lock:
+            self._queue.discard(entry)
+            entry.future = None
+            self._has_room.notify_all()
 
 
-def _packed(batch: Batch, texts: Texts) -> np.ndarray:
-    # One array is one transfer, and one signature with or without token types.
-    inputs = np.zeros((3, *batch.shape), np.int32)
-    inputs[0] = batch.layout.fill(batch.shape, texts.ids[batch.texts].joined())
-    inputs[1] = batch.layout.mask(batch.shape)
-    if texts.types is not None:
-        inputs[2] = batch.layout.fill(batch.shape, texts.types[batch.texts].joined())
-    return inputs
+def _entry(computation: Computation, texts: Texts, options: dict[str, Any]) -> Entry:
+    forks.check()
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    return Entry(Kind(computation, precision), texts, **options)
 
 
-def _alone_in(shape: Shape, ids: Any, types: Any) -> np.ndarray:
-    inputs, text = np.zeros((3, *shape), np.int32), slice(len(ids))
-    inputs[0, 0, text], inputs[1, 0, text], inputs[2, 0, text] = ids, 1, types
-    return inputs
-
-
-def _is_finite(values: np.ndarray) -> Any:
-    return np.count_nonzero(np.isfinite(values)) == values.size
-
-
-def _read_devices(devices: Devices, module: nnx.Module) -> list[Any]:
-    """None among them stands for wherever a model that spans several devices already lies."""
-    is_spread = any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(module))
-    nodes = (node for _, node in nnx.iter_modules(module) if hasattr(node, "settings"))
-    is_split = any(getattr(node.settings, "sequence_axis", None) for node in nodes)
-    if devices is None:
-        return [None] if is_spread or is_split else jax.local_devices()
-    listed = list(devices) if isinstance(devices, Iterable) else []
-    if not listed or not all(isinstance(device, jax.Device) for device in listed):
-        raise ValueError(
-            f"devices must list some of jax.local_devices(), or be None, but got {devices!r}."
-        )
-    return listed
-
-
-def _running_ahead(items: Iterable[T], count: int) -> Iterator[T]:
-    """Yields each item only once the next `count` have been made."""
-    queue: collections.deque[T] = collections.deque()
-    for item in items:
-        queue.append(item)
-        if len(queue) > count:
-            yield queue.popleft()
-    yield from queue
+def _land(plan: _Plan, launch: Launch) -> None:
+    """Copies a batch's results to its entries. Those of a lone part go there with no stop."""
+    first, *others = plan.parts
+    if not others:
+        return launch.copy_to(first.results)
+    output, targets = launch.output, [[part.results for part in row] for row in plan.rows]
+    used = output.shape[1] if plan.size.rows > 1 else sum(map(len, targets[0]))
+    launch.copy_to(values := np.empty((plan.size.rows, used, *output.shape[2:]), output.dtype))
+    for row, of_row in zip(values, targets, strict=True):
+        for target in of_row:
+            target[...], row = row[: len(target)], row[len(target) :]

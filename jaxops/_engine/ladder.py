@@ -1,158 +1,98 @@
-"""Which texts go into which batch, and in what shape."""
+"""The few sizes that a batch may have, each of which compiles once, and which to take next."""
 
-import dataclasses
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 
-from jaxops.core.arguments import is_count
-from jaxops.models._packing import Layout
-
-# A longer row costs more for each token, so it takes only the texts that need it.
-ORDINARY_ROW = 512
 # Up to here, the host takes as long to launch a batch as a GPU to run it.
 FEW_TOKENS = 1024
-_MOST_JOINED_ROWS = 8
-_SMALL_SHAPES = ((1, 32), (1, 64), (1, 128), (1, 256), (1, 512), (8, 128), (2, 512))
-_LARGE_SHAPES = ((1, 128), (2, 512), (8, 512), (16, 512), (32, 512))
+# A CPU reads the weights in the time that it takes for about this many tokens.
+_CPU_LAUNCH_TOKENS = 32
+_GPU_SIZES = (128, 512, 1024, 2048, 4096, 8192, 16384)
+_CPU_SIZES = (32, 64, 128, 256, 512, 1024, 2048)
+# On a CPU padding costs as much as tokens do, so a warm-up adds sizes between those.
+_CPU_SPARE_SIZES = (16, 48, 80, 96, 160, 192, 224, 288, 320, 384, 448, 640, 768, 1280, 1536)
 
 
-class Shape(NamedTuple):
+class Size(NamedTuple):
+    """`rows` of `length` tokens, with room for `texts` in each. Most batches are one long row."""
+
     rows: int
     length: int
+    texts: int
+
+    @classmethod
+    def packed(cls, rows: int, length: int, tokens_per_text: int) -> Self:
+        """Each place for a text costs a result, so there is one for so many tokens."""
+        return cls(rows, length, -(-length // tokens_per_text))
 
     @property
     def tokens(self) -> int:
         return self.rows * self.length
 
-
-@dataclasses.dataclass(frozen=True)
-class Batch:
-    shape: Shape
-    texts: np.ndarray
-    layout: Layout
-
-
-def default_shapes(*, are_results_large: bool = False) -> list[tuple[int, int]]:
-    is_small = are_results_large or jax.default_backend() == "cpu"
-    return list(_SMALL_SHAPES if is_small else _LARGE_SHAPES)
+    def fill(self, offsets: np.ndarray) -> list[int]:
+        """Puts texts into rows in order. Gives each row's first text, and then how many fit."""
+        firsts = [0]
+        for _ in range(self.rows):
+            first = firsts[-1]
+            stop = int(offsets.searchsorted(offsets[first] + self.length, "right")) - 1
+            firsts.append(min(stop, first + self.texts))
+        return firsts
 
 
-def read_shapes(shapes: Any, longest_text: int | None) -> list[Shape]:
-    """The shapes that the model can run, from the fewest tokens to the most."""
+class Ladder:
+    """`spare` sizes compile only in a warm-up, and the others when they are first needed."""
 
-    def is_shape(pair: Any) -> bool:
-        return np.shape(pair) == (2,) and all(map(is_count, pair))
+    def __init__(self, sizes: Iterable[Size], platform: str, spare: Iterable[Size] = ()) -> None:
+        self._on_demand = {*sizes}
+        self.sizes = sorted({*self._on_demand, *spare}, key=lambda size: (size.tokens, size.length))
+        self.most_tokens = self.sizes[-1].tokens
+        self.most_texts = max(size.rows * size.texts for size in self.sizes)
+        # Besides its own tokens, a batch takes as long as this many more would.
+        self._launch_tokens = _CPU_LAUNCH_TOKENS if platform == "cpu" else FEW_TOKENS
 
-    pairs = list(shapes) if isinstance(shapes, Iterable) else []
-    if not pairs or not all(map(is_shape, pairs)):
-        raise ValueError(
-            "Predictor: shapes must be a list of (rows, length) pairs of positive integers, "
-            f"such as [(1, 128), (32, 512)], but got {shapes!r}."
+    @classmethod
+    def flat(
+        cls, platform: str, longest_text: int, tokens_per_text: int, most_tokens: int | None = None
+    ) -> Self:
+        """Single rows of up to `most_tokens`, and longer ones only if a text may need them."""
+        usual, spare = (_CPU_SIZES, _CPU_SPARE_SIZES) if platform == "cpu" else (_GPU_SIZES, ())
+        top = most_tokens or usual[-1]
+        lengths = [*(length for length in usual if length < top), top]
+        while lengths[-1] < longest_text:
+            lengths.append(2 * lengths[-1])
+        return cls(
+            (Size.packed(1, length, tokens_per_text) for length in lengths),
+            platform,
+            (Size.packed(1, length, tokens_per_text) for length in spare if length < top),
         )
-    distinct = {
-        Shape(int(rows), int(min(length, longest_text or length))) for rows, length in pairs
-    }
-    return sorted(distinct, key=lambda shape: (shape.tokens, shape.length))
 
+    def choose(self, offsets: np.ndarray, compiled: Container[Size], *, is_remainder: bool) -> Size:
+        """The size for the next batch, given where the waiting texts start and the last one ends.
 
-def with_longer_rows(shapes: list[Shape]) -> dict[Shape, Shape]:
-    """The same tokens for texts that pack badly: those of 300 tokens fill 59% of a row of 512."""
-    large = (s for s in shapes if s.tokens >= FEW_TOKENS and s.length <= ORDINARY_ROW)
-    counts = {shape: min(shape.rows, _MOST_JOINED_ROWS) for shape in large}
-    return {s: Shape(s.rows // count, s.length * count) for s, count in counts.items()}
-
-
-@dataclasses.dataclass(frozen=True)
-class Planner:
-    """`shapes` run from the fewest tokens to the most. `texts_in_row` takes a row's length.
-
-    Besides its own tokens, a batch takes as long as `launch_tokens` more would.
-    """
-
-    shapes: list[Shape]
-    texts_in_row: Callable[[int], int]
-    launch_tokens: int
-    longer_rows: Mapping[Shape, Shape]
-
-    def plan(
-        self, lengths: np.ndarray, compiled: Container[Shape], *, is_whole_call: bool
-    ) -> Iterator[Batch]:
-        """Batches that hold every text once.
-
-        A call that fits in one batch takes the smallest shape that will do. Otherwise a partly
-        filled batch moves only to shapes that are `compiled`, since compiling costs far more.
+        Compiling costs far more than padding. So the only size that may compile is the best for all
+        these texts at once, and for the remainder of a large job not even that.
         """
-        waiting = np.arange(lengths.size)
-        if is_whole_call and (whole := self._smallest(waiting, lengths, self.shapes)):
-            yield from self._divided(whole, compiled)
-            return
-        for shape in sorted(self.shapes, key=self._preference):
-            fits = lengths[waiting] <= shape.length
-            texts, waiting = waiting[fits], waiting[~fits]
-            if texts.size:
-                *full, last = self._fill(texts, lengths[texts], shape, self.longer_rows.get(shape))
-                yield from full
-                yield from self._shrunk(last, compiled)
+        if len(offsets) == 2 and not is_remainder:
+            return self.smallest_for(offsets[1], compiled)
+        counts = {
+            size: size.fill(offsets)[-1] for size in self.sizes if self._may_run(size, compiled)
+        }
+        able = [size for size, count in counts.items() if count]
+        token_cost = 1 + self._launch_tokens / self.most_tokens
 
-    def smallest_for(self, length: int) -> Shape:
-        return next(shape for shape in self.shapes if length <= shape.length)
+        def cost(size: Size) -> float:
+            left = offsets[-1] - offsets[counts[size]]
+            return size.tokens + token_cost * left + self._launch_tokens * (left > 0)
 
-    def _fill(
-        self, texts: np.ndarray, lengths: np.ndarray, shape: Shape, longer: Shape | None
-    ) -> list[Batch]:
-        """Batches of that shape, or of the longer rows if those save a tenth of the tokens."""
-        layout = self._lay_out(lengths, shape)
-        limit = 0.9 * layout.row_count * shape.length
-        if longer and layout.row_count > shape.rows and lengths.sum() < limit:
-            other = self._lay_out(lengths, longer)
-            if (other.rows * longer.length + other.starts + lengths).max() < limit:
-                shape, layout = longer, other
-        return [Batch(shape, texts[members], part) for members, part in layout.split(shape.rows)]
+        ready = [size for size in able if size in compiled]
+        snug = max(able, key=counts.__getitem__)
+        is_full = counts[snug] < len(offsets) - 1
+        return min(ready if ready and is_remainder and not is_full else [*ready, snug], key=cost)
 
-    def _shrunk(self, batch: Batch, compiled: Container[Shape]) -> list[Batch]:
-        moved = self._smallest(batch.texts, batch.layout.lengths, self._below(batch, compiled))
-        return self._divided(moved or batch, compiled)
+    def smallest_for(self, length: int, compiled: Container[Size]) -> Size:
+        return next(s for s in self.sizes if s.length >= length and self._may_run(s, compiled))
 
-    def _divided(self, batch: Batch, compiled: Container[Shape]) -> list[Batch]:
-        """The batch, or several of the next shape down if those are quicker."""
-        lengths = batch.layout.lengths
-        smaller = self._suited(lengths, self._below(batch, compiled))
-        if not smaller or lengths.sum() + self.launch_tokens >= batch.shape.tokens:
-            return [batch]
-        longer = self.longer_rows.get(smaller[-1])
-        *full, last = self._fill(
-            batch.texts, lengths, smaller[-1], longer if longer in compiled else None
-        )
-        return min([batch], [*full, *self._shrunk(last, compiled)], key=self._cost)
-
-    def _below(self, batch: Batch, compiled: Container[Shape]) -> list[Shape]:
-        return [s for s in self.shapes if s.tokens < batch.shape.tokens and s in compiled]
-
-    def _cost(self, batches: list[Batch]) -> int:
-        return sum(batch.shape.tokens + self.launch_tokens for batch in batches)
-
-    def _preference(self, shape: Shape) -> tuple[int, ...]:
-        packs = self.texts_in_row(shape.length) > 1
-        return max(shape.length, ORDINARY_ROW * packs), -shape.tokens, shape.length
-
-    def _lay_out(self, lengths: np.ndarray, shape: Shape) -> Layout:
-        return Layout.first_fit(lengths, shape.length, self.texts_in_row(shape.length))
-
-    def _smallest(
-        self, texts: np.ndarray, lengths: np.ndarray, shapes: list[Shape]
-    ) -> Batch | None:
-        """One batch for all these texts, if any shape holds them."""
-        for shape in self._suited(lengths, shapes):
-            if lengths.sum() <= shape.tokens:
-                layout = self._lay_out(lengths, shape)
-                if layout.row_count <= shape.rows:
-                    return Batch(shape, texts, layout)
-        return None
-
-    def _suited(self, lengths: np.ndarray, shapes: list[Shape]) -> list[Shape]:
-        longest = lengths.max()
-        needed = min(shape.length for shape in self.shapes if shape.length >= longest)
-        return [shape for shape in shapes if longest <= shape.length <= max(needed, ORDINARY_ROW)]
+    def _may_run(self, size: Size, compiled: Container[Size]) -> bool:
+        return size in self._on_demand or size in compiled

@@ -1,63 +1,90 @@
-"""Starts batches on a fixed model, with as little work in each call as may be."""
+"""One device's copy of the weights, and the programs that run batches on it."""
 
 import collections
-from collections.abc import Callable, Hashable
-from functools import partial
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxops._engine.transfers import Posted, Queued, received
+from jaxops._engine import inputs
+from jaxops._engine.inputs import Inputs
+from jaxops._engine.ladder import FEW_TOKENS, Size
+from jaxops._engine.queue import Part
+from jaxops._engine.transfers import Launch, PinnedLaunch, Program, received
 from jaxops.core import backend
 
-Function = Callable[[Any, jax.Array], jax.Array]
-Launch = Callable[[np.ndarray], Queued]
+Devices = Sequence[Any] | None
+Function = Callable[[Any, Inputs[jax.Array]], jax.Array]
 
 
-def has_kernels(device: Any) -> bool:
-    return device in backend.nvidia_gpus() and not backend.machine_obstacle()
+def read_devices(devices: Devices, *, is_spread: bool = False) -> list[Any]:
+    """By default all local ones, or `[None]` for weights that are spread over several already."""
+    if devices is None:
+        return [None] if is_spread else jax.local_devices()
+    listed = list(devices) if isinstance(devices, Iterable) else []
+    if not listed or not all(isinstance(device, jax.Device) for device in listed):
+        raise ValueError(
+            f"devices must list some of jax.local_devices(), or be None, but got {devices!r}."
+        )
+    return listed
 
 
-def launcher(function: Function, model: Any, device: Any, *, is_small: bool) -> Launch:
-    """On one GPU, `is_small` shortens a call in ways that would slow a large batch."""
-    if not has_kernels(device):
-        program = _jit_bound(function, model, stacks_vectors=False)
-        return lambda inputs: Queued(program(inputs))
-    program = _jit_bound(
-        lambda model, inputs: function(model, received(inputs)),
-        model,
-        stacks_vectors=is_small,
+def platform_of(devices: list[Any]) -> str:
+    return getattr(devices[0], "platform", None) or jax.default_backend()
+
+
+def is_sharded(weights: Any) -> bool:
+    return any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(weights))
+
+
+class Replica:
+    """The device gets the weights when it first has work. None leaves them where they lie."""
+
+    def __init__(self, weights: Any, device: Any) -> None:
+        self.device, self._source = device, weights
+        self._is_pinned = device in backend.nvidia_gpus() and not backend.machine_obstacle()
+        self._programs: dict[tuple[Function, Size], Program] = {}
+
+    def launch(self, function: Function, size: Size, rows: Sequence[Sequence[Part]]) -> Launch:
+        program = self._programs.get((function, size))
+        program = program or self._programs.setdefault((function, size), self._bind(function, size))
+        write = functools.partial(inputs.write, size=size, rows=rows)
+        start = PinnedLaunch if self._is_pinned else Launch
+        return start(program, inputs.shape_of(size), write, self.device)
+
+    def _bind(self, function: Function, size: Size) -> Program:
+        """The weights are flattened only once, since that takes as long as a small batch."""
+        is_pinned, is_small = self._is_pinned, self._is_pinned and size.tokens <= FEW_TOKENS
+        arrays, rebuild = self._stacked if is_small else self._flat
+
+        def run_batch(arrays: list[jax.Array], joined: jax.Array) -> jax.Array:
+            joined = received(joined) if is_pinned else joined
+            return function(rebuild(arrays), inputs.split(joined, size))
+
         # With few rows, cuBLAS is quicker.
-        compiler_options={"xla_gpu_enable_triton_gemm": False} if is_small else None,
-    )
-    return lambda inputs: Posted(program, inputs, device)
+        options = {"xla_gpu_enable_triton_gemm": False} if is_small else None
+        return functools.partial(jax.jit(run_batch, compiler_options=options), arrays)
 
+    @functools.cached_property
+    def _flat(self) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+        leaves, structure = jax.tree.flatten(self._source)
+        return jax.device_put(leaves, self.device), functools.partial(jax.tree.unflatten, structure)
 
-def _jit_bound(
-    function: Function, model: Any, *, stacks_vectors: bool, **options: Any
-) -> Callable[[Any], jax.Array]:
-    """`partial(jax.jit(function), model)`, but the model is flattened only once.
+    @functools.cached_property
+    def _stacked(self) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+        """A call spends time on each array, so a small batch gets vectors of one kind as one."""
+        leaves, unflatten = self._flat
+        groups = collections.defaultdict(list)
+        for index, leaf in enumerate(leaves):
+            groups[(leaf.shape, leaf.dtype) if leaf.ndim == 1 else index].append(index)
 
-    A call also spends time on each array, so `stacks_vectors` passes those of one kind as one.
-    """
-    leaves, structure = jax.tree.flatten(model)
-    groups = collections.defaultdict(list)
-    for index, leaf in enumerate(leaves):
-        groups[_kind(leaf) if stacks_vectors and leaf.ndim == 1 else index].append(index)
+        def rebuild(arrays: list[jax.Array]) -> Any:
+            found: dict[int, jax.Array] = {}
+            for group, array in zip(groups.values(), arrays, strict=True):
+                found.update(zip(group, jnp.unstack(array) if group[1:] else [array], strict=True))
+            return unflatten([found[index] for index in sorted(found)])
 
-    @partial(jax.jit, **options)
-    def run(arrays: list[Any], inputs: jax.Array) -> jax.Array:
-        by_index: dict[int, Any] = {}
-        for group, array in zip(groups.values(), arrays, strict=True):
-            by_index.update(zip(group, jnp.unstack(array) if group[1:] else [array], strict=True))
-        in_order = [by_index[index] for index in sorted(by_index)]
-        return function(jax.tree.unflatten(structure, in_order), inputs)
-
-    members = ([leaves[index] for index in group] for group in groups.values())
-    return partial(run, [jnp.stack(group) if group[1:] else group[0] for group in members])
-
-
-def _kind(vector: jax.Array) -> Hashable:
-    return vector.shape, vector.dtype
+        members = ([leaves[index] for index in group] for group in groups.values())
+        return [jnp.stack(group) if group[1:] else group[0] for group in members], rebuild

@@ -60,10 +60,10 @@ class TokenLists:
     def end_to_end(cls, tokens: np.ndarray, lengths: np.ndarray) -> Self:
         return cls(tokens, lengths.cumsum() - lengths, lengths)
 
-    @classmethod
-    def chained(cls, several: Sequence["TokenLists"]) -> Self:
-        tokens = np.concatenate([lists.joined() for lists in several])
-        return cls.end_to_end(tokens, np.concatenate([lists.lengths for lists in several]))
+    @property
+    def offsets(self) -> np.ndarray:
+        """Of lists that lie end to end: where each starts, and where the last one ends."""
+        return np.concatenate([self.starts, [self.tokens.size]])
 
     def __getitem__(self, texts: np.ndarray) -> Self:
         return dataclasses.replace(self, starts=self.starts[texts], lengths=self.lengths[texts])
@@ -77,12 +77,16 @@ class TokenLists:
         starts, stops = before[self.starts], before[self.starts + self.lengths]
         return type(self)(self.tokens[is_kept], starts, stops - starts)
 
-    def truncated(self, limit: int) -> Self:
-        """Cuts longer texts to `limit` tokens, of which the last stays the last: the separator."""
-        long = self[self.lengths > limit]
-        tokens = self.tokens.copy()
-        tokens[long.starts + limit - 1] = tokens[long.starts + long.lengths - 1]
-        return dataclasses.replace(self, tokens=tokens, lengths=np.minimum(self.lengths, limit))
+    def truncated(self, limit: int, side: str | None = None) -> Self:
+        """Cuts longer texts to `limit` tokens. The special token at the end that is cut stays."""
+        lengths = np.minimum(self.lengths, limit)
+        lost = (self.lengths - lengths) * (side == "left")
+        kept = self.end_to_end(self.tokens[ranges(self.starts + lost, lengths)], lengths)
+        if side == "left":
+            kept.tokens[kept.starts] = self.tokens[self.starts]
+        else:
+            kept.tokens[kept.starts + lengths - 1] = self.tokens[self.starts + self.lengths - 1]
+        return kept
 
     def joined(self) -> np.ndarray:
         return self.tokens[ranges(self.starts, self.lengths)]
@@ -111,20 +115,9 @@ def _as_list(ids: Any) -> Any:
 
 
 class Texts(NamedTuple):
-    """Tokenised texts. Without `types`, every token's type is 0."""
+    """Tokenised texts that lie end to end. Without `types`, every token's type is 0."""
 
     ids: TokenLists
     types: TokenLists | None = None
-
-    @classmethod
-    def chained(cls, several: Sequence["Texts"]) -> "Texts":
-        if len(several) == 1:
-            return several[0]
-        ids = TokenLists.chained([texts.ids for texts in several])
-        if all(texts.types is None for texts in several):
-            return cls(ids)
-        types = [
-            texts.types or dataclasses.replace(texts.ids, tokens=np.zeros_like(texts.ids.tokens))
-            for texts in several
-        ]
-        return cls(ids, TokenLists.chained(types))
+    # How many tokens at the start of each are a prompt's.
+    prompt_length: int = 0

@@ -1,7 +1,8 @@
 """A batch's way to a device and back.
 
 JAX hands each transfer to other threads, and waking those takes longer than one text's kernels. So
-a GPU reads its inputs from a mailbox in the host's memory, and the caller fetches a small result.
+a GPU reads its inputs from a pinned buffer in the host's memory, and the thread that waits for the
+results copies them itself, straight to where they are wanted.
 """
 
 import collections
@@ -16,81 +17,72 @@ import numpy as np
 
 from jaxops.core import backend
 
-# In bytes. A larger result is copied in the background, while the host does other work.
-_LARGEST_FETCH = 2**20
+Program = Callable[[Any], jax.Array]
+Write = Callable[[np.ndarray], None]
 
 
-class _Mailbox:
+class Launch:
+    """Starts `program` on an int32 array of that shape, once `write` has filled it."""
+
+    def __init__(self, program: Program, shape: tuple[int, ...], write: Write, device: Any) -> None:
+        write(inputs := np.empty(shape, np.int32))
+        self.output: Any = program(inputs)
+
+    def copy_to(self, target: np.ndarray) -> None:
+        """Waits for the output, and fills the contiguous `target` with its first elements."""
+        target.reshape(-1)[:] = np.asarray(self.output).reshape(-1)[: target.size]
+
+
+class PinnedLaunch(Launch):
+    """On a GPU with kernels. The program must take its inputs through `received`."""
+
+    def __init__(self, program: Program, shape: tuple[int, ...], write: Write, device: Any) -> None:
+        buffer = _take_buffer(device, shape, self)
+        write(buffer.on_host)
+        self.output, self._stream = program(buffer.on_gpu()), buffer.stream
+
+    def copy_to(self, target: np.ndarray) -> None:
+        if target.itemsize == 1 or not target.size:  # DLPack lacks some of the narrowest types.
+            return super().copy_to(target)
+        target = target.view(np.uint8)
+        target.reshape(-1)[::4096] = 0  # Maps its pages while the GPU is still at work.
+        exported = self.output.__dlpack__(stream=self._stream)
+        if self.output.is_ready():  # As it is if the program failed, which DLPack does not report.
+            self.output.block_until_ready()
+        backend.extension.fetch(target, exported, self._stream)
+
+
+def received(inputs: jax.Array) -> jax.Array:
+    """A copy in the GPU's memory, or every layer would read the segments from the host's."""
+    # XLA would remove a plain copy. No input is negative.
+    return jax.lax.optimization_barrier(jnp.abs(inputs))
+
+
+class _PinnedBuffer:
     def __init__(self, gpu: Any, shape: tuple[int, ...], user: object) -> None:
         opened = backend.extension.open_mailbox(gpu.local_hardware_id, shape)
-        self.stream, on_host, self._on_gpu = opened
-        self._inbox, self._array = np.from_dlpack(on_host), jax.dlpack.from_dlpack(self._on_gpu)
+        self.stream, on_host, self._exported = opened
+        self.on_host, self._array = np.from_dlpack(on_host), jax.dlpack.from_dlpack(self._exported)
         self.user = weakref.ref(user)
 
-    def post(self, inputs: np.ndarray) -> jax.Array:
-        self._inbox[...] = inputs
+    def on_gpu(self) -> jax.Array:
         if self._array.is_deleted():  # People free memory by deleting all live arrays.
-            self._array = jax.dlpack.from_dlpack(self._on_gpu)
+            self._array = jax.dlpack.from_dlpack(self._exported)
         return self._array
 
 
 # By device and shape. There are as many as have been in use at once.
-_mailboxes: dict[tuple[Any, ...], list[_Mailbox]] = collections.defaultdict(list)
+_buffers: dict[tuple[Any, ...], list[_PinnedBuffer]] = collections.defaultdict(list)
 _taking = threading.Lock()
 
 
-def _take_mailbox(gpu: Any, shape: tuple[int, ...], user: object) -> _Mailbox:
+def _take_buffer(gpu: Any, shape: tuple[int, ...], user: object) -> _PinnedBuffer:
     """It is free again once `user` is gone, however that comes about."""
     with _taking:
-        mailboxes = _mailboxes[gpu, shape]
-        for mailbox in mailboxes:
-            if mailbox.user() is None:
-                mailbox.user = weakref.ref(user)
-                return mailbox
-        mailboxes.append(_Mailbox(gpu, shape, user))
-        return mailboxes[-1]
-
-
-class Queued:
-    """A program's output, which JAX brings to the host."""
-
-    def __init__(self, output: jax.Array, *, starts_copy: bool = True) -> None:
-        self._output: Any = output
-        if starts_copy:
-            output.copy_to_host_async()
-
-    def result(self, leading: int | None = None) -> np.ndarray:
-        """Waits for the whole output, or for `output[0, :leading]` as an array of its own."""
-        values = np.asarray(self._output)
-        return values[0, :leading].copy() if leading else values
-
-
-class Posted(Queued):
-    """Starts `program(inputs)` on a GPU with kernels. It must take them through `received`."""
-
-    def __init__(self, program: Callable[[Any], jax.Array], inputs: np.ndarray, gpu: Any) -> None:
-        mailbox = _take_mailbox(gpu, inputs.shape, self)
-        output = program(mailbox.post(inputs))
-        self._stream = mailbox.stream
-        # DLPack lacks some of the narrowest types.
-        self._is_fetched = 0 < output.nbytes <= _LARGEST_FETCH and output.dtype.itemsize > 1
-        super().__init__(output, starts_copy=not self._is_fetched)
-
-    def result(self, leading: int | None = None) -> np.ndarray:
-        if not self._is_fetched:
-            return super().result(leading)
-        output = self._output
-        result = np.empty((leading, *output.shape[2:]) if leading else output.shape, output.dtype)
-        target = result.view(np.uint8)
-        target.fill(0)  # So that its pages are mapped while the GPU is still at work.
-        exported = output.__dlpack__(stream=self._stream)
-        if output.is_ready():  # As it is if the program failed, which DLPack does not report.
-            output.block_until_ready()
-        backend.extension.fetch(target, exported, self._stream)
-        return result
-
-
-def received(inputs: jax.Array) -> jax.Array:
-    """A copy in the GPU's memory, or every layer would read the mask from the host's."""
-    # XLA would remove a plain copy. No input is negative.
-    return jax.lax.optimization_barrier(jnp.abs(inputs))
+        buffers = _buffers[gpu, shape]
+        for buffer in buffers:
+            if buffer.user() is None:
+                buffer.user = weakref.ref(user)
+                return buffer
+        buffers.append(_PinnedBuffer(gpu, shape, user))
+        return buffers[-1]

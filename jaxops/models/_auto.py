@@ -40,7 +40,7 @@ class _Auto:
         )
 
     @classmethod
-    def _trained(cls, source: Source, **options: Any) -> Any:
+    def _trained(cls, source: Source, overrides: Mapping[str, Any], **options: Any) -> Any:
         """A model that computes what was saved, with a head that was trained for this very job.
 
         An adapter is merged in float32 as the weights are read, whatever the `param_dtype`.
@@ -56,7 +56,7 @@ class _Auto:
                 f"{source.name} is a {stored[0]}, so it has no trained head for this job. "
                 f"Name a checkpoint that was fine-tuned as a model {cls._architecture}."
             )
-        return load(cls._class_for(fields), source, {}, for_task=True, **options).model
+        return load(cls._class_for(fields), source, overrides, for_task=True, **options).model
 
     @classmethod
     def from_config(

@@ -47,9 +47,7 @@ class Epoch(Sequence[Any]):
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
         self._indices = [order[i : i + batch_size] for i in range(0, order.size, batch_size)]
-        self._layouts = [
-            Layout.first_fit(self._ids.lengths[i], length, length) for i in self._indices
-        ]
+        self._layouts = [Layout.first_fit(self._ids.lengths[i], length) for i in self._indices]
         rows = max((layout.row_count for layout in self._layouts), default=0)
         self.rows = -(-rows // row_multiple) * row_multiple
         # A power of two, so that the next epoch probably has the same.

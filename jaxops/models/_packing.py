@@ -101,7 +101,7 @@ def pack(texts: IdLists, length: int, rows: int | None = None) -> Packed:
             all padding. Texts that need more are an error.
     """
     ids = read_for_rows("pack", texts, length)
-    layout = Layout.first_fit(ids.lengths, length, max_texts=length)
+    layout = Layout.first_fit(ids.lengths, length)
     if rows is not None and not is_count(rows):
         raise ValueError(f"pack: rows must be a positive integer, but got {rows!r}.")
     if rows is not None and layout.row_count > rows:
@@ -135,23 +135,23 @@ class Layout:
     ranks: np.ndarray
 
     @classmethod
-    def first_fit(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+    def first_fit(cls, lengths: np.ndarray, row_length: int) -> Self:
         """From the longest text to the shortest, puts each in the first row that has room.
 
-        That takes at most 11/9 of the fewest rows possible, plus one, unless `max_texts` binds.
+        That takes at most 11/9 of the fewest rows possible, plus one.
         """
-        fewest_rows = max(int(lengths.sum()) // row_length, lengths.size // max_texts)
+        fewest_rows = int(lengths.sum()) // row_length
         is_quick = lengths.size * (4 + fewest_rows) <= _FEW_STEPS
         place = cls._text_by_text if is_quick else cls._length_by_length
-        return place(lengths, row_length, max_texts)
+        return place(lengths, row_length)
 
     @classmethod
-    def _text_by_text(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+    def _text_by_text(cls, lengths: np.ndarray, row_length: int) -> Self:
         sizes = lengths.tolist()
         used, held, places = [0] * len(sizes), [0] * len(sizes), [(0, 0, 0)] * len(sizes)
         for text in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
             row, latest = 0, row_length - sizes[text]
-            while used[row] > latest or held[row] == max_texts:
+            while used[row] > latest:
                 row += 1
             places[text] = row, used[row], held[row]
             used[row] += sizes[text]
@@ -160,7 +160,7 @@ class Layout:
         return cls(rows, starts, lengths, ranks)
 
     @classmethod
-    def _length_by_length(cls, lengths: np.ndarray, row_length: int, max_texts: int) -> Self:
+    def _length_by_length(cls, lengths: np.ndarray, row_length: int) -> Self:
         """Texts of one length are placed together, so Python loops over lengths and not texts."""
         rows, starts, ranks = np.empty((3, lengths.size), np.int64)
         used, held = np.zeros((2, lengths.size), np.int32)
@@ -168,10 +168,8 @@ class Layout:
         sizes, counts = np.unique(lengths, return_counts=True)
         for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
             texts, waiting = waiting[:count], waiting[count:]
-            reach = slice(opened + count)
-            roomy = (used[reach] <= row_length - size) & (held[reach] < max_texts)
-            hosts = np.flatnonzero(roomy)[:count]
-            room = np.minimum((row_length - used[hosts]) // size, max_texts - held[hosts])
+            hosts = np.flatnonzero(used[: opened + count] <= row_length - size)[:count]
+            room = (row_length - used[hosts]) // size
             taken = np.diff(np.minimum(room.cumsum(), count), prepend=0)
 
             row, earlier = np.repeat(hosts, taken), ranges(0, taken)
@@ -186,17 +184,6 @@ class Layout:
     @property
     def row_count(self) -> int:
         return int(self.rows.max(initial=-1)) + 1
-
-    def split(self, row_count: int) -> Iterable[tuple[np.ndarray, "Layout"]]:
-        """For each run of `row_count` rows: which texts it holds, and their layout within it."""
-        if 0 < self.row_count <= row_count:
-            yield np.arange(self.rows.size), self
-            return
-        order = np.argsort(self.rows, kind="stable")
-        edges = self.rows[order].searchsorted(np.arange(0, self.row_count, row_count))
-        for texts in np.split(order, edges)[1:]:
-            rows = self.rows[texts] % row_count
-            yield texts, Layout(rows, self.starts[texts], self.lengths[texts], self.ranks[texts])
 
     def packed(self, ids: TokenLists, shape: tuple[int, int]) -> Packed:
         spans = np.stack([self.rows, self.starts, self.starts + self.lengths], axis=1)

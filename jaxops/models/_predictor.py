@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from flax import nnx
 
 from jaxops._checkpoint.warning import warn
-from jaxops._engine.engine import Devices, Runner
-from jaxops._engine.ladder import default_shapes, read_shapes
+from jaxops._engine.engine import Engine
+from jaxops._engine.ladder import FEW_TOKENS, Ladder, Size
 from jaxops._engine.progress import progress_bar
+from jaxops._engine.queue import Computation
+from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
 from jaxops._engine.token_lists import IdLists, Texts
+from jaxops._layers.encoder import EncoderModel
 from jaxops._layers.heads import MaskedLM
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
+from jaxops.core.arguments import is_count
+from jaxops.models import _user_module
 from jaxops.models._predictor_inputs import read_texts
-from jaxops.models._program import encoders_in, frozen_copy, program_of
+
+_TOKENS_PER_TEXT = 4
+# The default shapes, for modules that need rows.
+_SMALL_SHAPES = [(1, 32), (1, 64), (1, 128), (1, 256), (1, 512), (8, 128), (2, 512)]
+_LARGE_SHAPES = [(1, 128), (2, 512), (8, 512), (16, 512), (32, 512)]
 
 
 class Predictor:
@@ -25,8 +34,8 @@ class Predictor:
         predictor = Predictor(model)
         logits = np.stack(predictor([[1, 2977, 2], [1, 325, 26480, 260, 2]]))
 
-    A text gives what it gives alone, up to rounding. A shape compiles when it is first needed.
-    Many threads may call at once, and those that have to wait share the next batch.
+    A text gives what it gives alone, up to rounding. Each size of batch compiles when it is first
+    needed. Many threads may call at once, and those that have to wait share the next batch.
 
     Args:
         model: any of `jaxops.models`. The predictor keeps its `for_inference()` copy, so later
@@ -34,13 +43,8 @@ class Predictor:
             That is called with ids and a mask, and `token_type_ids` if it takes them, and returns
             `[rows, ...]` or `[rows, tokens, ...]`. Its rows hold one text each, unless it takes
             `max_texts`: then they are packed, and the first form is `[rows, max_texts, ...]`.
-        shapes: the `(rows, length)` that a batch may have. A text goes to the shape with the most
-            tokens whose rows can hold it, but to rows of more than 512 only if it needs them. By
-            default (1, 128), and 2, 8, 16 or 32 rows of 512. On a CPU, and for a masked LM, whose
-            logits would fill the memory, one row of 32, 64, ... 512, (8, 128) and (2, 512). Rows
-            are shortened to the model's table of absolute positions, if it has one. Only the
-            default shapes may have their rows joined, for texts that pack badly, or on a CPU
-            give way to closer ones during a long job, unless `warmup` has been called.
+        shapes: the `(rows, length)` that a batch may have. The greatest length is the limit for a
+            text, by default 512. Our own models take a shape's tokens as one long row.
         too_long: for a text that is longer than every shape: "error", or "truncate" to keep its
             beginning and its last token, the separator.
         progress: whether calls show a progress bar on standard error.
@@ -59,27 +63,51 @@ class Predictor:
         devices: Devices = None,
         precision: Precision = None,
     ) -> None:
-        configs = [encoder.config for encoder in encoders_in(model)]
+        encoders = _encoders_in(model)
+        configs = [encoder.config for encoder in encoders]
         self._config = min(configs, key=lambda config: config.longest_text or math.inf)
         if too_long not in ("error", "truncate"):
             raise ValueError(
                 f'Predictor: too_long must be "error" or "truncate", but got {too_long!r}.'
             )
-        may_resize = shapes is None and isinstance(model, Pretrained)
-        if shapes is None:
-            shapes = default_shapes(are_results_large=isinstance(model, MaskedLM))
-        self._shapes = read_shapes(shapes, self._config.longest_text)
-        self._max_length = max(shape.length for shape in self._shapes)
-        self._truncates = too_long == "truncate"
-        self._progress = progress
-        frozen = frozen_copy(model, precision)
-        program = program_of(frozen, self._max_length)
-        self._loses_types = not program.takes_types and any(c.token_types for c in configs)
-        self._runner = Runner(frozen, program, self._shapes, devices, may_resize=may_resize)
+        self._truncates, self._progress = too_long == "truncate", progress
+        is_split = any(encoder.settings.sequence_axis for encoder in encoders)
+        devices = read_devices(devices, is_spread=is_split or is_sharded(model))
+        # A masked LM's logits would fill the memory.
+        platform, has_large_results = platform_of(devices), isinstance(model, MaskedLM)
+        usual = _SMALL_SHAPES if has_large_results or platform == "cpu" else _LARGE_SHAPES
+        self._shapes = _read_shapes(usual if shapes is None else shapes, self._config.longest_text)
+        self._max_length = max(length for _, length in self._shapes)
+
+        frozen: Any = _user_module.frozen_copy(model, precision)
+        if is_ours := isinstance(model, Pretrained):
+            self._computation = Computation(
+                lambda model, inputs: model._apply(inputs.batch), frozen._is_per_text
+            )
+        else:
+            self._computation = _user_module.computation_of(frozen, self._max_length)
+        takes_types = _user_module.takes(frozen, "token_type_ids")
+        self._loses_types = not takes_types and any(config.token_types for config in configs)
+
+        # Ring attention scores all pairs in a row, and so may a user's module.
+        is_flat, is_packed = is_ours and not is_split, _user_module.takes(frozen, "max_texts")
+        if is_flat and shapes is None:
+            most = FEW_TOKENS if has_large_results else None
+            ladder = Ladder.flat(platform, self._max_length, _TOKENS_PER_TEXT, most)
+        else:
+            rows = (
+                [(1, rows * length) for rows, length in self._shapes] if is_flat else self._shapes
+            )
+            sizes = (
+                Size.packed(*shape, _TOKENS_PER_TEXT) if is_ours or is_packed else Size(*shape, 1)
+                for shape in rows
+            )
+            ladder = Ladder(sizes, platform)
+        self._engine = Engine(frozen, ladder, devices)
 
     def warmup(self) -> None:
-        """Compiles and runs every shape on every device, so that no later call waits for that."""
-        self._runner.warmup()
+        """Compiles every size of batch for every device, so that no later call waits for that."""
+        self._engine.warmup([self._computation])
 
     def __call__(
         self,
@@ -120,14 +148,18 @@ class Predictor:
         if not ids.lengths.size:
             return []
         with progress_bar(ids.lengths.size, is_shown=self._progress) as count:
-            values, is_finite = self._runner.run(Texts(ids, types), count)
+            values, is_finite, *_ = self._engine.run(
+                self._computation, Texts(ids, types), on_progress=count
+            )
         if np.count_nonzero(is_finite) < is_finite.size:
             warn(
                 f"Predictor: the results of texts {np.flatnonzero(~is_finite).tolist()} are not "
                 "finite. If float16 has overflowed, use bfloat16.",
                 RuntimeWarning,
             )
-        return list(values)
+        if self._computation.is_per_text:
+            return list(values)
+        return np.split(values, ids.starts[1:]) if ids.starts.size > 1 else [values]
 
     def _too_long_error(self, lengths: np.ndarray) -> ValueError:
         limit = self._max_length
@@ -136,9 +168,31 @@ class Predictor:
             cause, fix = f"the model has {limit} absolute positions", "Split the text"
         else:
             longer = 1, min(-(-int(lengths.max()) // 64) * 64, self._config.longest_text or 2**31)
-            shapes = [*map(tuple, self._shapes), longer]
+            shapes = [*self._shapes, longer]
             cause, fix = f"the longest shape holds {limit}", f"Pass shapes={shapes}"
         return ValueError(
             f"Predictor: texts[{index}] has {lengths[index]} tokens, but {cause}. "
             f'{fix}, or pass too_long="truncate".'
         )
+
+
+def _encoders_in(module: Any) -> list[EncoderModel[Any]]:
+    modules = nnx.iter_modules(module) if isinstance(module, nnx.Module) else ()
+    encoders = [node for _, node in modules if isinstance(node, EncoderModel)]
+    if not encoders or not callable(module):
+        raise TypeError(
+            "Predictor: model must be one of jaxops.models, or an nnx.Module that holds one, "
+            f"but got {type(module).__name__}."
+        )
+    return encoders
+
+
+def _read_shapes(shapes: Any, longest_text: int | None) -> list[tuple[int, int]]:
+    """With no row longer than the model's table of positions."""
+    pairs = list(shapes) if isinstance(shapes, Iterable) else []
+    if not pairs or not all(np.shape(pair) == (2,) and all(map(is_count, pair)) for pair in pairs):
+        raise ValueError(
+            "Predictor: shapes must be a list of (rows, length) pairs of positive integers, "
+            f"such as [(1, 128), (32, 512)], but got {shapes!r}."
+        )
+    return [(int(rows), int(min(length, longest_text or length))) for rows, length in pairs]

@@ -3,37 +3,41 @@
 import itertools
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.models._auto import AutoModelForTokenClassification
+from jaxops.models import AutoModelForTokenClassification
 from jaxops.text._inputs import read_texts
 from jaxops.text._scores import labels_of, softmax
 from jaxops.text._windows import slide
 from jaxops.text._words import find_words
-from jaxops.text.task import Encoded, Job
+from jaxops.text.request import Request
+from jaxops.text.task import Task
+from jaxops.text.tokenizer import Side
 
 # A space, as SentencePiece and byte-level vocabularies write it.
 _MARKERS = "\u2581\u0120"
 _PREFIXED = re.compile("([BIMELSU])(?:[-_](.+))?")
 
 
-class EntityTagger(Job):
+class EntityTagger(Task):
     """A word takes its first piece's label, and words group as BIO, BIOES or BILOU tags say.
 
     A long text is read in overlapping windows. Each token goes by the one that it is deepest in.
     """
 
-    _auto = AutoModelForTokenClassification
-
     def __call__(self, texts: str | Iterable[str]) -> Any:
         """For each text, a list of `{"entity_group", "score", "word", "start", "end"}`."""
-        results = self._run_for_list(read_texts("texts", texts), self._in_windows)
+        results = self._answer(read_texts("texts", texts))
         return results[0] if isinstance(texts, str) else results
 
-    def _in_windows(self, texts: Sequence[str]) -> Encoded:
+    @classmethod
+    def _auto_class(cls, files: Mapping[str, bytes]) -> Any:
+        return AutoModelForTokenClassification
+
+    def _encode(self, texts: Sequence[str], side: Side | None) -> Request:
         pieces, offsets = self._tokenizer.located(texts)
         room = self._tokenizer.room(self.max_length, 1)
         is_cut = self._too_long == "truncate"
@@ -41,17 +45,19 @@ class EntityTagger(Job):
         skipped = self._tokenizer.special_tokens(1)[0]
         tags = _read_tags(labels_of(self.model.config))
 
-        def decode(logits: np.ndarray) -> Iterator[list[dict[str, Any]]]:
+        def decode(logits: list[np.ndarray]) -> Iterator[list[dict[str, Any]]]:
             for item, own in enumerate(windows.by_item()):
                 shares = itertools.pairwise(windows.seams(own))
-                parts = zip(logits[own], windows.starts[own] - skipped, shares, strict=True)
+                parts = zip(
+                    logits[own.start : own.stop], windows.starts[own] - skipped, shares, strict=True
+                )
                 scores = softmax(np.concatenate([x[a - at : b - at] for x, at, (a, b) in parts]))
                 ids, spans = pieces.of(item)[: len(scores)], offsets[item][: len(scores)]
                 is_marker = self._find_markers(texts[item], ids, spans)
                 yield list(_entities(texts[item], spans, is_marker, scores, tags))
 
         framed = self._tokenizer.framed(windows.pieces)
-        return Encoded(
+        return Request(
             framed, lambda x: list(decode(x)), pieces.lengths > room, windows.items, is_cut
         )
 

@@ -1,10 +1,13 @@
-"""Checks the texts that a job is called with."""
+"""Checks the texts that a task is called with."""
 
+import itertools
 import reprlib
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
+
+NOT_FINITE = 'gives a result that is not finite. If float16 overflowed, pass dtype="bfloat16".'
 
 
 class TextError(ValueError):
@@ -43,9 +46,10 @@ def read_items(name: str, items: Any) -> list[Any]:
 
 def read_texts(name: str, texts: Any) -> list[str]:
     texts = read_items(name, texts)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise TypeError(f"{name}[{index}] must be a str, but is {reprlib.repr(text)}.")
+    # By their types, so that no Python runs for each text.
+    if not all(issubclass(kind, str) for kind in set(map(type, texts))):
+        index = next(i for i, text in enumerate(texts) if not isinstance(text, str))
+        raise TypeError(f"{name}[{index}] must be a str, but is {reprlib.repr(texts[index])}.")
     return texts
 
 
@@ -55,6 +59,12 @@ def is_sequence(item: Any) -> bool:
 
 def read_pairs(name: str, pairs: Any) -> list[tuple[str, str]]:
     pairs = read_items(name, pairs)
+    if (
+        set(map(type, pairs)) <= {tuple, list}
+        and set(map(len, pairs)) <= {2}
+        and set(map(type, itertools.chain.from_iterable(pairs))) <= {str}
+    ):
+        return pairs
     for index, pair in enumerate(pairs):
         if not (
             is_sequence(pair) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
@@ -65,6 +75,11 @@ def read_pairs(name: str, pairs: Any) -> list[tuple[str, str]]:
 
 def read_texts_or_pairs(given: Any) -> list[Any]:
     items = read_items("texts", given)
+    if isinstance(given, tuple) and len(given) == 2 and all(isinstance(x, str) for x in given):
+        raise ValueError(
+            "A tuple of two str may be two texts or one pair. Pass [a, b] for two texts, or "
+            "[(a, b)] for one pair."
+        )
     return (
         read_pairs("pairs", items)
         if items and is_sequence(items[0])

@@ -1,29 +1,29 @@
 """The span of a context that answers a question."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxops.models._auto import AutoModelForQuestionAnswering
+from jaxops.models import AutoModelForQuestionAnswering
 from jaxops.text._inputs import read_texts
 from jaxops.text._scores import softmax
 from jaxops.text._windows import slide
 from jaxops.text._words import find_words
-from jaxops.text.task import Encoded, Job
+from jaxops.text.request import Request
+from jaxops.text.task import Task
+from jaxops.text.tokenizer import Side
 
 _LONGEST_ANSWER = 30
 # Readers are trained on windows of this many tokens, and overlook what stands later in one.
 _WINDOW = 384
 
 
-class QuestionAnswerer(Job):
+class QuestionAnswerer(Task):
     """Finds the best span of at most 30 tokens, and widens it to whole words.
 
     A long context is read in overlapping windows, by default of 384 tokens.
     """
-
-    _auto = AutoModelForQuestionAnswering
 
     def __call__(self, questions: str | Iterable[str], contexts: str | Iterable[str]) -> Any:
         """For each question, `{"answer", "score", "start", "end"}`.
@@ -38,13 +38,17 @@ class QuestionAnswerer(Job):
             second *= len(first)
         if len(first) != len(second):
             raise ValueError(f"There are {len(first)} questions, but {len(second)} contexts.")
-        results = self._run_for_list(list(zip(first, second, strict=True)), self._in_windows)
+        results = self._answer(list(zip(first, second, strict=True)))
         return results[0] if isinstance(questions, str) and isinstance(contexts, str) else results
 
     def _usual_length(self) -> int:
         return min(super()._usual_length(), _WINDOW)
 
-    def _in_windows(self, pairs: Sequence[tuple[str, str]]) -> Encoded:
+    @classmethod
+    def _auto_class(cls, files: Mapping[str, bytes]) -> Any:
+        return AutoModelForQuestionAnswering
+
+    def _encode(self, pairs: Sequence[tuple[str, str]], side: Side | None) -> Request:
         tokenizer, room = self._tokenizer, self._tokenizer.room(self.max_length, 2)
         asked = tokenizer.distinct_pieces([question for question, _ in pairs])
         pieces, offsets = tokenizer.located([context for _, context in pairs])
@@ -56,17 +60,19 @@ class QuestionAnswerer(Job):
         windows = slide(pieces, room - kept, only_first=self._too_long == "truncate")
         skipped = kept + sum(tokenizer.special_tokens(2)[:2])
 
-        def decode(logits: np.ndarray) -> Iterator[dict[str, Any]]:
+        def decode(logits: list[np.ndarray]) -> Iterator[dict[str, Any]]:
             for item, own in enumerate(windows.by_item()):
                 # The first token stands for "no answer".
                 read = np.r_[0, skipped[item] : skipped[item] + windows.pieces.lengths[own[0]]]
-                own_logits = np.stack([each[read] for each in logits[own]]).astype(float)
+                own_logits = np.stack([logits[window][read] for window in own]).astype(float)
                 starts, seams = windows.starts[own], windows.seams(own)
                 yield _answer(pairs[item][1], offsets[item][: seams[-1]], own_logits, starts, seams)
 
-        framed = tokenizer.framed(tokenizer.shortened(asked, kept)[windows.items], windows.pieces)
+        framed = tokenizer.framed(
+            tokenizer.shortened(asked, kept, side)[windows.items], windows.pieces
+        )
         is_cut = self._too_long == "truncate" or kept < asked.lengths
-        return Encoded(framed, lambda x: list(decode(x)), is_long, windows.items, is_cut)
+        return Request(framed, lambda x: list(decode(x)), is_long, windows.items, is_cut)
 
 
 def _answer(

@@ -1,37 +1,36 @@
 """How well a document answers a query."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
-from jaxops._checkpoint.source import parse_json
 from jaxops.core.arguments import is_count
+from jaxops.models import AutoModel, AutoModelForSequenceClassification
 from jaxops.text._inputs import read_items, read_pairs, read_texts
+from jaxops.text._pipeline_settings import RERANKER, has_classifier
 from jaxops.text._scores import sigmoid
-from jaxops.text.task import Job
+from jaxops.text.pipeline import Pipeline
+from jaxops.text.request import Request
+from jaxops.text.task import Task
+from jaxops.text.tokenizer import Side
 
+# These keep the order of logits, by which documents are ranked.
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": np.asarray,
     "Sigmoid": sigmoid,
     "Tanh": np.tanh,
 }
-_SETTINGS = "config_sentence_transformers.json"
 
 
-class Reranker(Job):
+class Reranker(Task):
     """A cross-encoder with one logit, under the activation that it names, or else a sigmoid."""
 
     def predict(self, pairs: Iterable[Sequence[str]] | Sequence[str]) -> Any:
         """float32 `[N]`, for `(query, document)` pairs. One pair gives one score."""
         items = read_items("pairs", pairs)
         is_one = len(items) == 2 and all(isinstance(item, str) for item in items)
-        encode = partial(self._encode, decode=lambda logits: self._activation(logits[:, 0]))
-        pairs = read_pairs("pairs", [items] if is_one else items)
-        chunks = self._run([(self._prompt + query, text) for query, text in pairs], encode)
-        scores = np.concatenate([np.empty(0, np.float32), *chunks])
+        scores = self._answer(read_pairs("pairs", [items] if is_one else items))
         return scores[0] if is_one else scores
 
     def rank(
@@ -42,28 +41,46 @@ class Reranker(Job):
             raise TypeError(f"query must be a str, but is {query!r}.")
         if top_k is not None and top_k != 0 and not is_count(top_k):
             raise ValueError(f"top_k must be None or an integer of at least 0, but got {top_k!r}.")
-        scores = self.predict([(query, text) for text in read_texts("documents", documents)])
-        best = np.argsort(-scores, kind="stable")[:top_k].tolist()
-        return [{"corpus_id": index, "score": float(scores[index])} for index in best]
+        pairs = [(query, text) for text in read_texts("documents", documents)]
+        logits = self._answer(pairs, raw_scores=True)
+        best = np.argsort(-logits, kind="stable")[:top_k]
+        scores = self.activation(logits[best]).tolist()
+        return [{"corpus_id": i, "score": x} for i, x in zip(best.tolist(), scores, strict=True)]
 
-    def _module(self) -> nnx.Module:
-        config, files = self.model.config, self.model._encoder._text_files.contents
-        if config.num_labels != 1:
+    def activation(self, logits: np.ndarray) -> np.ndarray:
+        """From logits to scores."""
+        return _ACTIVATIONS[self._activation](logits)
+
+    @classmethod
+    def _auto_class(cls, files: Mapping[str, bytes]) -> Any:
+        return AutoModelForSequenceClassification if has_classifier(files) else AutoModel
+
+    def _read_pipeline(self, model: Any) -> Pipeline:
+        pipeline, fields = Pipeline.from_model(model, RERANKER), model.config.to_dict()
+        if pipeline.width != 1:
             raise ValueError(
-                f"A reranker has one logit, but this model has {config.num_labels}. Use Classifier."
+                f"A reranker has one logit, but this model has {pipeline.width}. Use Classifier."
             )
-        fields = config.to_dict()
-        settings = parse_json(_SETTINGS, files.get(_SETTINGS, b"{}"), dict)
+        settings = pipeline.settings
+        assert settings
         name = (
-            settings.get("activation_fn")
+            settings.activation_fn
             or (fields.get("sentence_transformers") or {}).get("activation_fn")
             or fields.get("sbert_ce_default_activation_function")
-            or "Sigmoid"
+            or "torch.nn.Sigmoid"
         )
-        if (short := name.rpartition(".")[2]) not in _ACTIVATIONS:
-            raise ValueError(f"The activation {name} is not one of {', '.join(_ACTIVATIONS)}.")
-        self._activation = _ACTIVATIONS[short]
-        self._prompt = (settings.get("prompts") or {}).get(
-            settings.get("default_prompt_name")
-        ) or ""
-        return self.model
+        self._activation = name.rpartition(".")[2]
+        if self._activation not in _ACTIVATIONS or not name.startswith("torch."):
+            raise ValueError(f"The activation {name} is not torch's {' or '.join(_ACTIVATIONS)}.")
+        self._prompt = pipeline.prompts.get(settings.default_prompt_name or "", "")
+        return pipeline
+
+    def _encode(
+        self, items: Sequence[Any], side: Side | None, *, raw_scores: bool = False
+    ) -> Request:
+        texts, is_long = self._tokenize(items, side, self._prompt)
+        activation = np.asarray if raw_scores else self.activation
+        return Request(texts, lambda logits: activation(logits[:, 0]), is_long)
+
+    def _allocate(self, count: int, **options: Any) -> Any:
+        return np.empty(count, np.float32)

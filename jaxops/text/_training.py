@@ -20,7 +20,7 @@ def tokenize(
     """The ids and the token types of each text or pair, as the text classes make them."""
     if not (items := read_texts_or_pairs(texts_or_pairs)):
         return [], []
-    (ids, types), is_long = _tokenizer(model, max_length).encode(items, max_length)
+    (ids, types, _), is_long = _tokenizer(model, max_length).encode(items, max_length)
     if is_long.any():
         warn(CutWarning(int(is_long.sum()), max_length))
     return _split(ids), _split(types) if types else list(map(np.zeros_like, _split(ids)))

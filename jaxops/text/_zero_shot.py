@@ -4,14 +4,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from flax import nnx
 
 from jaxops.text._inputs import read_texts
 from jaxops.text._scores import best_first, labels_of, sigmoid, softmax
-from jaxops.text.task import Encoded, Job
+from jaxops.text.pipeline import Pipeline
+from jaxops.text.request import Request
+from jaxops.text.task import Task
+from jaxops.text.tokenizer import Side
+
+_TEMPLATE = "This example is {}."
 
 
-class ZeroShotClassifier(Job):
+class ZeroShotClassifier(Task):
     """Asks an NLI model whether each text entails each label. Only the text is ever cut."""
 
     def __call__(
@@ -19,43 +23,63 @@ class ZeroShotClassifier(Job):
         texts: str | Iterable[str],
         labels: str | Iterable[str],
         *,
-        hypothesis_template: str = "This example is {}.",
+        hypothesis_template: str = _TEMPLATE,
         multi_label: bool = False,
     ) -> Any:
         """For each text, `{label: score}` with the best first.
 
-        Scores add up to 1. With `multi_label`, or with one label, each stands by itself.
+        One `str` of `labels` is split at commas. Scores add up to 1. With `multi_label`, or with
+        one label, each stands by itself.
         """
+        if isinstance(labels, str):
+            labels = filter(None, map(str.strip, labels.split(",")))
         names = read_texts("labels", labels)
-        hypotheses = self._tokenizer.pieces(hypotheses_for(names, hypothesis_template))
-        rooms = self._tokenizer.room(self.max_length, 2) - hypotheses.lengths
+        hypotheses_for(names, hypothesis_template)  # Even for no texts.
+        results = self._answer(
+            read_texts("texts", texts),
+            labels=names,
+            hypothesis_template=hypothesis_template,
+            multi_label=multi_label,
+        )
+        return results[0] if isinstance(texts, str) else results
+
+    def _encode(
+        self,
+        items: Sequence[str],
+        side: Side | None,
+        *,
+        labels: Sequence[str] = (),
+        hypothesis_template: str = _TEMPLATE,
+        multi_label: bool = False,
+    ) -> Request:
+        tokenizer = self._tokenizer
+        hypotheses = tokenizer.pieces(hypotheses_for(labels, hypothesis_template))
+        rooms = tokenizer.room(self.max_length, 2) - hypotheses.lengths
         if rooms.min() < 1:
             raise ValueError(
                 f"The hypothesis of labels[{rooms.argmin()}] leaves no room in max_length."
             )
 
         def decode(logits: np.ndarray) -> list[dict[str, float]]:
-            by_label = logits.reshape(-1, len(names), logits.shape[1])
+            by_label = logits.reshape(-1, len(labels), logits.shape[1])
             entails, denies = by_label[..., self._entailment], by_label[..., self._contradiction]
-            stands_alone = multi_label or len(names) == 1
-            return best_first(
-                names, sigmoid(entails - denies) if stands_alone else softmax(entails)
-            )
+            if multi_label or len(labels) == 1:
+                return best_first(labels, entails - denies, sigmoid)
+            return best_first(labels, entails, softmax)
 
-        def encode(chunk: Sequence[str]) -> Encoded:
-            pieces = self._tokenizer.pieces(chunk)
-            items, label = np.divmod(np.arange(len(chunk) * len(names)), len(names))
-            kept = self._tokenizer.shortened(
-                pieces[items], np.minimum(pieces.lengths[items], rooms[label])
-            )
-            framed = self._tokenizer.framed(kept, hypotheses[label])
-            return Encoded(framed, decode, pieces.lengths > rooms.min(), items)
+        pieces = tokenizer.pieces(items)
+        text, label = np.divmod(np.arange(len(items) * len(labels)), len(labels))
+        kept = tokenizer.shortened(
+            pieces[text], np.minimum(pieces.lengths[text], rooms[label]), side
+        )
+        framed = tokenizer.framed(kept, hypotheses[label])
+        return Request(framed, decode, pieces.lengths > rooms.min(), text)
 
-        results = self._run_for_list(read_texts("texts", texts), encode, len(names))
-        return results[0] if isinstance(texts, str) else results
+    def _repeats(self, **options: Any) -> int:
+        return len(options["labels"])
 
-    def _module(self) -> nnx.Module:
-        labels = labels_of(self.model.config)
+    def _read_pipeline(self, model: Any) -> Pipeline:
+        labels = labels_of(model.config)
 
         def find(*starts: str) -> int:
             for index, label in enumerate(labels):
@@ -67,10 +91,10 @@ class ZeroShotClassifier(Job):
             )
 
         self._entailment, self._contradiction = find("entail"), find("contradict", "not", "non")
-        return self.model
+        return Pipeline(model)
 
 
-def hypotheses_for(labels: list[str], template: str) -> list[str]:
+def hypotheses_for(labels: Sequence[str], template: str) -> list[str]:
     if not labels or len(set(labels)) < len(labels):
         raise ValueError(f"labels must be one or more different names, but got {labels}.")
     try:

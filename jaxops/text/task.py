@@ -1,85 +1,91 @@
-"""The one way from texts to the devices and back, on which every job is built."""
+"""The one way from texts to the devices and back, on which every text class is built."""
 
 import collections
-import dataclasses
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, ClassVar, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, ClassVar, Literal
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.warning import warn
-from jaxops._engine.engine import Devices, Results, Runner
-from jaxops._engine.ladder import ORDINARY_ROW, default_shapes, read_shapes
+from jaxops._engine import forks
+from jaxops._engine.engine import Engine
+from jaxops._engine.inputs import Inputs
+from jaxops._engine.ladder import Ladder
 from jaxops._engine.progress import progress_bar
+from jaxops._engine.queue import Computation, Results
+from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
 from jaxops._engine.token_lists import Texts
 from jaxops._layers.settings import Precision
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
-from jaxops.models._auto import AutoModelForSequenceClassification, _Auto
-from jaxops.models._program import frozen_copy, program_of
-from jaxops.text._inputs import CutWarning, TextError
-from jaxops.text.tokenizer import Tokenizer
+from jaxops.models import AutoModelForSequenceClassification
+from jaxops.text import _loading
+from jaxops.text._inputs import NOT_FINITE, CutWarning, TextError
+from jaxops.text.pipeline import Pipeline
+from jaxops.text.request import Outcome, Request
+from jaxops.text.tokenizer import Side, Tokenizer
 
-T = TypeVar("T")
+__all__ = ["NOT_FINITE", "CutWarning", "Outcome", "Task", "TextError"]
 
-# In characters. The devices wait for the first chunk, and each ends in a partly filled batch.
-_FIRST_CHUNK, _LARGEST_CHUNK = 2**17, 2**21
-
-
-@dataclasses.dataclass
-class Encoded:
-    """What the model is to run on for a chunk of items, and how to read its results."""
-
-    texts: Texts
-    decode: Callable[[np.ndarray], Any]
-    # For each item, whether it is longer than `max_length`.
-    is_long: np.ndarray
-    # For each of `texts`, its item, if they are not one to one.
-    items: np.ndarray | None = None
-    # Whether those that are long have lost tokens, for all items or for each.
-    is_cut: bool | np.ndarray = True
+# In characters. The devices wait for the first chunk.
+_FIRST_CHUNK, _LARGEST_CHUNK = 2**16, 2**20
+# This many chunks are being tokenised, and as many again are with the engine.
+_CHUNKS_AHEAD = 4
+# What to use in place of each attribute that other libraries let their users set.
+_KEYWORDS = {
+    **{name: f"the constructor's {name}=" for name in ("max_length", "dtype", "precision")},
+    "max_seq_length": "the constructor's max_length=",
+    "device": "the constructor's devices=",
+    "truncate_dim": "encode's truncate_dim=",
+    "default_prompt_name": "encode's prompt_name=",
+}
 
 
-class Job:
+def _run_pipeline(pipeline: Pipeline, inputs: Inputs[jax.Array]) -> jax.Array:
+    return pipeline.run(inputs.batch, inputs.prompt_lengths)
+
+
+class Task:
     """Loads a checkpoint and its tokenizer.
 
     Args:
-        name: a repository on the Hugging Face Hub, or a folder.
-        dtype: what the model computes in. By default a 16-bit type on a GPU, and float32 elsewhere.
+        name: a repository on the Hugging Face Hub, a folder, or one of `jaxops.models` that was
+            loaded from either. Such a model is copied, so later changes to it have no effect.
+        dtype: what the model computes in. By default a 16-bit type on a GPU and float32 elsewhere,
+            or that of a model in memory.
         precision: "fp8" for GEMMs in 8 bits, as in `for_inference`.
         max_length: the most tokens that the model sees at once, by default the checkpoint's.
         too_long: what to do past that: by default what suits the job, or "truncate" or "error".
         devices: those that each get a copy of the model, by default all local ones.
+        max_batch_tokens: the size of the largest batch, unless `max_length` needs a larger one.
         progress: whether calls show a progress bar on standard error.
         implementation: "cuda", "xla", or None for the kernels wherever they can run.
         revision: this and the rest are as in `from_pretrained`.
 
     Attributes:
-        model: the model as it was loaded. Calls run a frozen copy of it.
         max_length: as given, or as found.
     """
 
-    _auto: ClassVar[type[_Auto]] = AutoModelForSequenceClassification
-    # A row holds at most one text for this many tokens, since each costs a result.
+    # A batch has a place for one text for this many tokens, since each place costs a result.
     _tokens_per_text: ClassVar[int] = 4
 
     def __init__(
         self,
-        name: str | os.PathLike[str],
+        name: str | os.PathLike[str] | nnx.Module,
         *,
         dtype: DTypeLike | None = None,
         precision: Precision = None,
         max_length: int | None = None,
         too_long: Literal["truncate", "error"] | None = None,
         devices: Devices = None,
+        max_batch_tokens: int | None = None,
         progress: bool = False,
         implementation: Implementation = None,
         revision: str | None = None,
@@ -88,37 +94,187 @@ class Job:
         cache_dir: str | os.PathLike[str] | None = None,
         local_files_only: bool = False,
     ) -> None:
+        forks.check()
         if too_long not in (None, "truncate", "error"):
             raise ValueError(f'too_long must be None, "truncate" or "error", but got {too_long!r}.')
-        self._too_long, self._progress = too_long, progress
-        hub_options = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
-        source = self._locate(Source(name, revision, subfolder, **hub_options))
-        if dtype is None and _platform(devices) == "gpu":
-            fields = read_config(source)
-            dtype = self._auto._class_for(fields)._checkpoint_class.config_class._half_dtype
-        self.model = self._auto._trained(source, dtype=dtype, implementation=implementation)
-        self._tokenizer = Tokenizer(self.model._encoder._text_files.contents, self.model.config)
-        self.max_length = self._read_max_length(max_length)
-        module = frozen_copy(self._module(), precision)
-        shapes = read_shapes(shapes_for(self.max_length), self.model.config.longest_text)
-        program = program_of(module, self.max_length, self._tokens_per_text)
-        self._runner = Runner(module, program, shapes, devices, may_resize=True)
+        if max_batch_tokens is not None and not is_count(max_batch_tokens):
+            raise ValueError(f"max_batch_tokens must be positive, but got {max_batch_tokens!r}.")
+        self._too_long, self._progress, self._most_tokens = too_long, progress, max_batch_tokens
+        hub = {"token": token, "cache_dir": cache_dir, "local_files_only": local_files_only}
+        options = _loading.Options(dtype, precision, implementation)
+        if isinstance(name, nnx.Module):
+            if any((revision, subfolder, *hub.values())):
+                raise ValueError("A model in memory takes no revision, subfolder or Hub options.")
+            is_spread = _loading.is_split(name) or is_sharded(name)
+            self._devices = read_devices(devices, is_spread=is_spread)
+            model = _loading.adopt(name, self._auto_class, options)
+        else:
+            self._devices = read_devices(devices)
+            source = Source(name, revision, subfolder, **hub)
+            model = _loading.load(source, self._auto_class, options, self._devices[0])
+        self._pipeline = self._read_pipeline(model)
+        self._tokenizer = Tokenizer(model._encoder._text_files.complete(), model.config)
+        self._max_length = self._read_max_length(max_length)
+        self._start()
+
+    @property
+    def model(self) -> Any:
+        """The frozen model that calls run, with its weights in `dtype`."""
+        return self._pipeline.model
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.model.dtype
+
+    @property
+    def max_length(self) -> int:
+        return self._max_length
+
+    @property
+    def origin(self) -> tuple[str | None, str | None]:
+        """The folder or the repository that the model came from, and the commit."""
+        return self.model._encoder._text_files.origin
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
 
     def warmup(self) -> None:
-        """Compiles and runs every shape on every device, so that no later call waits for that."""
-        self._runner.warmup()
+        """Compiles every size of batch for every device, so that no later call waits for that."""
+        self._engine.warmup([self._computation])
 
-    def _locate(self, source: Source) -> Source:
-        """Reads whatever else the job needs, and returns where the model lies."""
-        return source
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the weights in their `dtype`, with the tokenizer, any modules and `max_length`."""
+        self._pipeline.save(folder, max_length=self._max_length)
 
-    def _module(self) -> nnx.Module:
-        """What runs on the devices. It raises if the model does not suit the job."""
-        return self.model
+    def prepare(
+        self,
+        items: Sequence[Any],
+        *,
+        truncate: bool | None = None,
+        side: Side | None = None,
+        **options: Any,
+    ) -> Request:
+        """Tokenises one or more items. `truncate=False` makes a long one a `TextError`."""
+        request = self._encode(items, side, **options)
+        request.computation = request.computation or self._computation
+        may_be_long = self._too_long != "error" if truncate is None else truncate
+        if not may_be_long and request.is_long.any():
+            cause = f"is longer than max_length, which is {self._max_length} tokens."
+            raise TextError(int(request.is_long.argmax()), cause)
+        return request
 
-    def _usual_length(self) -> Any:
+    def submit(self, request: Request, **options: Any) -> Future[Results]:
+        """The `options` are `Engine.submit`'s. Give the result to `request.finish`."""
+        assert request.computation
+        return self._engine.submit(request.computation, request.texts, **options)
+
+    def run(self, items: Sequence[Any], *, progress: bool | None = None, **options: Any) -> Outcome:
+        """Both steps, for any number of items. It reports what was cut or not finite."""
+        spans = list(_chunks(items, self._repeats(**options)))
+        is_shown = self._progress if progress is None else progress
+        if len(spans) == 1 and not is_shown:
+            request = self.prepare(items, **options)
+            assert request.computation
+            return request.finish(self._engine.run(request.computation, request.texts))
+        answers = self._allocate(len(items), **options)
+        outcome = Outcome(answers, *(np.empty(len(items), x) for x in (bool, bool, np.int64)))
+        with progress_bar(len(items), is_shown=is_shown) as count:
+            self._run_chunks(items, spans, options, outcome, count)
+        return outcome
+
+    def _run_chunks(
+        self,
+        items: Sequence[Any],
+        spans: list[slice],
+        options: Mapping[str, Any],
+        outcome: Outcome,
+        count: Callable[[int], object],
+    ) -> None:
+        """While the devices run, threads tokenise later chunks and this one finishes earlier."""
+        running: collections.deque[tuple[slice, Request, Future[Results]]] = collections.deque()
+        is_in_place = getattr(outcome.answers, "shape", ())[1:] == (self._pipeline.width,)
+
+        def prepare(span: slice) -> Request:
+            try:
+                return self.prepare(items[span], **options)
+            except TextError as error:
+                raise TextError(span.start + error.index, error.cause) from None
+
+        def finish_oldest() -> None:
+            span, request, future = running[0]
+            for whole, part in zip(outcome, request.finish(future.result()), strict=True):
+                whole[span] = part
+            if request.items is not None:
+                count(span.stop - span.start)
+            running.popleft()
+
+        try:
+            for span, request in zip(spans, _ahead(prepare, spans), strict=True):
+                future = self.submit(
+                    request,
+                    out=outcome.answers[span] if is_in_place else None,
+                    on_progress=count if request.items is None else None,
+                    continues=span.start > 0,
+                )
+                running.append((span, request, future))
+                if len(running) > _CHUNKS_AHEAD:
+                    finish_oldest()
+            while running:
+                finish_oldest()
+        finally:
+            for _, _, future in running:
+                future.cancel()
+
+    def _answer(self, items: Sequence[Any], **options: Any) -> Any:
+        """`run`, with a warning for texts that were cut and an error for one that is not finite."""
+        answers, is_finite, is_cut, _ = self.run(items, **options)
+        if np.count_nonzero(is_finite) < is_finite.size:
+            raise TextError(int(is_finite.argmin()), NOT_FINITE)
+        if cut := np.count_nonzero(is_cut):
+            warn(CutWarning(int(cut), self._max_length))
+        return answers
+
+    @classmethod
+    def _auto_class(cls, files: Mapping[str, bytes]) -> Any:
+        """The class of model that the task needs, given a checkpoint's text files."""
+        return AutoModelForSequenceClassification
+
+    def _read_pipeline(self, model: Any) -> Pipeline:
+        """It raises if the model does not suit the task."""
+        return Pipeline(model)
+
+    def _encode(self, items: Sequence[Any], side: Side | None, /) -> Request:
+        """The first step. A task's own options follow, as keywords."""
+        raise NotImplementedError
+
+    def _tokenize(
+        self, items: Sequence[Any], side: Side | None, prompt: str = ""
+    ) -> tuple[Texts, np.ndarray]:
+        """Texts or pairs after a prompt, and which of them are cut."""
+        tokenizer, max_length = self._tokenizer, self._max_length
+        texts, is_long = tokenizer.encode(items, max_length, prefix=prompt, side=side)
+        if prompt and self._pipeline.excludes_prompt:
+            tokens = min(int(tokenizer.pieces([prompt]).lengths[0]), tokenizer.room(max_length, 1))
+            texts = texts._replace(prompt_length=tokenizer.special_tokens(1)[0] + tokens)
+        return texts, is_long
+
+    def _allocate(self, count: int, **options: Any) -> Any:
+        """The list or the array for that many answers."""
+        return [None] * count
+
+    def _repeats(self, **options: Any) -> int:
+        """How often the model sees each item."""
+        return 1
+
+    def _usual_length(self) -> int:
+        stated = self._pipeline.settings and self._pipeline.settings.max_seq_length
         table = self.model.config.max_position_embeddings
-        return min(self._tokenizer.max_length or table, table)
+        return stated or min(self._tokenizer.max_length or table, table)
 
     def _read_max_length(self, given: int | None) -> int:
         longest = self.model.config.longest_text or 2**20
@@ -130,64 +286,53 @@ class Job:
             )
         return int(length)
 
-    def _encode(self, items: Sequence[Any], decode: Callable[[np.ndarray], Any]) -> Encoded:
-        """For texts, or for pairs."""
-        texts, is_long = self._tokenizer.encode(items, self.max_length)
-        return Encoded(texts, decode, is_long)
+    def _start(self) -> None:
+        platform = "cpu" if forks.is_forked() else platform_of(self._devices)
+        ladder = Ladder.flat(platform, self._max_length, self._tokens_per_text, self._most_tokens)
+        self._computation = Computation(_run_pipeline, self._pipeline.is_per_text)
+        self._engine = Engine(self._pipeline, ladder, self._devices)
 
-    def _run(
-        self, items: Sequence[T], encode: Callable[[Sequence[T]], Encoded], repeats: int = 1
-    ) -> list[Any]:
-        """What each chunk of the items decodes to. The model sees each item `repeats` times."""
-        spans = list(_chunks(items, repeats))
-        encoded: collections.deque[Encoded] = collections.deque()
-        cut, decoded = 0, []
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = type(self).__module__.startswith("jaxops.")
+        is_read = name.startswith("_") or name in vars(self) or callable(getattr(self, name, None))
+        if name in _KEYWORDS or (is_ours and not is_read):
+            fix = f"Use {_KEYWORDS[name]}." if name in _KEYWORDS else "Use a keyword."
+            raise AttributeError(f"Setting {type(self).__name__}.{name} would do nothing. {fix}")
+        super().__setattr__(name, value)
 
-        def texts_of(span: slice, chunk: Encoded) -> Texts:
-            if self._too_long == "error" and chunk.is_long.any():
-                cause = f"is longer than max_length, which is {self.max_length} tokens."
-                raise TextError(span.start + int(chunk.is_long.argmax()), cause)
-            encoded.append(chunk)
-            return chunk.texts
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights go as NumPy arrays, and devices by name."""
+        state = {n: x for n, x in vars(self).items() if n not in ("_engine", "_tokenizer")}
+        return state | {
+            "_pipeline": jax.device_get(self._pipeline),
+            "_devices": None
+            if self._devices == jax.local_devices()
+            else [*map(str, self._devices)],
+        }
 
-        chunks = map(texts_of, spans, _ahead(lambda span: encode(items[span]), spans))
-        stream = self._runner.stream(chunks) if spans[1:] else map(self._runner.run, chunks)
-        with progress_bar(len(items), is_shown=self._progress) as count:
-            for span, results in zip(spans, stream, strict=True):
-                chunk = encoded.popleft()
-                _check_finite(results, chunk, span.start)
-                decoded.append(chunk.decode(results.values))
-                cut += int(np.count_nonzero(chunk.is_long & chunk.is_cut))
-                count(span.stop - span.start)
-        if cut:
-            warn(CutWarning(cut, self.max_length))
-        return decoded
-
-    def _run_for_list(self, *arguments: Any) -> list[Any]:
-        return list(itertools.chain.from_iterable(self._run(*arguments)))
-
-
-def _platform(devices: Devices) -> str:
-    first = next(iter(devices), None) if isinstance(devices, Sequence) else None
-    return getattr(first, "platform", jax.default_backend())
-
-
-def shapes_for(max_length: int) -> list[tuple[int, int]]:
-    shapes = default_shapes()
-    tokens, length = max(rows * length for rows, length in shapes), ORDINARY_ROW
-    while length < max_length:
-        length = min(4 * length, -(-max_length // 64) * 64)
-        shapes += [(1, length), (max(1, tokens // length), length)]
-    return shapes
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._tokenizer = Tokenizer(self.model._encoder._text_files.complete(), self.model.config)
+        if forks.is_forked():  # An error now would leave a pool waiting, so the first call raises.
+            self._devices = [None]
+        else:
+            forks.check()
+            local = [*jax.local_devices(), *jax.local_devices(backend="cpu")]
+            named = [x for x in dict.fromkeys(local) if str(x) in (state["_devices"] or ())]
+            self._devices = named or jax.local_devices()
+            self._pipeline = jax.device_put(self._pipeline, self._devices[0])
+        self._start()
 
 
 def _chunks(items: Sequence[Any], repeats: int) -> Iterator[slice]:
-    if len(items) == 1:
-        yield slice(0, 1)
+    if len(items) < 2:
+        yield from [slice(0, 1)] * len(items)
         return
+    are_pairs = not isinstance(items[0], str) and any(isinstance(x, str) for x in items[0][:1])
+    texts = itertools.chain.from_iterable(items) if are_pairs else items
+    sizes = np.fromiter(map(len, texts), np.int64).reshape(len(items), -1).sum(1)
     # Even an empty text has its special tokens, which cost as much as a few words.
-    sizes = (len(item) if isinstance(item, str) else sum(map(len, item)) for item in items)
-    ends = np.cumsum((np.fromiter(sizes, np.int64, len(items)) + 16) * repeats)
+    ends = np.cumsum((sizes + 16) * repeats)
     start, size = 0, _FIRST_CHUNK
     while start < len(items):
         before = ends[start - 1] if start else 0
@@ -196,21 +341,13 @@ def _chunks(items: Sequence[Any], repeats: int) -> Iterator[slice]:
         start, size = stop, min(2 * size, _LARGEST_CHUNK)
 
 
-def _ahead(function: Callable[[slice], T], spans: list[slice]) -> Iterator[T]:
-    """`map`, which works on the next in another thread while the caller has this one."""
-    if len(spans) < 2:
-        yield from map(function, spans)
-        return
-    with ThreadPoolExecutor(1) as pool:
-        current = pool.submit(function, spans[0])
-        for span in spans[1:]:
-            current, done = pool.submit(function, span), current
-            yield done.result()
-        yield current.result()
-
-
-def _check_finite(results: Results, chunk: Encoded, first: int) -> None:
-    if not results.is_finite.all():
-        text = int(results.is_finite.argmin())
-        cause = 'gives a result that is not finite. If float16 overflowed, pass dtype="bfloat16".'
-        raise TextError(first + int(text if chunk.items is None else chunk.items[text]), cause)
+def _ahead(function: Callable[[slice], Request], spans: list[slice]) -> Iterator[Request]:
+    """`map`, in threads that keep a few results ahead of the caller."""
+    with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool:
+        started: collections.deque[Future[Request]] = collections.deque()
+        for span in spans:
+            started.append(pool.submit(function, span))
+            if len(started) == _CHUNKS_AHEAD:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()

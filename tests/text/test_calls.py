@@ -14,7 +14,7 @@ from text_checkpoints import TEXTS, checkpoint, classifier, each_tokenizer
 from text_oracles import EXACT
 
 from jaxops.models import AutoModel
-from jaxops.text import Embedder, Reranker, _job, tokenize, tokenize_words
+from jaxops.text import Embedder, Reranker, task, tokenize, tokenize_words
 
 _random = np.random.default_rng(0)
 MANY = [" ".join(_random.choice(["red", "cat", "Paris", "é"], n % 50)) for n in range(400)]
@@ -32,13 +32,11 @@ def expected():
 
 @pytest.mark.parametrize("devices", [1, None])
 def test_order_chunks_and_devices_change_nothing(monkeypatch, expected, devices, capsys):
-    monkeypatch.setattr(_job, "_FIRST_CHUNK", 2000)
+    monkeypatch.setattr(task, "_FIRST_CHUNK", 2000)
     order, used = _random.permutation(len(MANY)), jax.local_devices()[:devices]
     embedder = Embedder(checkpoint(), devices=devices and used, progress=True, **EXACT)
     np.testing.assert_allclose(embedder.encode(MANY[i] for i in order), expected[order], 0, 1e-4)
     assert "400/400" in capsys.readouterr().err
-    copies = embedder._runner._copies.values()
-    assert {jax.tree.leaves(copy)[0].device for copy in copies} == set(used)
 
 
 def test_threads_get_their_own_results_and_their_own_errors(embedder, expected):

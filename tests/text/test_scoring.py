@@ -1,5 +1,7 @@
 """`Reranker`, `Classifier` and `ZeroShotClassifier`, against their oracles."""
 
+import shutil
+
 import numpy as np
 import pytest
 import text_oracles
@@ -87,3 +89,41 @@ def test_a_model_for_another_job_is_refused():
         ZeroShotClassifier(classifier(*"abc"))
     with pytest.raises(ValueError, match="no trained"):
         Classifier(checkpoint())
+
+
+def with_logits_near(folder, target, logits):
+    """A copy whose logits are too large for a sigmoid or a softmax to tell apart."""
+    model = pytest.importorskip("transformers").AutoModelForSequenceClassification
+    model = model.from_pretrained(folder)
+    model.classifier.bias.data += model.classifier.bias.new_tensor(logits)
+    model.save_pretrained(shutil.copytree(folder, target))
+    return target
+
+
+def test_ranking_goes_by_logits_that_a_sigmoid_rounds_to_one(tmp_path):
+    folder, documents = with_logits_near(classifier("score"), tmp_path / "a", [20]), AWKWARD[:6]
+    theirs = text_oracles.sentence_model(folder, "CrossEncoder")
+    logits = theirs.predict([("Who?", text) for text in documents], activation_fn=lambda x: x)
+    hits = Reranker(folder, **EXACT).rank("Who?", documents)
+    assert [hit["corpus_id"] for hit in hits] == np.argsort(-logits).tolist() != [*range(6)]
+    assert {hit["score"] for hit in hits} == {1}
+
+
+@pytest.mark.parametrize(
+    ("problem", "logits"), [("multi_label_classification", [30, 50, 40]), (None, [0, 400, 200])]
+)
+def test_so_does_the_order_of_labels(tmp_path, problem, logits):
+    folder = with_logits_near(classifier(*"abc", problem_type=problem), tmp_path / "a", logits)
+    assert list(Classifier(folder, **EXACT)("red")) == ["b", "c", "a"]
+
+
+def test_one_string_of_labels_is_split_at_commas():
+    folder, labels = classifier(*NLI), "dog, blue cat,"
+    ours = ZeroShotClassifier(folder, **EXACT)
+    assert_same_scores(ours(["red"], labels), text_oracles.zero_shot(folder, ["red"], labels))
+    assert list(ours("red", [labels])) == [labels]
+
+
+def test_a_tuple_that_may_be_a_pair_is_refused():
+    with pytest.raises(ValueError, match="two texts or one pair"):
+        Classifier(classifier(*NLI))(("red", "cat"))

@@ -7,9 +7,6 @@ import pytest
 
 @pytest.fixture
 def compilations(caplog):
-    """Lists the input shape of each program that has been compiled for a predictor."""
+    """Counts the programs that have been compiled for batches."""
     with jax.log_compiles(), caplog.at_level(logging.WARNING):
-        yield lambda: [
-            tuple(map(int, shape))
-            for shape in re.findall(r"Compiling .*int32\[3,(\d+),(\d+)\]", caplog.text)
-        ]
+        yield lambda: len(re.findall(r"Compiling (?:jit\()?run_batch\b", caplog.text))

@@ -4,13 +4,17 @@ import ast
 import functools
 import re
 
+import families
 import jax
 import numpy as np
 import pytest
+from families import every_family
 from flax import nnx
 from tiny_deberta import filled
 
 from jaxops import models
+from jaxops._engine import inputs
+from jaxops._engine.ladder import Size
 from jaxops.models import AutoModel, Predictor
 
 V3 = {
@@ -128,19 +132,19 @@ def test_types_are_ignored_by_a_model_without_them(load, several_shapes):
 def test_nothing_compiles_after_warmup(compilations):
     predictor = Predictor(small_classifier(type_vocab_size=2), [(3, 16), (1, 8), (1, 8)])
     predictor.warmup()
-    assert compilations() == [(1, 8), (3, 16)]
+    assert compilations() == 2
     for lengths in [], [1], [16], [2] * 40, range(1, 17):
         assert len(predictor(random_lists(lengths))) == len(lengths)
         assert len(predictor(random_lists(lengths), random_lists(lengths, 2))) == len(lengths)
-    assert len(compilations()) == 2
+    assert compilations() == 2
 
 
-def test_a_short_text_takes_the_smallest_default_shape_without_dropout(compilations):
+def test_a_first_call_compiles_one_program_and_has_no_dropout(compilations):
     model = small_classifier(hidden_dropout_prob=0.5)
     model.train()
     first, second = Predictor(model)([[1, 7, 2], [1, 7, 2]])
     np.testing.assert_allclose(first, second, atol=1e-5)
-    assert compilations() == [(1, 32 if jax.default_backend() == "cpu" else 128)]
+    assert compilations() == 1
 
 
 @pytest.mark.parametrize("progress", [False, True])
@@ -211,14 +215,27 @@ def test_a_mask_is_not_taken_for_token_types(load, types):
     assert_all_close(results, [alone(text, [int(i == 2) for i in text]) for text in texts])
 
 
-@pytest.mark.parametrize("count", [55, 60], ids=["they fit in the long row", "they do not"])
-def test_the_advice_for_a_long_text_leaves_short_ones_their_shapes(compilations, count):
-    model, texts = small_classifier(), random_lists([20] * count + [1100])
-    with pytest.raises(ValueError, match=r"Pass shapes=\[.*\(1, 128\), .*\(1, 1152\)\]") as error:
+def test_the_advice_for_a_long_text_can_be_followed(load):
+    (model, alone), texts = load(CLASSIFIER), random_lists([20] * 3 + [600])
+    with pytest.raises(ValueError, match=r"Pass shapes=\[.*\(1, 640\)\]") as error:
         Predictor(model)(texts)
     shapes = ast.literal_eval(re.search(r"shapes=(.*\])", str(error.value))[1])
-    Predictor(model, shapes)(texts[:-1])
-    assert {length for _, length in compilations()} <= {128, 512}
+    assert_all_close(Predictor(model, shapes)(texts), [alone(text) for text in texts])
+
+
+def test_the_remainder_of_a_large_call_compiles_nothing_more(compilations):
+    predictor = Predictor(small_classifier(), [(1, 8), (1, 32), (8, 32)], devices=jax.devices()[:1])
+    assert len(predictor(random_lists([8] * 65))) == 65
+    assert compilations() == 1
+
+
+@every_family
+def test_a_batch_may_outrun_the_table_of_positions(family, implementation):
+    dtype, tolerance = ("float16", 3e-2) if implementation == "cuda" else ("float32", 1e-4)
+    model = families.load(family, CLASSIFIER, dtype=dtype, implementation=implementation)
+    ids = np.tile(families.IDS[:, :13], (20, 1))
+    expected = families.in_torch(families.saved(family, CLASSIFIER)[0], ids).logits.detach()
+    np.testing.assert_allclose(Predictor(model)(ids), expected, atol=tolerance)
 
 
 def test_a_text_that_overflows_is_named_and_spoils_no_other(load, implementation):
@@ -326,7 +343,7 @@ def test_deleting_live_arrays_harms_no_later_predictor(load):
     model, alone = load(CLASSIFIER)
     Predictor(model, [(1, 13)])([[1, 7, 2]])
     for array in jax.live_arrays():
-        if array.shape == (3, 1, 13):
+        if array.shape == inputs.shape_of(Size.packed(1, 13, 4)):
             array.delete()
     assert_all_close(Predictor(model, [(1, 13)])([[1, 8, 2]]), [alone([1, 8, 2])])
 

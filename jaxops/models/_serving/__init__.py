@@ -1,1 +1,0 @@
-"""Texts of mixed length, packed into batches and run."""

@@ -1,0 +1,170 @@
+"""A model and the modules after it, as a sentence-transformers folder lists them."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import numpy as np
+import safetensors.numpy
+from flax import nnx
+from jax.typing import ArrayLike
+
+from jaxops._checkpoint.known_settings import encoder_settings, settings_in
+from jaxops._checkpoint.saving import as_json
+from jaxops._checkpoint.source import CONFIG
+from jaxops._checkpoint.text_files import MODULES, PIPELINE_SETTINGS, read_modules
+from jaxops._checkpoint.weights import SAFETENSORS
+from jaxops._layers.batch import Batch
+from jaxops._layers.dropout import DropoutMode
+from jaxops.text import modules
+from jaxops.text._pipeline_settings import EMBEDDER, PipelineSettings
+from jaxops.text.modules.module import SCORES, SENTENCE, TOKENS, Context, Folder, Module
+
+_LIBRARY = "sentence_transformers."
+_MEAN = {f"1_Pooling/{CONFIG}": b"{}"}
+
+
+class Pipeline(nnx.Module):
+    """It can be differentiated, so the modules train with the model.
+
+    Attributes:
+        settings: what the folder says of prompts, length and scores. None for a bare model.
+    """
+
+    def __init__(
+        self, model: Any, steps: Sequence[Module] = (), settings: PipelineSettings | None = None
+    ) -> None:
+        self.model, self.steps, self.settings = model, nnx.List(steps), settings
+
+    @classmethod
+    def from_model(cls, model: Any, kind: str = EMBEDDER) -> Self:
+        """With the modules that it was loaded with. A bare embedder takes its tokens' mean."""
+        files = model._encoder._text_files.complete()
+        settings = PipelineSettings.read(model, kind)
+        listed = read_modules(files[MODULES]) if settings.has_modules else []
+        gives, width = _result_of(model)
+        steps = []
+        for index, (name, path) in enumerate(listed):
+            short = name.rpartition(".")[2] if name.startswith(_LIBRARY) else None
+            if short not in (allowed := [*modules.MODULES] if index else ["Transformer"]):
+                raise ValueError(
+                    f"Module {index} of {MODULES} is {name}, but must be {' or '.join(allowed)}."
+                )
+            if index:
+                steps.append(step := modules.MODULES[short](Folder(files, path), width))
+                if step.takes != gives:
+                    raise ValueError(
+                        f"Module {index} of {MODULES}, {name}, takes {step.takes} but gets {gives}."
+                    )
+                gives, width = step.gives, step.width
+        if kind == EMBEDDER and gives == TOKENS and not steps:
+            steps, gives = [modules.Pooling(Folder(_MEAN, "1_Pooling"), width)], SENTENCE
+        if gives != (wanted := SENTENCE if kind == EMBEDDER else SCORES):
+            raise ValueError(f"The modules of {MODULES} end in {gives}, but must give {wanted}.")
+        return cls(model, steps, settings)
+
+    @property
+    def width(self) -> int:
+        return self.steps[-1].width if self.steps else _result_of(self.model)[1]
+
+    @property
+    def is_per_text(self) -> bool:
+        return self.steps[-1].gives != TOKENS if self.steps else self.model._is_per_text
+
+    @property
+    def excludes_prompt(self) -> bool:
+        return any(isinstance(x, modules.Pooling) and not x.includes_prompt for x in self.steps)
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        return dict(self.settings.prompts) if self.settings else {}
+
+    def __call__(
+        self,
+        input_ids: ArrayLike,
+        attention_mask: ArrayLike | None = None,
+        token_type_ids: ArrayLike | None = None,
+        *,
+        max_texts: int,
+        prompt_lengths: jax.Array | None = None,
+        deterministic: bool | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> jax.Array:
+        """`[rows, max_texts, width]` for packed rows. `prompt_lengths` is `[rows, max_texts]`."""
+        batch = Batch.from_mask(input_ids, attention_mask, token_type_ids, max_texts)
+        return self.run(batch, prompt_lengths, DropoutMode(deterministic, rngs))
+
+    def run(
+        self,
+        batch: Batch,
+        prompt_lengths: jax.Array | None,
+        mode: DropoutMode = DropoutMode(True, None),  # noqa: B008
+        stop: int | None = None,
+    ) -> jax.Array:
+        """The model, and the modules before `stop`."""
+        x, context = self.model._apply(batch, mode=mode), Context(batch, prompt_lengths, mode)
+        for step in list(self.steps)[:stop]:
+            x = step(x, context)
+        return x
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        max_length: int | None = None,
+        prompts: Mapping[str, str] | None = None,
+    ) -> None:
+        """As `save_pretrained`, with the modules as they are now and any changed settings."""
+        text_files = self.model._encoder._text_files
+        files = dict(text_files.complete())
+        if self.settings:
+            files = self._with_modules(files, self.settings, prompts)
+        if max_length:
+            files = _with_length(files, max_length)
+        model = nnx.clone(self.model)
+        model._encoder._text_files = dataclasses.replace(text_files, contents=files)
+        model.save_pretrained(folder)
+
+    def _with_modules(
+        self, files: dict[str, bytes], settings: PipelineSettings, prompts: Mapping[str, str] | None
+    ) -> dict[str, bytes]:
+        old = tuple(f"{path}/" for _, path in read_modules(files.get(MODULES, b"[]")))
+        files = {name: data for name, data in files.items() if not name.startswith(old)}
+        listed = [("", "Transformer")]
+        for index, step in enumerate(self.steps, start=1):
+            listed.append((path := f"{index}_{type(step).__name__}", type(step).__name__))
+            files[f"{path}/{CONFIG}"] = as_json(step.config())
+            if tensors := {name: np.asarray(x[...]) for name, x in step.tensors().items()}:
+                files[f"{path}/{SAFETENSORS}"] = safetensors.numpy.save(tensors, {"format": "pt"})
+        files[MODULES] = as_json(
+            [
+                {"idx": index, "name": str(index), "path": path, "type": f"{_LIBRARY}models.{name}"}
+                for index, (path, name) in enumerate(listed)
+            ]
+        )
+        name, of_encoder = encoder_settings(files)
+        files[name] = as_json(of_encoder | settings.encoder_fields(self.model))
+        files[PIPELINE_SETTINGS] = as_json(settings.fields(prompts))
+        return files
+
+
+def _result_of(model: Any) -> tuple[str, int]:
+    """Its name and its width."""
+    if model._architecture == "Model":
+        return TOKENS, model.config.hidden_size
+    return SCORES, model.config.num_labels
+
+
+def _with_length(files: dict[str, bytes], max_length: int) -> dict[str, bytes]:
+    """It may stand in three places, each of which overrules the one before."""
+    limit, tokenizer = {"model_max_length": max_length}, "tokenizer_config.json"
+    changed = {tokenizer: settings_in(files, tokenizer) | limit}
+    name, fields = encoder_settings(files)
+    if fields:
+        nested = {
+            n: fields[n] | limit for n in ("tokenizer_args", "processor_kwargs") if fields.get(n)
+        }
+        changed[name] = fields | {"max_seq_length": max_length} | nested
+    return files | {name: as_json(fields) for name, fields in changed.items()}
