@@ -104,8 +104,10 @@ class Part(NamedTuple):
         """The texts whose results are not finite."""
         values, offsets = self.results, self.entry.offsets
         rows, is_per_text = values.reshape(len(values), -1), self.entry.kind.computation.is_per_text
-        # Past a norm, a token's vector with any such element is NaN throughout.
-        if (is_finite := np.isfinite(rows if is_per_text else rows[:, :1])).all():
+        if not is_per_text and rows.itemsize == 2:
+            # NumPy is slow in 16 bits. Past a norm, a vector that has overflowed is NaN throughout.
+            rows = rows[:, :1]
+        if (is_finite := np.isfinite(rows)).all():
             return []
         (found,) = np.nonzero(~is_finite.all(1))
         if is_per_text:
