@@ -16,7 +16,7 @@ from jaxops.ops._attention.tiles import resize, skew
 from jaxops.ops._numerics import widen
 
 Named = dict[str, jax.Array]
-# Gives the scaled scores, from `q @ k.mT` and the index of the first of those keys.
+# Gives the scaled scores, from some keys and the index of the first of them.
 Scorer = Callable[[jax.Array, jax.Array | int], jax.Array]
 
 
@@ -29,7 +29,7 @@ class Bias:
 
     def scorer(self, q: jax.Array, first_query: jax.Array) -> Scorer:
         """Does the work that a block of queries needs once, however many keys it meets."""
-        return lambda content, _: self.scale * content
+        return lambda k, _: self.scale * (q @ k.mT)
 
     def gradients(
         self, d_scores: jax.Array, q: jax.Array, k: jax.Array, corner: jax.Array
@@ -57,7 +57,8 @@ class DistanceBias(Bias):
         if not self.weights:
             return super().scorer(q, first_query)
 
-        def scores(content: jax.Array, first_key: jax.Array | int) -> jax.Array:
+        def scores(k: jax.Array, first_key: jax.Array | int) -> jax.Array:
+            content = q @ k.mT
             by_sum = _of_block(self._columns, first_query + first_key, content)
             columns = position_term.by_pair(by_sum, content.shape[2])
             bias = self.weights["distance_bias"].at[:, columns].get(mode="promise_in_bounds")
@@ -95,31 +96,35 @@ class DisentangledBias(Bias):
         self._tables = {name: table.swapaxes(0, 1) for name, table in self.weights.items()}
         if not self._tables:
             return
-        slots = next(iter(self._tables.values())).shape[1]
-        self._slots = look_up(Buckets(slots // 2, max_position, log_buckets).slots(FAR), distances)
-        self._rows, self._row_numbers = self._tables, self._slots
-        # Short sequences have fewer distances than slots, and need only a row for each distance.
-        if not jax.export.is_symbolic_dim(distances.size) and distances.size < slots:
-            self._rows = {name: table[:, self._slots] for name, table in self._tables.items()}
-            self._row_numbers = jnp.arange(distances.size, dtype=jnp.int32)
-        if "pos_q" in self._rows:
-            self._key_products = position_term.products(k, self._rows["pos_q"])
+        self._slot_count = next(iter(self._tables.values())).shape[1]
+        buckets = Buckets(self._slot_count // 2, max_position, log_buckets)
+        self._slots = look_up(buckets.slots(FAR), distances)
+        # Steps with fewer distances than slots use the first of these, and others the second. XLA
+        # drops the one that goes unused.
+        self._by_distance = {name: table[:, self._slots].mT for name, table in self._tables.items()}
+        if "pos_q" in self._tables:
+            self._key_products = position_term.products(k, self._tables["pos_q"])
 
     def scorer(self, q: jax.Array, first_query: jax.Array) -> Scorer:
         if not self._tables:
             return super().scorer(q, first_query)
         if "pos_k" in self._tables:
-            of_queries = position_term.products(q, self._rows["pos_k"])
+            query_products = position_term.products(q, self._tables["pos_k"])
 
-        def scores(content: jax.Array, first_key: jax.Array | int) -> jax.Array:
-            rows = _of_block(self._row_numbers, first_query + first_key, content)
-            if "pos_k" in self._tables:
-                content += position_term.pick(of_queries, rows)
-            if "pos_q" in self._tables:
-                keys = content.shape[3]
-                of_keys = jax.lax.dynamic_slice_in_dim(self._key_products, first_key, keys, 2)
-                content += position_term.pick(of_keys, rows).mT
-            return self.scale * content
+        def scores(k: jax.Array, first_key: jax.Array | int) -> jax.Array:
+            total, corner = q @ k.mT, first_query + first_key
+            slots = _of_block(self._slots, corner, total)
+            for name, by_distance in self._by_distance.items():
+                if not jax.export.is_symbolic_dim(slots.size) and slots.size < self._slot_count:
+                    columns = _of_block(by_distance, corner, total)
+                    term = position_term.along_diagonals(q if name == "pos_k" else k, columns)
+                elif name == "pos_k":
+                    term = position_term.pick(query_products, slots)
+                else:
+                    own = jax.lax.dynamic_slice_in_dim(self._key_products, first_key, k.shape[2], 2)
+                    term = position_term.pick(own, slots)
+                total += term if name == "pos_k" else term.mT
+            return self.scale * total
 
         return scores
 
@@ -138,4 +143,4 @@ class DisentangledBias(Bias):
 
 def _of_block(by_sum: jax.Array, corner: jax.Array, scores: jax.Array) -> jax.Array:
     """From entries for each `i + j`, to those in which both count from the block's corner."""
-    return jax.lax.dynamic_slice_in_dim(by_sum, corner, sum(scores.shape[2:]) - 1)
+    return jax.lax.dynamic_slice_in_dim(by_sum, corner, sum(scores.shape[2:]) - 1, -1)

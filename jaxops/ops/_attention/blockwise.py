@@ -313,7 +313,7 @@ class _Attention:
         with_bias = self.bias.scorer(queries.q, queries.start)
 
         def scores_for(keys: _Keys) -> jax.Array:
-            scores = with_bias(queries.q @ keys.k.mT, keys.start)
+            scores = with_bias(keys.k, keys.start)
             if self.has_masks:
                 scores += queries.taint + keys.taint.mT
             return jnp.where(self.is_allowed(queries, keys), scores, -jnp.inf)

@@ -8,7 +8,7 @@ Tokens are `[H, B, N, D]`, the table is `[H, slots, D]`, and the term is `[H, B,
 import jax
 import jax.numpy as jnp
 
-from jaxops.ops._attention.tiles import ceil_div, join, pad, skew, split
+from jaxops.ops._attention.tiles import ceil_div, join, pad, skew, split, unskew
 
 # A tile of tokens meets this many more distances than it has partners, which is wasted work.
 _TILE = 128
@@ -23,6 +23,12 @@ def pick(products: jax.Array, slots: jax.Array) -> jax.Array:
     """The term, out of the products."""
     pairs = by_pair(slots, products.shape[2])
     return jnp.take_along_axis(products, pairs[None, None], -1, mode="promise_in_bounds")
+
+
+def along_diagonals(tokens: jax.Array, columns: jax.Array) -> jax.Array:
+    """The term, with no gather, from `[H, D, N + M - 1]`: the table's row for each `a + b`."""
+    by_sum = jnp.einsum("hbnd,hdc->hbnc", tokens, columns)
+    return unskew(by_sum, columns.shape[2] + 1 - tokens.shape[2])
 
 
 def by_pair(by_sum: jax.Array, rows: int) -> jax.Array:

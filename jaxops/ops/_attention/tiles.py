@@ -38,3 +38,10 @@ def skew(matrices: jax.Array, width: int) -> jax.Array:
     *batch, rows, _ = matrices.shape
     flat = resize(matrices, -1, width + 1).reshape(*batch, rows * (width + 1))
     return resize(flat, -1, rows * width).reshape(*batch, rows, width)
+
+
+def unskew(matrices: jax.Array, width: int) -> jax.Array:
+    """Takes `width` entries of row `a`, from place `a` on."""
+    *batch, rows, places = matrices.shape
+    flat = resize(jax.lax.collapse(matrices, -2), -1, rows * (places + 1))
+    return flat.reshape(*batch, rows, places + 1)[..., :width]
