@@ -132,11 +132,11 @@ def test_types_are_ignored_by_a_model_without_them(load, several_shapes):
 def test_nothing_compiles_after_warmup(compilations):
     predictor = Predictor(small_classifier(type_vocab_size=2), [(3, 16), (1, 8), (1, 8)])
     predictor.warmup()
-    assert compilations() == 2
+    assert compilations() == 2 * jax.local_device_count()
     for lengths in [], [1], [16], [2] * 40, range(1, 17):
         assert len(predictor(random_lists(lengths))) == len(lengths)
         assert len(predictor(random_lists(lengths), random_lists(lengths, 2))) == len(lengths)
-    assert compilations() == 2
+    assert compilations() == 2 * jax.local_device_count()
 
 
 def test_a_first_call_compiles_one_program_and_has_no_dropout(compilations):
