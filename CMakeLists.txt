@@ -94,4 +94,9 @@ list(JOIN ptx "," ptx)
 set_property(SOURCE cuda/module.cc PROPERTY COMPILE_DEFINITIONS
   "JAXOPS_ARCHITECTURES=\"${architectures}\"" "JAXOPS_CUBINS=${cubins}" "JAXOPS_PTX=${ptx}")
 
-install(TARGETS _cuda LIBRARY DESTINATION jaxops)
+# The tokenizer's table of words, which has no CUDA in it.
+nanobind_add_module(_word_table BACKEND_MODULE nanobind_backend NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/word_table.cc)
+target_compile_options(_word_table PRIVATE -Wall -Wextra)
+
+install(TARGETS _cuda _word_table LIBRARY DESTINATION jaxops)

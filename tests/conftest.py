@@ -30,6 +30,9 @@ def pytest_addoption(parser):
         "--cases", type=int, default=32, help="valid calls to draw for each implementation"
     )
     parser.addoption(
+        "--texts", type=int, default=300, help="random texts to draw for each tokenizer"
+    )
+    parser.addoption(
         "--shard", type=int, nargs=2, default=(0, 1), metavar=("I", "N"), help="every Nth test"
     )
 

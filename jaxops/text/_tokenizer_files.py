@@ -1,97 +1,284 @@
-"""From a checkpoint's tokenizer files to the definition that `tokenizers` reads."""
+"""From a checkpoint's files to the `tokenizers.Tokenizer` that transformers would make of them."""
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from jaxops._checkpoint.source import parse_json
+import tokenizers
+from tokenizers import AddedToken, processors
 
-_BERT_TOKENS = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
-_MPNET_TOKENS = _BERT_TOKENS | {"cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
-# tokenizer_config.json's names for the settings of a BertNormalizer.
-_NORMALISING = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
+from jaxops._checkpoint.known_settings import check_settings, encoder_settings, settings_in
+from jaxops.text._tokenizer_classes import find_class
+from jaxops.text._tokenizer_steps import Step, steps_of
+
+Files = Mapping[str, bytes]
+Side = Literal["left", "right"]
+
+_CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_EXTRA, _OLD_EXTRA = "extra_special_tokens", "additional_special_tokens"
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+_FOLLOWED = (
+    *(*_ROLES, _EXTRA, _OLD_EXTRA, "model_specific_special_tokens", "added_tokens_decoder"),
+    *("tokenizer_class", "model_input_names", "model_max_length", "max_len", "truncation_side"),
+    *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "split_by_punct", "unk_id"),
+    *("add_prefix_space", "legacy", "split_special_tokens", "add_bos_token", "add_eos_token"),
+    "auto_map",
+)
+_HARMLESS = (
+    # Where the tokenizer came from, and how it was loaded.
+    *("name_or_path", "tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file"),
+    *("full_tokenizer_file", "backend", "is_local", "local_files_only", "from_slow", "use_fast"),
+    *("trust_remote_code", "revision", "cache_dir", "token", "use_auth_token", "verbose"),
+    *("processor_class", "vocab_size", "vocab_type"),
+    # Padding, and what the last call before saving asked for.
+    *("padding_side", "pad_to_multiple_of", "pad_token_type_id", "padding", "truncation"),
+    *("max_length", "stride", "truncation_strategy", "return_tensors", "add_special_tokens"),
+    # Decoding, offsets and chats.
+    *("clean_up_tokenization_spaces", "spaces_between_special_tokens", "errors", "trim_offsets"),
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    *("chat_template", "use_default_system_prompt", "response_template", "response_schema"),
+    *("chat_control_tokens", "sanitize_control_tokens"),
+    # Only the tokenizers that transformers once had in Python read these.
+    *("do_basic_tokenize", "never_split", "sp_model_kwargs", "keep_accents", "do_lowercase"),
+)
+_FIXED: dict[str, list[Any]] = {
+    "init_inputs": [[], None],
+    "fix_mistral_regex": [False, None],
+    **{key: [None] for key in ("fast_tokenizer_files", "gguf_file", "subfolder")},
+    **{key: [None] for key in ("vocab", "merges", "post_processor")},
 }
 
 
-def read_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
-    return parse_json("tokenizer_config.json", files.get("tokenizer_config.json", b"{}"), dict)
+class Loaded(NamedTuple):
+    # It neither pads nor cuts.
+    library: Any
+    # Its normalizer, pre-tokenizer and model, as in a tokenizer.json.
+    definition: Step
+    max_length: int | None
+    truncation_side: Side
+    gives_types: bool
 
 
-def read_definition(files: Mapping[str, bytes], model_type: str) -> dict[str, Any]:
-    """Without any padding or truncation of its own.
+def load(files: Files, config: Any) -> Loaded:
+    """`config` is the model's, whose type decides the tokenizer's class if nothing states one."""
+    settings, overrides = _read_settings(files), _read_overrides(files)
+    stated = settings.get("tokenizer_class") or config.to_dict().get("tokenizer_class")
+    file = _read_vocabulary(files)
+    name, tokenizer_class = find_class(stated, config.model_type, file)
+    settings, added = _with_tokens(files, file, settings, overrides)
+    settings = {**tokenizer_class.defaults, **settings}
+    if "tokenizer.json" not in files:
+        needed = (str(settings[role]) for role in ("unk_token", "cls_token", "sep_token"))
+        if missing := [token for token in needed if token not in file["model"]["vocab"]]:
+            raise ValueError(f"vocab.txt lacks {', '.join(missing)}, so it may be truncated.")
+    if padding := file.get("padding"):
+        settings.setdefault("pad_token", padding["pad_token"])
 
-    As in transformers, tokenizer_config.json overrules what tokenizer.json says of a few settings.
-    """
-    settings = read_settings(files)
+    definition = file | {"padding": None, "truncation": None}
+    if parts := tokenizer_class.parts(file, settings):
+        definition |= parts | {"added_tokens": []}
+    try:
+        library = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    except Exception as error:  # It raises nothing more exact.
+        raise ValueError(f"tokenizer.json or {_CONFIG} cannot be used: {error}") from error
+    _add_tokens(library, name, settings, added)
+    library.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    # transformers 5 gives DeBERTa's pairs a second separator, which older models never saw.
+    if tokenizer_class.frames and not (name == "Deberta" and file.get("post_processor")):
+        library.post_processor = _post_processor(library, name, tokenizer_class.frames, settings)
+    _check_ends(library, settings)
+    if encoder_settings(files)[1].get("do_lower_case"):
+        definition["normalizer"] = _lower_case(library, definition.get("normalizer"))
+
+    direction = (file.get("truncation") or {}).get("direction", "right")
+    side = settings.get("truncation_side", direction.lower())
+    gives_types = "token_type_ids" in (settings.get("model_input_names") or ())
+    return Loaded(library, definition, _max_length(settings), side, gives_types)
+
+
+def _read_settings(files: Files) -> dict[str, Any]:
+    settings = settings_in(files, _CONFIG)
+    _check(_CONFIG, settings)
+    code = settings.get("auto_map")
+    if code and (not isinstance(code, dict) or code.get("AutoTokenizer")):
+        raise ValueError(f"{_CONFIG} has auto_map = {code!r}, but jaxops runs no remote code.")
+    return settings
+
+
+def _read_overrides(files: Files) -> dict[str, Any]:
+    """The keywords with which sentence-transformers loads the tokenizer."""
+    name, encoder = encoder_settings(files)
+    key = "tokenizer_args" if "tokenizer_args" in encoder else "processor_kwargs"
+    overrides = encoder.get(key) or {}
+    if not isinstance(overrides, dict):
+        raise ValueError(f"{name} has {key} = {overrides!r}, which must be an object.")
+    # As keywords, these would replace parts of the tokenizer.
+    _check(f"{key} in {name}", overrides, "add_bos_token", "add_eos_token", "tokenizer_file")
+    length = encoder.get("max_seq_length")
+    return ({"model_max_length": length} if length else {}) | overrides
+
+
+def _check(name: str, settings: dict[str, Any], *refused: str) -> None:
+    fixed = _FIXED | {"truncation_side": ["left", "right"]} | {key: [None] for key in refused}
+    followed = [*_FOLLOWED, *_token_keys(settings)]
+    check_settings(name, settings, followed=followed, harmless=_HARMLESS, fixed=fixed)
+
+
+def _token_keys(settings: Mapping[str, Any]) -> list[str]:
+    """Beside the usual roles, any key such as `image_token` names a special token."""
+    named = (key for key in settings if key.endswith("_token") and key not in (*_ROLES, *_HARMLESS))
+    return [*_ROLES, *(key for key in named if isinstance(settings[key], str | dict | AddedToken))]
+
+
+def _read_vocabulary(files: Files) -> Step:
     if "tokenizer.json" in files:
-        definition = parse_json("tokenizer.json", files["tokenizer.json"], dict)
-    elif "vocab.txt" in files:
-        definition = _word_piece(files, settings, model_type)
-    else:
+        file = {"version": "1.0"} | settings_in(files, "tokenizer.json")
+        if not isinstance(file.get("model"), dict) or "vocab" not in file["model"]:
+            raise ValueError("tokenizer.json has no model with a vocabulary.")
+        return file
+    if "vocab.txt" not in files:
         raise FileNotFoundError(
             f"The checkpoint has no tokenizer.json or vocab.txt, but {list(files) or 'nothing'}. "
             "If it has a SentencePiece model or merges, convert those once with transformers: "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
         )
-    normalizer = definition.get("normalizer")
-    if normalizer and normalizer.get("type") == "BertNormalizer":
-        normalizer |= {ours: settings[n] for n, ours in _NORMALISING.items() if n in settings}
-    splitter = definition.get("pre_tokenizer") or {}
-    if model_type in ("roberta", "deberta") and splitter.get("type") == "ByteLevel":
-        splitter |= {n: bool(settings[n]) for n in ("add_prefix_space",) if n in settings}
-    encoder = files.get("sentence_bert_config.json", b"{}")
-    lowers = parse_json("sentence_bert_config.json", encoder, dict).get("do_lower_case")
-    if lowers or (model_type == "deberta-v2" and settings.get("do_lower_case")):
-        steps = [{"type": "Lowercase"}, *filter(None, [normalizer])]
-        normalizer = {"type": "Sequence", "normalizers": steps}
-    return definition | {"normalizer": normalizer, "padding": None, "truncation": None}
-
-
-def _word_piece(
-    files: Mapping[str, bytes], settings: dict[str, Any], model_type: str
-) -> dict[str, Any]:
     # Not splitlines(), which also splits at characters that are words here.
     lines = files["vocab.txt"].decode("utf-8-sig").removesuffix("\n").split("\n")
     vocabulary = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
-    special = {}
-    for role, usual in (_MPNET_TOKENS if model_type == "mpnet" else _BERT_TOKENS).items():
-        stated = settings.get(f"{role}_token") or usual
-        special[role] = stated["content"] if isinstance(stated, dict) else stated
-    if missing := [
-        special[role] for role in ("unk", "cls", "sep") if special[role] not in vocabulary
-    ]:
-        raise ValueError(f"vocab.txt lacks {', '.join(missing)}, so it may be truncated.")
-    added = parse_json("added_tokens.json", files.get("added_tokens.json", b"{}"), dict)
-    ids = {token: vocabulary[token] for token in special.values() if token in vocabulary} | added
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
-    ends: dict[str, Any] = {
-        role: [special[role], vocabulary[special[role]]] for role in ("cls", "sep")
-    }
-    if model_type == "mpnet":
-        ends |= {"type": "RobertaProcessing", "trim_offsets": False, "add_prefix_space": False}
     return {
-        "version": "1.0",
-        "added_tokens": [
-            {
-                "id": index,
-                "content": token,
-                "special": token not in added,
-                "normalized": token in added,
-            }
-            | flags
-            for token, index in sorted(ids.items(), key=lambda item: item[1])
-        ],
-        "normalizer": {"type": "BertNormalizer", "clean_text": True, "strip_accents": None}
-        | {"handle_chinese_chars": True, "lowercase": True},
-        "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {"type": "BertProcessing"} | ends,
-        "model": {
-            "type": "WordPiece",
-            "vocab": vocabulary,
-            "unk_token": special["unk"],
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
+        "model": {"type": "WordPiece", "vocab": vocabulary},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }
+
+
+def _with_tokens(
+    files: Files, file: Step, settings: dict[str, Any], overrides: dict[str, Any]
+) -> tuple[dict[str, Any], dict[int, AddedToken]]:
+    """The settings with the special tokens of every file, and the added tokens by their ids."""
+    settings = settings | overrides
+    if _OLD_EXTRA in settings and not settings.get(_EXTRA):
+        settings[_EXTRA] = settings.pop(_OLD_EXTRA)
+    _name_extra_tokens(settings)
+    special = settings_in(files, _SPECIAL)
+    check_settings(_SPECIAL, special, followed=[*_token_keys(special), _EXTRA, _OLD_EXTRA])
+    # This key took the place of the two older files, which were still written beside it.
+    listed = settings.get("added_tokens_decoder")
+    if listed is None:
+        for key in special.keys() & {*_token_keys(special), _OLD_EXTRA}:
+            settings[key] = overrides.get(key) or special[key]
+        if isinstance(extra := special.get(_EXTRA), list):
+            settings[_EXTRA] = [*(settings.get(_EXTRA) or ()), *extra]
+        elif extra:
+            settings |= extra
+    settings |= {key: _special(settings[key]) for key in _token_keys(settings) if key in settings}
+    if listed is not None:
+        return settings, {int(index): _token(token) for index, token in listed.items()}
+
+    named = [*map(settings.get, _ROLES), *map(_special, settings.get(_EXTRA) or ())]
+    specials, added = {str(token) for token in named if token}, {}
+    for content, index in settings_in(files, _ADDED).items():
+        if not isinstance(index, int):
+            raise ValueError(f"{_ADDED} must give each token an id, but has {content}: {index!r}.")
+        is_special = content in specials
+        added[index] = AddedToken(content, normalized=not is_special, special=is_special)
+    return settings, added | {token["id"]: _token(token) for token in file.get("added_tokens", ())}
+
+
+def _name_extra_tokens(settings: dict[str, Any]) -> None:
+    """Moves the special tokens that have names of their own to one place."""
+    if isinstance(settings.get(_EXTRA), dict):
+        named = settings.get("model_specific_special_tokens") or {}
+        settings["model_specific_special_tokens"] = named | settings.pop(_EXTRA)
+
+
+def _token(fields: Any) -> AddedToken:
+    if not isinstance(fields, dict) or not isinstance(fields.get("content"), str):
+        raise ValueError(f"The tokenizer's files have {fields!r} in place of a token.")
+    harmless = ("id", "__type")
+    check_settings("An added token", fields, followed=("content", *_FLAGS), harmless=harmless)
+    return AddedToken(fields["content"], **{f: bool(fields[f]) for f in _FLAGS if f in fields})
+
+
+def _special(token: Any) -> Any:
+    if token is None or isinstance(token, str | AddedToken):
+        return token
+    return _token(token | {"special": True} if isinstance(token, dict) else token)
+
+
+def _add_tokens(
+    library: Any, class_name: str, settings: dict[str, Any], added: dict[int, AddedToken]
+) -> None:
+    """A token that the vocabulary lacks gets the next free id, so their order matters."""
+    named = [settings.get(key) for key in _token_keys(settings)]
+    named += map(_special, (settings.get("model_specific_special_tokens") or {}).values())
+    extra = map(_special, settings.get(_EXTRA, settings.get(_OLD_EXTRA)) or ())
+    specials = [token for token in (*named, *extra) if token]
+    tokens, names = [added[index] for index in sorted(added)], {str(x) for x in named if x}
+    for token in tokens:
+        token.special = token.special or token.content in names
+    known = {token.content for token in (*tokens, *library.get_added_tokens_decoder().values())}
+    for token in specials:
+        if str(token) not in known:
+            strips = class_name in ("MPNet", "Camembert") and token == settings["mask_token"]
+            is_plain = isinstance(token, str)
+            tokens.append(AddedToken(token, lstrip=strips, special=True) if is_plain else token)
+    library.add_tokens(tokens)
+    if class_name == "Qwen2":
+        library.add_tokens([AddedToken(str(token), special=True) for token in specials])
+
+    for index, token in added.items():
+        found = library.token_to_id(token.content)
+        if found != index and library.model.token_to_id(token.content) is None:
+            raise ValueError(
+                f"The tokenizer's files give the added token {token.content!r} the id {index}, but "
+                f"the next free id is {found}. See {_ADDED} and added_tokens_decoder in {_CONFIG}."
+            )
+
+
+def _post_processor(
+    library: Any, class_name: str, frames: tuple[str, str], settings: dict[str, Any]
+) -> Any:
+    specials = {}
+    for role in sorted({*frames[0].split()} - {"$A"}):
+        if not (token := settings[f"{role}_token"]):
+            raise ValueError(f"{_CONFIG} has no {role}_token, which {class_name}Tokenizer needs.")
+        specials[role] = (str(token), library.token_to_id(str(token)))
+    if class_name == "Roberta":  # This one also takes the space out of a token's offsets.
+        trims, adds_space = settings.get("trim_offsets", True), settings.get("add_prefix_space")
+        return processors.RobertaProcessing(
+            specials["sep"], specials["cls"], bool(trims), bool(adds_space)
+        )
+    tokens = [{"id": role, "ids": [i], "tokens": [token]} for role, (token, i) in specials.items()]
+    return processors.TemplateProcessing(*frames, tokens)
+
+
+def _check_ends(library: Any, settings: dict[str, Any]) -> None:
+    """tokenizer.json alone says what goes round a text. Older transformers also obeyed these."""
+    ids = library.encode("").ids
+    for role in ("bos", "eos"):
+        token = settings.get(f"{role}_token")
+        is_asked = token and settings.get(f"add_{role}_token")
+        if is_asked and library.token_to_id(str(token)) not in ids:
+            raise ValueError(
+                f"{_CONFIG} has add_{role}_token = True, but the post_processor of tokenizer.json "
+                f"does not add {token}. Correct one of them."
+            )
+
+
+def _lower_case(library: Any, normalizer: Step | None) -> Step | None:
+    """Makes the library's normalizer start with lower case, and returns its new definition."""
+    if {"type": "Lowercase"} in steps_of(normalizer):
+        return normalizer
+    steps = [tokenizers.normalizers.Lowercase(), *([library.normalizer] if normalizer else [])]
+    library.normalizer = tokenizers.normalizers.Sequence(steps)
+    return {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps_of(normalizer)]}
+
+
+def _max_length(settings: dict[str, Any]) -> int | None:
+    stated = settings.get("model_max_length", settings.get("max_len"))
+    if stated is not None and (not isinstance(stated, int | float) or not stated >= 1):
+        raise ValueError(f"The tokenizer's limit must be a positive number, but is {stated!r}.")
+    # A tokenizer that has no limit of its own says about 1e30.
+    return int(stated) if stated and stated < 2**31 else None

@@ -32,19 +32,28 @@ def tokenize_words(
     """The ids of each list of words, and for each id the word that it starts, or -1."""
     tokenizer = _tokenizer(model, max_length)
     lists = [read_texts(f"sentences[{i}]", words) for i, words in enumerate(sentences)]
-    pieces, offsets = tokenizer.located([" ".join(words) for words in lists])
     room, skipped = tokenizer.room(max_length, 1), tokenizer.special_tokens(1)[0]
+    pieces, offsets = tokenizer.located([" ".join(words) for words in lists], room + 1)
     if cut := int((pieces.lengths > room).sum()):
         warn(CutWarning(cut, max_length))
     kept = TokenLists(pieces.tokens, pieces.starts, np.minimum(pieces.lengths, room))
     ids = _split(tokenizer.framed(kept).ids)
     starts = [np.full(len(each), -1) for each in ids]
     for words, spans, started in zip(lists, offsets, starts, strict=True):
-        # A token belongs to the first word that ends after its start.
-        ends = np.cumsum([len(word) + 1 for word in words]) - 1
-        found, firsts = np.unique(ends.searchsorted(spans[:room, 0], "right"), return_index=True)
-        started[skipped + firsts] = np.where(found < len(words), found, -1)
+        firsts = _first_tokens(words, spans[:room])
+        # Of two words that share a token, the first has it.
+        tokens, owners = np.unique(firsts, return_index=True)
+        started[skipped + tokens[tokens >= 0]] = owners[tokens >= 0]
     return ids, starts
+
+
+def _first_tokens(words: list[str], spans: np.ndarray) -> np.ndarray:
+    """For each word, the first token that has any of its characters, or -1."""
+    sizes = np.fromiter(map(len, words), np.int64, len(words))
+    ends = (sizes + 1).cumsum() - 1
+    firsts = np.maximum.accumulate(spans[:, 1]).searchsorted(ends - sizes, "right")
+    token_starts = np.append(spans[:, 0], ends[-1:])
+    return np.where((sizes > 0) & (token_starts[firsts] < ends), firsts, -1)
 
 
 def _tokenizer(model: Any, max_length: int) -> Tokenizer:

@@ -4,42 +4,48 @@ So one mechanism cuts texts, makes pairs and slides windows.
 """
 
 import itertools
-import json
-import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import numpy as np
-import tokenizers
 
 from jaxops._engine.token_lists import Texts, TokenLists, ranges
-from jaxops.core.arguments import is_count
-from jaxops.text._tokenizer_files import read_definition, read_settings
+from jaxops.text._excerpts import Excerpts
+from jaxops.text._tokenizer_files import Side, load
+from jaxops.text._word_table import make_word_table
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-Side = Literal["left", "right"]
+_ALL = 2**31 - 1  # As a limit on a text's tokens.
+
+
+class _Frame(NamedTuple):
+    """The special tokens of a text or a pair. A run is one of those, or one of the texts."""
+
+    ids: np.ndarray
+    # For each text, the run that it is.
+    places: list[int]
+    # For each run, its token type. `ids` has a placeholder for each text.
+    types: np.ndarray
 
 
 class Tokenizer:
     """The tokenizer of a checkpoint's `files`, by relative name, for a model with this `config`.
 
+    Any number of threads may call it at once.
+
     Attributes:
         library: the `tokenizers.Tokenizer` that defines the ids. It neither pads nor cuts.
-        max_length: the limit that the files state, or None.
+        max_length: the limit that the files state, sentence-transformers' before the tokenizer's
+            own, or None.
     """
 
     def __init__(self, files: Mapping[str, bytes], config: Any) -> None:
-        definition = read_definition(files, config.model_type)
-        try:
-            self.library: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
-        except Exception as error:  # It raises nothing more exact.
-            raise ValueError(f"tokenizer.json cannot be used: {error}") from error
-        settings = read_settings(files)
-        # A tokenizer that has no limit of its own says about 1e30.
-        stated = settings.get("model_max_length")
-        self.max_length: int | None = stated if is_count(stated) and stated < 2**31 else None
-        self._config, self._side = config, settings.get("truncation_side")
-        self._frames = {count: self._find_frame(count) for count in (1, 2)}
+        loaded = load(files, config)
+        self.library, self.max_length = loaded.library, loaded.max_length
+        self._side, self._vocab_size = loaded.truncation_side, config.vocab_size
+        self._excerpts = Excerpts(self.library, loaded.definition)
+        self._table = make_word_table(self.library, loaded.definition)
+        has_types = loaded.gives_types and config.token_types > 1
+        self._frames = {count: self._find_frame(count, has_types) for count in (1, 2)}
 
     def encode(
         self, items: Sequence[Any], max_length: int, *, prefix: str = "", side: Side | None = None
@@ -49,102 +55,131 @@ class Tokenizer:
         `prefix` goes before each text, or before the first of a pair. `side` is the end that loses
         tokens, by default the files'.
         """
-        if isinstance(items[0], str):
-            pieces, room = self.pieces([prefix + text for text in items]), self.room(max_length, 1)
-            kept = self.shortened(pieces, np.minimum(pieces.lengths, room), side)
-            return self.framed(kept), pieces.lengths > room
-        first = self.distinct_pieces([prefix + text for text, _ in items])
-        second = self.distinct_pieces([text for _, text in items])
-        room = self.room(max_length, 2)
-        shorter = np.minimum(np.minimum(first.lengths, second.lengths), room // 2)
-        longer = np.minimum(np.maximum(first.lengths, second.lengths), room - shorter)
-        lengths = np.where(first.lengths > second.lengths, [longer, shorter], [shorter, longer])
-        framed = self.framed(*map(self.shortened, (first, second), lengths, (side, side)))
-        return framed, first.lengths + second.lengths > room
-
-    def distinct_pieces(self, texts: Sequence[str]) -> TokenLists:
-        """`pieces`, which tokenises a text that comes many times, as a query does, only once."""
-        numbers: dict[str, int] = {}
-        order = np.array([numbers.setdefault(text, len(numbers)) for text in texts])
-        return self.pieces(list(numbers))[order]
+        if not isinstance(items[0], str):
+            return self._encode_pairs(items, self.room(max_length, 2), prefix, side)
+        room = self.room(max_length, 1)
+        pieces = self.pieces(_prefixed(prefix, items), room + 1, side)
+        kept = self.shortened(pieces, np.minimum(pieces.lengths, room), side)
+        return self.framed(kept), pieces.lengths > room
 
     def room(self, max_length: int, parts: int) -> int:
         """For the tokens of that many texts."""
-        return max_length - sum(self.special_tokens(parts))
-
-    def pieces(self, texts: Sequence[str]) -> TokenLists:
-        """Each text's ids, with no special tokens."""
-        encodings = self.library.encode_batch_fast(
-            _whole_characters(texts), add_special_tokens=False
-        )
-        return self._as_lists([encoding.ids for encoding in encodings])
-
-    def located(self, texts: Sequence[str]) -> tuple[TokenLists, list[np.ndarray]]:
-        """`pieces`, and for each text where its tokens start and end, `[tokens, 2]`."""
-        texts = _whole_characters(texts)
-        encodings = self.library.encode_batch(texts, add_special_tokens=False)
-        ids = self._as_lists([encoding.ids for encoding in encodings])
-        return ids, [np.array(each.offsets, np.int64).reshape(-1, 2) for each in encodings]
+        return max_length + parts - len(self._frames[parts].ids)
 
     def special_tokens(self, parts: int) -> list[int]:
         """How many come before each of that many texts, and after the last."""
-        return [len(ids) for ids, _ in self._frames[parts][0]]
+        frame = self._frames[parts]
+        return [b - a - 1 for a, b in itertools.pairwise([-1, *frame.places, len(frame.ids)])]
 
-    def framed(self, *parts: TokenLists) -> Texts:
-        """Texts or pairs as the model takes them."""
-        specials, part_types = self._frames[len(parts)]
-        if len(parts) == parts[0].lengths.size == 1 and parts[0].lengths[0]:
-            # For one text, the rest would take a tenth of a whole call.
-            (before, _), (after, _) = specials
-            text = np.array([*before, *parts[0].of(0).tolist(), *after], np.int32)
-            return Texts(TokenLists(text, np.zeros(1, np.int64), np.array([text.size])))
-        lengths = sum(part.lengths for part in parts) + sum(len(ids) for ids, _ in specials)
-        framed = TokenLists.end_to_end(np.empty(np.sum(lengths), np.int32), np.asarray(lengths))
-        if not framed.lengths.all():
-            raise ValueError("A text is empty, and this tokenizer adds no special token to it.")
-        types, at = np.empty_like(framed.tokens), framed.starts.copy()
-        for (ids, own_types), part, part_type in itertools.zip_longest(specials, parts, part_types):
-            places = at[:, None] + np.arange(len(ids))
-            framed.tokens[places], types[places] = ids, own_types
-            at += len(ids)
-            if part is not None:
-                places = ranges(at, part.lengths)
-                framed.tokens[places], types[places] = part.joined(), part_type
-                at += part.lengths
-        has_types = len(parts) > 1 and self._config.token_types > 1
-        return Texts(
-            framed, TokenLists(types, framed.starts, framed.lengths) if has_types else None
-        )
+    def pieces(
+        self, texts: Sequence[str], limit: int = _ALL, side: Side | None = None
+    ) -> TokenLists:
+        """Each text's ids, with no special tokens. What `side` loses past `limit` costs nothing."""
+        from_end = (side or self._side) == "left"
+        if not self._table:
+            return self._from_library(texts, limit, from_end)
+        tokens, lengths = self._table.encode(list(texts), limit, from_end)
+        (others,) = (lengths < 0).nonzero()
+        if not others.size:
+            return TokenLists.end_to_end(tokens, lengths)
+        rest = self._from_library([texts[index] for index in others], limit, from_end)
+        lengths[others] = 0
+        starts = lengths.cumsum() - lengths
+        starts[others], lengths[others] = rest.starts + tokens.size, rest.lengths
+        return TokenLists(np.concatenate([tokens, rest.tokens]), starts, lengths)
+
+    def distinct_pieces(
+        self, texts: Sequence[str], limit: int = _ALL, side: Side | None = None, prefix: str = ""
+    ) -> TokenLists:
+        """`pieces`, which tokenises a text that comes many times, as a query does, only once."""
+        numbers = dict(zip(dict.fromkeys(texts), itertools.count()))
+        pieces = self.pieces(_prefixed(prefix, list(numbers)), limit, side)
+        return pieces[np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts))]
+
+    def located(
+        self, texts: Sequence[str], limit: int = _ALL
+    ) -> tuple[TokenLists, list[np.ndarray]]:
+        """Each text's first `limit` ids, and where those start and end in it, `[tokens, 2]`."""
+        encodings = self._excerpts.encode(texts, limit, offsets=True)
+        offsets = [np.array(each.offsets[:limit], np.int64).reshape(-1, 2) for each in encodings]
+        return _as_lists([each.ids[:limit] for each in encodings]), offsets
 
     def shortened(
         self, part: TokenLists, lengths: np.ndarray, side: Side | None = None
     ) -> TokenLists:
-        lost = (part.lengths - lengths) * ((side or self._side) == "left")
-        return TokenLists(part.tokens, part.starts + lost, lengths)
+        is_left = (side or self._side) == "left"
+        starts = part.starts + part.lengths - lengths if is_left else part.starts
+        return TokenLists(part.tokens, starts, lengths)
 
-    def _as_lists(self, lists: list[list[int]]) -> TokenLists:
-        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-        tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum())
-        if tokens.size and tokens[tokens.argmax()] >= self._config.vocab_size:
+    def framed(self, *parts: TokenLists) -> Texts:
+        """Texts or pairs as the model takes them."""
+        frame = self._frames[len(parts)]
+        # Every run of every item, as a range of `source`.
+        source = np.concatenate([frame.ids, *(part.tokens for part in parts)])
+        starts, sizes = np.ones((2, len(parts[0].lengths), len(frame.ids)), np.int64)
+        starts[:], offset = np.arange(len(frame.ids)), len(frame.ids)
+        for place, part in zip(frame.places, parts, strict=True):
+            starts[:, place], sizes[:, place] = part.starts + offset, part.lengths
+            offset += part.tokens.size
+        ids = TokenLists.end_to_end(source[ranges(starts.ravel(), sizes.ravel())], sizes.sum(1))
+        self._check(ids)
+        if not frame.types.any():
+            return Texts(ids)
+        types = np.tile(frame.types, len(sizes)).repeat(sizes.ravel())
+        return Texts(ids, TokenLists(types, ids.starts, ids.lengths))
+
+    def _encode_pairs(
+        self, pairs: Sequence[Any], room: int, prefix: str, side: Side | None
+    ) -> tuple[Texts, np.ndarray]:
+        firsts, seconds = zip(*pairs, strict=True)
+        first = self.distinct_pieces(firsts, room + 1, side, prefix)
+        second = self.distinct_pieces(seconds, room + 1, side)
+        is_first_longer, limit = first.lengths > second.lengths, room + 1
+        # An odd token goes to the longer text. If both are cut, read on until one of them ends.
+        (tied,) = ((first.lengths > room) & (second.lengths > room) & bool(room % 2)).nonzero()
+        while tied.size:
+            limit = min(4 * limit, _ALL)
+            a = self.distinct_pieces([firsts[i] for i in tied], limit, side, prefix).lengths
+            b = self.distinct_pieces([seconds[i] for i in tied], limit, side).lengths
+            is_first_longer[tied] = a > b
+            tied = tied[np.minimum(a, b) == limit]
+        shorter = np.minimum(np.minimum(first.lengths, second.lengths), room // 2)
+        longer = np.minimum(np.maximum(first.lengths, second.lengths), room - shorter)
+        lengths = np.where(is_first_longer, [longer, shorter], [shorter, longer])
+        framed = self.framed(*map(self.shortened, (first, second), lengths, (side, side)))
+        return framed, first.lengths + second.lengths > room
+
+    def _from_library(self, texts: Sequence[str], limit: int, from_end: bool) -> TokenLists:
+        kept = slice(-limit, None) if from_end else slice(limit)
+        encodings = self._excerpts.encode(texts, limit, from_end=from_end)
+        return _as_lists([each.ids[kept] for each in encodings])
+
+    def _check(self, ids: TokenLists) -> None:
+        if not ids.lengths.all():
+            raise ValueError("A text is empty, and this tokenizer adds no special token to it.")
+        if ids.tokens.size and ids.tokens[ids.tokens.argmax()] >= self._vocab_size:
             raise ValueError(
-                f"The tokenizer gave the id {tokens.max()}, but the model has "
-                f"{self._config.vocab_size} words. They do not belong together."
+                f"The tokenizer gave the id {ids.tokens.max()}, but the model has "
+                f"{self._vocab_size} words. They do not belong together."
             )
-        return TokenLists.end_to_end(tokens, lengths)
 
-    def _find_frame(self, count: int) -> tuple[list[tuple[list[int], list[int]]], list[int]]:
-        """The ids and types of the special tokens around `count` texts, and those texts' types."""
-        word = self.pieces(["a"]).tokens.tolist()
-        (sample,) = self.library.encode_batch([("a", "a") if count == 2 else "a"])
-        ids, types, specials, part_types = list(sample.ids), list(sample.type_ids), [], []
-        for _ in range(count):
-            start = next(i for i in range(len(ids)) if ids[i : i + len(word)] == word)
-            specials.append((ids[:start], types[:start]))
-            part_types.append(types[start])
-            ids, types = ids[start + len(word) :], types[start + len(word) :]
-        return [*specials, (ids, types)], part_types
+    def _find_frame(self, count: int, has_types: bool) -> _Frame:
+        sample = self.library.encode(*["a"] * count)
+        # A text's tokens are neighbours, and the first stands for them all.
+        texts = sample.sequence_ids
+        runs = [i for i, text in enumerate(texts) if text is None or texts.index(text) == i]
+        places = [place for place, i in enumerate(runs) if texts[i] is not None]
+        if len(places) != count:
+            raise ValueError('The tokenizer gives no token for the text "a", so it cannot be used.')
+        ids, types = np.array([sample.ids, sample.type_ids], np.int32)[:, runs]
+        return _Frame(ids, places, types * has_types)
 
 
-def _whole_characters(texts: Sequence[str]) -> list[str]:
-    """A lone surrogate becomes U+FFFD, which keeps every index."""
-    return [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
+def _prefixed(prefix: str, texts: Sequence[str]) -> Sequence[str]:
+    return list(map(prefix.__add__, texts)) if prefix else texts
+
+
+def _as_lists(lists: list[list[int]]) -> TokenLists:
+    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+    tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum())
+    return TokenLists.end_to_end(tokens, lengths)

@@ -1,7 +1,5 @@
-"""What all jobs share: their inputs, tokenizers, chunks, devices and threads."""
+"""What all jobs share: their inputs, chunks, devices and threads."""
 
-import json
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,11 +8,10 @@ import jax
 import numpy as np
 import pytest
 import text_oracles
-from text_checkpoints import TEXTS, checkpoint, classifier, each_tokenizer
+from text_checkpoints import checkpoint, classifier
 from text_oracles import EXACT
 
-from jaxops.models import AutoModel
-from jaxops.text import Embedder, Reranker, task, tokenize, tokenize_words
+from jaxops.text import Embedder, Reranker, task
 
 _random = np.random.default_rng(0)
 MANY = [" ".join(_random.choice(["red", "cat", "Paris", "é"], n % 50)) for n in range(400)]
@@ -69,62 +66,6 @@ def test_what_is_no_text_is_named_by_its_index(embedder, bad):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         Embedder(checkpoint(), **options)
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return shutil.copytree(checkpoint(), tmp_path / "copy")
-
-
-@pytest.mark.parametrize("lowers", [True, False])
-def test_a_bare_vocabulary_with_a_placeholder_for_its_length(folder, lowers):
-    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
-    (folder / "tokenizer.json").unlink()
-    (folder / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)) + "\n")
-    settings = {"do_lower_case": lowers, "model_max_length": int(1e30)}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    ours = Embedder(folder, **EXACT).encode(TEXTS)
-    np.testing.assert_allclose(ours, text_oracles.embeddings(folder, TEXTS), 0, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("family", "setting"), [("roberta", "add_prefix_space"), ("deberta-v2", "do_lower_case")]
-)
-def test_a_tokenizers_config_overrules_its_definition(tmp_path, family, setting):
-    folder = shutil.copytree(checkpoint(family=family), tmp_path / "copy")
-    file = folder / "tokenizer_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {setting: True}))
-    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
-    (ids,), _ = tokenize(AutoModel.from_pretrained(folder), ["Paris is wet"], 48)
-    assert ids.tolist() == theirs("Paris is wet")["input_ids"]
-
-
-def test_a_tokenizer_that_cannot_be_used_is_explained(folder):
-    (folder / "tokenizer.json").write_text('{"version": "1.0", "mod')
-    with pytest.raises(ValueError, match=r"tokenizer\.json"):
-        Embedder(folder)
-    (folder / "tokenizer.json").rename(folder / "spm.model")
-    with pytest.raises(FileNotFoundError, match=r"SentencePiece.*save_pretrained"):
-        Embedder(folder)
-
-
-@each_tokenizer
-def test_ids_for_training_are_those_of_transformers(family):
-    folder = checkpoint(family=family)
-    theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
-    model, pairs = AutoModel.from_pretrained(folder), [("Who?", text) for text in TEXTS if text]
-    encoded = theirs(pairs, truncation=True, max_length=20, return_token_type_ids=True)
-    ids, types = tokenize(model, pairs, 20)
-    assert [x.tolist() for x in ids] == encoded["input_ids"]
-    assert [x.tolist() for x in types] == encoded["token_type_ids"]
-
-    words = ["Zoë's", "résumé", "went", "東京", "."]
-    (ids,), (starts,) = tokenize_words(model, [words], 48)
-    encoded, text = theirs(" ".join(words)), " ".join(words)
-    assert ids.tolist() == encoded["input_ids"]
-    assert starts[starts >= 0].tolist() == [0, 1, 2, 3, 4]
-    for word, token in enumerate(np.flatnonzero(starts >= 0)):
-        assert token == encoded.char_to_token(text.index(words[word])) or family != "bert"
 
 
 def test_neither_torch_nor_transformers_is_needed():

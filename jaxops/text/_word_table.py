@@ -1,0 +1,191 @@
+"""Remembers the ids of each word, so that `tokenizers` sees only the words that are new.
+
+Here a word is a piece of text with the white space before it, such as " cat,". A text is split
+only where its tokenizer's definition shows that the pieces have the same ids apart as together.
+"""
+
+import functools
+import importlib
+import importlib.util
+import itertools
+import re
+import string
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from jaxops.text._tokenizer_steps import (
+    SPACE_MARK,
+    Step,
+    is_local,
+    model_kind,
+    normalize,
+    splits_words,
+    steps_of,
+)
+
+_MODULE = "jaxops._word_table"
+extension: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_MODULE) else None
+
+# Each code point below this has flags of its own, and the rest share one entry.
+_CODE_POINTS = 0x10000
+_SPACES = " \t\n\r"
+_IDEOGRAPHS = np.r_[0x3400:0x4DC0, 0x4E00:0xA000]
+_BEFORE_SPACE = re.compile(rf"[^\s{SPACE_MARK}](?=[\s{SPACE_MARK}])")
+# Unicode files these as letters, but they join the character before them as marks do.
+_JOINING_LETTERS = "\u0e33\u0eb3\uff9e\uff9f"
+# The new words go to the library in groups, since each result is an object and a task for a thread.
+_GROUP = 256
+
+
+class WordTable:
+    def __init__(self, library: Any, flags: np.ndarray) -> None:
+        self._library, self._table = library, extension.WordTable(flags)
+
+    def encode(self, texts: list[str], limit: int, from_end: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The first or last `limit` ids of each text, end to end, and how many each has.
+
+        A text that the table cannot serve, as for a very long word, has none and the length -1.
+        """
+        tokens, lengths = self._table.encode(texts, limit, from_end, self._tokenize)
+        return np.frombuffer(tokens, np.int32), np.frombuffer(lengths, np.int64)
+
+    def _tokenize(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of each word by itself, end to end, and how many each has."""
+        groups = [words[start : start + _GROUP] for start in range(0, len(words), _GROUP)]
+        found = self._library.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+        ids = np.fromiter(itertools.chain.from_iterable(each.ids for each in found), np.int32)
+        counts = [
+            np.bincount(np.array(each.word_ids, np.int64), minlength=len(group))
+            for each, group in zip(found, groups, strict=True)
+        ]
+        return ids, np.concatenate(counts)
+
+
+def make_word_table(library: Any, definition: Step) -> WordTable | None:
+    """None without the extension, or if the tokenizer's words may depend on each other."""
+    normalizers = steps_of(definition.get("normalizer"))
+    splitters = steps_of(definition.get("pre_tokenizer"))
+    if not extension or not _sees_words_alone(normalizers, splitters, definition["model"]):
+        return None
+    added = [
+        (token, form)
+        for token in library.get_added_tokens_decoder().values()
+        for form in (token.content, normalize(library, token.content))
+    ]
+    if any(token.single_word and re.match(rf"\s|{SPACE_MARK}", form) for token, form in added):
+        return None
+    spaces = _word_starts(library, normalizers, splitters, definition["model"])
+    if not spaces:
+        return None
+
+    flags = np.zeros(_CODE_POINTS + 1, np.uint8)
+    flags[list(map(ord, spaces))] = extension.STARTS
+    spans_space = any(token.single_word or re.search(r"\s", form) for token, form in added)
+    if _drops_spaces(splitters) and not spans_space:
+        flags |= extension.MAY_END
+        if any(step.get("handle_chinese_chars") for step in normalizers):
+            flags[_IDEOGRAPHS] |= extension.STARTS  # BERT puts spaces round each.
+        return WordTable(library, flags)
+
+    # A token that goes on past a space keeps any word from ending as the part before it does.
+    wholes = [form for _, form in added]
+    if _is_unsplit(normalizers, splitters, definition["model"]):
+        wholes += [token for token in definition["model"]["vocab"] if SPACE_MARK in token[1:]]
+    barred = _BEFORE_SPACE.findall("\0".join(wholes) + "\0")
+    barred += [form[-1:] for token, form in added if token.rstrip]
+    flags[_word_ends(library, normalizers, {*barred} - {"\0", ""})] |= extension.MAY_END
+    return WordTable(library, flags)
+
+
+def _sees_words_alone(normalizers: list[Step], splitters: list[Step], model: Step) -> bool:
+    """Whether nothing treats the start of a word unlike the same place inside a text."""
+    if not all(map(is_local, normalizers + splitters)) or model.get("dropout"):
+        return False
+    if any(step["type"] == "Prepend" or step.get("strip_left") for step in normalizers):
+        return False
+    # A prefix for the text's first piece alone is harmless while each word still has its space.
+    later = _past_isolating(splitters)[1:]
+    return not any(step.get("prepend_scheme") == "first" for step in later)
+
+
+def _word_starts(library: Any, normalizers: list[Step], splitters: list[Step], model: Step) -> str:
+    """The white space before which every token ends, given that a word has ended there."""
+    first = next(iter(_past_isolating(splitters)), {"type": None})
+    marks_spaces = any(step.get("content") == SPACE_MARK for step in normalizers)
+    if _is_unsplit(normalizers, splitters, model) or (
+        _is_metaspace(first) and first.get("split", True)
+    ):
+        kept = f" {SPACE_MARK}"
+    elif marks_spaces:
+        return ""
+    elif _drops_spaces(splitters):
+        kept = _SPACES
+    elif splits_words(first):
+        # The other patterns join a line break to the punctuation before it.
+        kept = _SPACES if first["type"] == "ByteLevel" and not first["add_prefix_space"] else " "
+    else:
+        return ""
+    forms = {f"a{space}b" for space in kept}
+    return "".join(space for space in _SPACES if normalize(library, f"a{space}b") in forms)
+
+
+def _word_ends(library: Any, normalizers: list[Step], barred: set[str]) -> list[int]:
+    """The characters that are not barred, and that normalising turns into no space and no void."""
+    # A mark may change the character before it, and SentencePiece's map may then drop the mark.
+    maps = any(step["type"] == "Precompiled" for step in normalizers)
+    characters = _visible_characters(with_marks=not (barred or maps))
+    forms = normalize(library, "|".join(characters)).split("|")
+    if len(forms) != len(characters):
+        return []
+    barred = set(map(_folded, barred))
+    return [
+        ord(character)
+        for character, form in zip(characters, forms, strict=True)
+        if form[-1:].strip(SPACE_MARK).strip()
+        and not (barred and (_folded(character) in barred or _folded(form) in barred))
+    ]
+
+
+@functools.cache
+def _visible_characters(*, with_marks: bool) -> str:
+    kinds = "LNPM" if with_marks else "LNP"
+    every = map(chr, range(_CODE_POINTS))
+    found = {each for each in every if unicodedata.category(each)[0] in kinds}
+    return "".join(sorted((found | {*string.punctuation}) - {"|", *_JOINING_LETTERS}))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKD", text).casefold()[-1]
+
+
+def _past_isolating(splitters: list[Step]) -> list[Step]:
+    """Without the first steps if they only split off digits or punctuation."""
+    isolating = ({"type": "Punctuation", "behavior": "Isolated"}, {"type": "Punctuation"})
+    return list(itertools.dropwhile(lambda s: s["type"] == "Digits" or s in isolating, splitters))
+
+
+def _drops_spaces(splitters: list[Step]) -> bool:
+    dropping = ("BertPreTokenizer", "Whitespace", "WhitespaceSplit")
+    return any(step["type"] in dropping for step in _past_isolating(splitters)[:1])
+
+
+def _is_metaspace(step: Step) -> bool:
+    return step["type"] == "Metaspace" and step["replacement"] == SPACE_MARK
+
+
+def _is_unsplit(normalizers: list[Step], splitters: list[Step], model: Step) -> bool:
+    """SentencePiece's BPE is given whole texts, so only its vocabulary keeps words apart."""
+    options = ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
+    if (
+        model_kind(model) != "BPE"
+        or SPACE_MARK not in model["vocab"]
+        or any(map(model.get, options))
+    ):
+        return False
+    if {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK} in normalizers:
+        return all(step.get("pattern") == {"String": " "} for step in splitters)
+    return (
+        len(splitters) == 1 and _is_metaspace(splitters[0]) and splitters[0].get("split") is False
+    )
