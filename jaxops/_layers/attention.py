@@ -53,10 +53,10 @@ def attend(
             )
         context = _in_ring(axis, qkv, **options)
     elif terms is not None:
-        context = flash_disentangled_attention(*_apart(qkv), **options)
+        context = flash_disentangled_attention(*_apart(qkv), key_tiles=pattern.key_tiles, **options)
     else:
         options |= {"window": pattern.window, "distance_bias": pattern.distance_bias}
-        context = joined_flash_attention(jnp.asarray(qkv), **options)
+        context = joined_flash_attention(jnp.asarray(qkv), key_tiles=pattern.key_tiles, **options)
     return jax.lax.collapse(context, 2), None
 
 

@@ -69,6 +69,7 @@ class Fp8Layer(nnx.Module):
         context = fp8_attention(
             qkv.reshape(*qkv.shape[:2], 3, config.num_attention_heads, config.head_dim),
             pattern.segments,
+            key_tiles=pattern.key_tiles,
             **self.bias.get_value(),
             **dict(self.options),
             implementation=self.settings.implementation,

@@ -6,6 +6,11 @@ from typing import Any, NamedTuple, Self
 import jax
 
 from jaxops._layers.batch import Batch
+from jaxops._layers.sequence import across_tokens
+from jaxops.ops._attention.key_ranges import find_key_tiles
+
+# Where a mask's texts lie takes a sort to find. Shorter rows are sooner searched by attention.
+_LONG_ROW = 4096
 
 
 class Disentangled(NamedTuple):
@@ -25,6 +30,7 @@ class Pattern:
     Attributes:
         segments: `[R, S]`. A query sees the keys of its own text.
         output_attentions: whether the weights are wanted too.
+        key_tiles: where those keys lie, so that attention need not search the row.
         window: how far to either side a query sees.
         distance_bias: `[H, distances]`, added to the scores.
         rotation: `[R, S, D]`, the cosines and sines by which queries and keys turn.
@@ -33,6 +39,7 @@ class Pattern:
 
     segments: jax.Array | None
     output_attentions: bool = False
+    key_tiles: jax.Array | None = None
     window: int | None = None
     distance_bias: jax.Array | None = None
     rotation: jax.Array | None = None
@@ -40,4 +47,8 @@ class Pattern:
 
     @classmethod
     def of(cls, batch: Batch, output_attentions: bool = False, **fields: Any) -> Self:
-        return cls(batch.segments, output_attentions, **fields)
+        segments, length, key_tiles = batch.segments, batch.ids.shape[1], None
+        is_long = isinstance(length, int) and length >= _LONG_ROW
+        if batch.is_end_to_end or (is_long and segments is not None and segments.dtype != bool):
+            key_tiles = across_tokens(find_key_tiles, batch.first_columns, batch.last_columns)
+        return cls(segments, output_attentions, key_tiles, **fields)

@@ -88,6 +88,39 @@ def test_texts_end_to_end_give_what_transformers_gives_them_alone(family):
     assert_trees_close(logits[0], np.stack([*alone, np.zeros(3)]), 1e-4)
 
 
+@pytest.mark.parametrize("has_offsets", [True, False])
+def test_a_long_row_is_as_exact_at_its_end_as_at_its_start(has_offsets):
+    family, count = "modernbert", 200
+    ids, segments = np.tile(IDS[:1], count), np.repeat(np.arange(1, count + 1), 24)[None]
+    batch = end_to_end(ids, segments, count) if has_offsets else Batch.from_mask(ids, segments)
+    hidden = quick_jit(lambda model, batch: model._apply(batch))(load(family), batch)
+    alone = in_torch(saved(family)[0], IDS[:1]).last_hidden_state.detach().numpy()
+    assert_trees_close(hidden, np.tile(alone, (1, count, 1)), 2e-5)
+
+
+def test_pooling_under_meshes_and_export():
+    hidden, mask = np.float32(RANDOM.standard_normal((6, 13, 2))), np.int32(ANY_ORDER)
+
+    def pool(hidden, mask):
+        batch = Batch.from_mask(mask, mask, max_texts=3)
+        return pooling.total(hidden, batch, batch.positions)
+
+    members = mask[:, None] == np.arange(1, 4)[:, None]
+    expected = (members * (members.cumsum(2) - 1)) @ hidden
+    mesh = jax.make_mesh(
+        (2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    rows = jax.P("x")
+    split = jax.device_put((hidden, mask), jax.NamedSharding(mesh, rows))
+    shapes = jax.export.symbolic_args_specs((hidden, mask), ("b, s, _", "b, s"))
+    for found in (
+        quick_jit(pool)(*split),
+        quick_jit(jax.shard_map(pool, mesh=mesh, in_specs=rows, out_specs=rows))(*split),
+        jax.export.export(jax.jit(pool))(*shapes).call(hidden, mask),
+    ):
+        np.testing.assert_allclose(found, expected, 1e-5, 1e-5)
+
+
 def test_a_packed_row_has_no_one_result():
     mask = np.array([[1] * 9 + [2] * 15, [0] * 4 + [2] * 20, [1] * 24])
     model = load("bert", CLASSIFIER)
