@@ -47,7 +47,13 @@ class Config:
     """Checked, frozen and hashable fields. A family gives these their defaults, and adds more."""
 
     # Ignoring one of these would give wrong answers.
-    _unsupported: ClassVar[tuple[str, ...]] = ("quantization_config", "transformers_weights")
+    _unsupported: ClassVar[tuple[str, ...]] = (
+        "quantization_config",
+        "transformers_weights",
+        "per_layer_config",
+    )
+    # Our names that transformers reads too, and prefers, where a model type has its own.
+    _aliases: ClassVar[tuple[str, ...]] = ()
     # The 16-bit type that suits the family. float16 is the more exact, where it has the range.
     _half_dtype: ClassVar[str] = "bfloat16"
 
@@ -69,22 +75,48 @@ class Config:
     # As JSON text, which is hashable whatever it holds.
     _other_fields: str = dataclasses.field(default="{}", repr=False, kw_only=True)
 
-    def __init__(self, /, *, _other_fields: str = "{}", **given: Any) -> None:
+    def __init__(self, /, *, _other_fields: str | None = None, **given: Any) -> None:
+        # Only `dataclasses.replace` passes `_other_fields`, with every field under our name.
+        is_copy, unread = _other_fields is not None, {}
         for ours, theirs in self._spellings(given.get("model_type")).items():
+            if ours in given and not is_copy:
+                if ours in self._aliases:
+                    given[theirs] = given.pop(ours)
+                else:
+                    unread[ours, theirs] = given.pop(ours)
             if theirs in given:
                 given[ours] = given.pop(theirs)
         self._warn_of_misspellings(given)
         try:
-            self._read(self._completed(given), json.loads(_other_fields))
+            self._read(self._completed(given), json.loads(_other_fields or "{}"))
             self._check()
         except ValueError as error:
             raise ValueError(f"{type(self).__name__}: {error}") from None
+        for (ours, theirs), value in unread.items():
+            if value != getattr(self, ours):
+                warn(
+                    f"{ours} = {value!r} is ignored, as in transformers: {self.model_type} goes by "
+                    f"{theirs}, which is {getattr(self, ours)!r}."
+                )
 
     @classmethod
     def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
-        """A file's config, judged only once the caller's keywords have changed it."""
-        spellings = cls._spellings(stored.get("model_type"))
-        overrides = {spellings.get(name, name): value for name, value in overrides.items()}
+        """A file's config, judged only once the caller's keywords have changed it.
+
+        A keyword may have either spelling of a field, and displaces both.
+        """
+        stored, overrides = dict(stored), dict(overrides)
+        spellings = cls._spellings(overrides.get("model_type", stored.get("model_type")))
+        for ours, theirs in spellings.items():
+            if ours in overrides:
+                value = overrides.pop(ours)
+                if overrides.setdefault(theirs, value) != value:
+                    raise ValueError(
+                        f"{ours} and {theirs} name one field, but got {value!r} and "
+                        f"{overrides[theirs]!r}. Pass either."
+                    )
+            if theirs in overrides:
+                stored.pop(ours, None)
         known = cls._known_names() | stored.keys() | {*spellings.values()}
         for name in filter(overrides.get, _COUNTERPARTS):
             warn(f"{name} has no effect on from_pretrained. Pass {_COUNTERPARTS[name]}.")

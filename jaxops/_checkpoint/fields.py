@@ -46,7 +46,7 @@ def positive(default: float) -> Any:
     )
 
 
-def flag(default: bool) -> Any:
+def flag(default: bool | None) -> Any:
     return _field(
         default, "true or false", lambda value: isinstance(value, int) and value in (0, 1), bool
     )

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -102,9 +103,10 @@ VARIANTS = {
 
 @dataclasses.dataclass(frozen=True, init=False)
 class BertConfig(Config):
-    """Names and defaults are those of transformers. DistilBERT's own names work too."""
+    """Names and defaults are those of transformers. DistilBERT has its own for some."""
 
     _unsupported = (*Config._unsupported, "is_decoder", "is_causal", "add_cross_attention")
+    _aliases = ("hidden_size", "num_hidden_layers", "num_attention_heads")
     _half_dtype = "float16"
 
     model_type: str = one_of("bert", VARIANTS)
@@ -132,6 +134,7 @@ class BertConfig(Config):
     embedding_size: int | None = integer(None, 1, MAX_WIDTH)
     relative_attention_num_buckets: int | None = integer(None, 32, MAX_COUNT)
     qa_dropout: float | None = fraction(None)
+    sinusoidal_pos_embds: bool | None = flag(None)
 
     @property
     def variant(self) -> Variant:
@@ -159,6 +162,8 @@ class BertConfig(Config):
 
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
         variant = _variant_of(given.get("model_type"))
+        if given.get("model_type") != "distilbert":
+            given = given | {"qa_dropout": None, "sinusoidal_pos_embds": None}
         return {**variant.defaults, **given, **variant.fixed}
 
     def _check(self) -> None:
@@ -288,6 +293,10 @@ class BertModel(EncoderModel[BertConfig]):
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         settings, config = self.settings, self.config
         self.embeddings = Embeddings(settings, rngs, projects=False)
+        if config.sinusoidal_pos_embds and (table := self.embeddings.position_embeddings):
+            # As in transformers, the table only starts so: it is trained and saved like any other.
+            sinusoids = _sinusoids(config.max_position_embeddings, config.hidden_size)
+            table.embedding.set_value(jnp.asarray(sinusoids, settings.param_dtype))
         if config.embedding_width != config.hidden_size:
             self.embeddings_project = settings.linear(
                 config.embedding_width, config.hidden_size, rngs
@@ -363,6 +372,13 @@ class Encoder(nnx.Module):
     def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
         pattern = Pattern.of(batch, request.output_attentions, distance_bias=self.distance_bias())
         return run_blocks(self.layer, embedded, pattern, request, remat=self.remat)
+
+
+def _sinusoids(rows: int, width: int) -> np.ndarray:
+    """Sines in the even channels and cosines in the odd ones, at falling frequencies."""
+    channels = np.arange(width)
+    angles = np.arange(rows)[:, None] / 10000 ** (channels // 2 * 2 / width)
+    return np.where(channels % 2, np.cos(angles), np.sin(angles))
 
 
 def _mpnet_buckets(most: int = 128) -> np.ndarray:

@@ -93,13 +93,8 @@ class ModernBertConfig(Config):
             kept.pop("layer_types", None)
         if "local_attention" in overrides:
             kept.pop("sliding_window", None)
-        if isinstance(by_type := kept.get("rope_parameters"), dict):
-            kept["rope_parameters"] = {
-                kind: rope | {"rope_theta": overrides[_BASES[kind]]}
-                if isinstance(rope, dict) and _BASES.get(kind) in overrides
-                else rope
-                for kind, rope in by_type.items()
-            }
+        if overrides.keys() & _BASES.values():
+            kept = _with_thetas(kept)
         return super()._overridden(kept, overrides)
 
     @classmethod
@@ -120,20 +115,10 @@ class ModernBertConfig(Config):
         return jax.nn.initializers.truncated_normal(deviation, lower=-cutoff, upper=cutoff)
 
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
-        given = dict(given)
-        by_type, scaling = given.pop("rope_parameters", None) or {}, given.pop("rope_scaling", None)
-        if not isinstance(by_type, dict) or by_type.keys() - _BASES.keys():
-            raise ValueError(f"rope_parameters must be by layer type, but got {by_type!r}.")
-        for rope in filter(None, (*by_type.values(), scaling)):
-            if (
-                not isinstance(rope, dict)
-                or rope.get("rope_type", rope.get("type", "default")) != "default"
-            ):
-                raise ValueError(f'rope_type must be "default", but got {rope!r}.')
-        for layer_type, base in _BASES.items():
-            if "rope_theta" in (rope := (by_type.get(layer_type) or {}) | (scaling or {})):
-                given[base] = rope["rope_theta"]
-        if isinstance(window := given.pop("sliding_window", None), int):
+        given = _with_thetas(given)
+        if (window := given.pop("sliding_window", None)) is not None:
+            if not isinstance(window, numbers.Integral):
+                raise ValueError(f"sliding_window must be an integer, but got {window!r}.")
             given["local_attention"] = 2 * window
         types, layers = given.get("layer_types"), given.get("num_hidden_layers")
         if isinstance(types, list | tuple) and isinstance(layers, numbers.Integral):
@@ -150,10 +135,31 @@ class ModernBertConfig(Config):
             )
         if self.local_attention < 0 and not all(map(self.is_global, range(self.num_hidden_layers))):
             raise ValueError("local_attention must be at least 0, since some layers have a window.")
+        if (stated := self.to_dict().get("head_dim")) and stated != self.head_dim:
+            raise ValueError(
+                f"head_dim must be hidden_size / num_attention_heads = {self.head_dim}, "
+                f"but got {stated!r}."
+            )
         if self.head_dim % 2:
             raise ValueError(
                 f"hidden_size / num_attention_heads must be even, but is {self.head_dim}."
             )
+
+
+def _with_thetas(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The two thetas alone. As in transformers, `rope_scaling` wins, and then `rope_parameters`."""
+    fields = dict(fields)
+    by_type, scaling = fields.pop("rope_parameters", None) or {}, fields.pop("rope_scaling", None)
+    if not isinstance(by_type, dict) or by_type.keys() - _BASES.keys():
+        raise ValueError(f"rope_parameters must be by layer type, but got {by_type!r}.")
+    for rope in filter(None, (*by_type.values(), scaling)):
+        kind = isinstance(rope, dict) and rope.get("rope_type", rope.get("type", "default"))
+        if kind != "default":
+            raise ValueError(f'rope_type must be "default", but got {rope!r}.')
+    for layer_type, base in _BASES.items():
+        if "rope_theta" in (rope := (by_type.get(layer_type) or {}) | (scaling or {})):
+            fields[base] = rope["rope_theta"]
+    return fields
 
 
 class ModernBertCheckpoint(Checkpoint[ModernBertConfig]):
