@@ -1,7 +1,5 @@
 """Where in a row of packed texts the keys of some queries lie, so that the rest can be skipped."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 
@@ -29,8 +27,8 @@ def key_ranges(
     tiles = jnp.clip(key_tiles, 0, key_tiles.shape[1] - 1)
     # Short texts fill little of their outer tiles, so look there for ids that the queries may have.
     ids = jax.vmap(lambda ids, tiles: ids[tiles])(_cut(key_texts, TILE, 0), tiles)
-    real_or = partial(jnp.where, query_texts != 0, query_texts)
-    lowest, highest = (x[..., None, None] for x in _extremes(real_or(_MOST), real_or(_LEAST), TILE))
+    low, high = (jnp.where(query_texts != 0, query_texts, x) for x in (_MOST, _LEAST))
+    lowest, highest = (x[..., None, None] for x in _extremes(low, high, TILE))
     is_needed = (ids != 0) & (lowest <= ids) & (ids <= highest)
     places = jnp.arange(TILE, dtype=jnp.int32)[None, None]
     first = TILE * tiles[..., 0] + jnp.where(is_needed[:, :, 0], places, TILE).min(2)
