@@ -86,7 +86,8 @@ def test_the_column_is_found(tmp_path, name, contents, column):
         ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cannot be decompressed"),
         ("a.txt.gz", "plain", "cannot be decompressed"),
         ("a.csv", 'text\na\n""\nb\n', 'line 3: "text" must be some text'),
-        ("a.csv", "text\na\nb, c\n", "line 3: it has 2 fields.*Put quotes"),
+        ("a.csv", "text\na\nb,c\n", "line 3: it has 2 fields.*Put quotes"),
+        ("a.csv", "Text\nid, text\n1, a\n", "line 2: it has 2 fields"),
         ("a.csv", 'id,text\n1,"a\nb"\n2\n', "line 4: it has 1 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote is out of place"),
         ("a.csv", "id,text\n1,\n", 'line 2: "text" must be some text'),
@@ -111,6 +112,7 @@ def test_a_bad_file_names_its_cause(tmp_path, name, contents, message):
     ("name", "header", "texts"),
     [
         ("a.csv", "text", ["Good; really good", "bad"]),
+        ("a.csv", "text", ["Good, really good", "bad"]),
         ("a.tsv", "text", ["Good, really good", "bad"]),
         ("a.tsv", "text", ['"Great" film', "ok"]),
         ("a.tsv", "id\ttext", ['"Great film, he said', "ok", 'a screen of 15"', '"So" so', '"Oh']),

@@ -26,6 +26,9 @@ def read_table(name: str, stream: TextIO, reading: Reading) -> tuple[list[str], 
     separator, start = _header(name, tops, reading) if reading.has_header else (_widest(tops), 1)
     first = next(row for number, row in tops[separator].items() if number >= start)
     dialect = {"delimiter": separator, "skipinitialspace": reading.has_header and _is_spaced(first)}
+    below = [row for number, row in tops[separator].items() if number > start]
+    if separator == "," and len(first) == 1 and _has_stray_commas(below):
+        dialect["delimiter"] = ";"  # One column, from a spreadsheet that uses semicolons.
     rows = _rows(itertools.chain(top[start - 1 :], lines), start, dialect)
     if separator == "\t" and stream.seekable():  # Many writers of TSV never quote.
         if not all(_is_well_quoted(cells, raw, len(first)) for _, cells, raw in rows if '"' in raw):
@@ -99,6 +102,11 @@ def _top(lines: list[str], separator: str) -> Top:
 def _is_spaced(cells: list[str]) -> bool:
     """Whether a space follows each separator, as in a sentence, or in a table that was typed."""
     return any(cells[1:]) and all(cell.startswith(" ") for cell in cells[1:] if cell)
+
+
+def _has_stray_commas(rows: list[list[str]]) -> bool:
+    split = [row for row in rows if row[1:]]
+    return 0 < len(split) < len(rows) and all(map(_is_spaced, split))
 
 
 def _widest(tops: dict[str, Top]) -> str:
