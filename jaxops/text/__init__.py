@@ -7,7 +7,7 @@ from jaxops.text._entity_tagger import EntityTagger
 from jaxops.text._question_answerer import QuestionAnswerer
 from jaxops.text._reranker import Reranker
 from jaxops.text._training import tokenize, tokenize_words
-from jaxops.text._zero_shot import ZeroShotClassifier
+from jaxops.text.zero_shot import ZeroShotClassifier
 
 __all__ = [
     "Classifier",

@@ -15,7 +15,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _keywords(options: argparse.Namespace) -> dict[str, Any]:
-    from jaxops.text._zero_shot import hypotheses_for  # Which needs the models' extra.
+    from jaxops.text.zero_shot import hypotheses_for  # Which needs the models' extra.
 
     hypotheses_for(options.label, options.template)
     return {
