@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxops.cli.adapter import Adapted
 from jaxops.cli.records.files import TEXT_FORMATS
 
 
@@ -49,8 +48,7 @@ def load(class_name: str, options: argparse.Namespace, **changes: Any) -> Any:
     if keywords["dtype"] == "float32" and not keywords["precision"]:
         # The attention kernels take none, and their warning's advice is for Python.
         keywords["implementation"] = "xla"
-    task = getattr(importlib.import_module("jaxops.text"), class_name)(options.model, **keywords)
-    return Adapted(task, options)
+    return getattr(importlib.import_module("jaxops.text"), class_name)(options.model, **keywords)
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

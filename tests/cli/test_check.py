@@ -45,6 +45,12 @@ def test_a_classifiers_labels_and_scores(check):
     assert check(classifier(*NLI)) == pytest.approx([100 * same, change], rel=0.05)
 
 
+def test_one_label_is_a_score_for_texts_or_pairs(check):
+    for options in (), ("--query", "Who?"):
+        (change,) = check(classifier("score"), *options)
+        assert 0 < change < 0.1
+
+
 def test_spans_are_compared_too(check, command):
     for same, change in check(tagger()), check(reader(), "--query", "Who?"):
         assert same >= 40 and 0 < change < 0.1

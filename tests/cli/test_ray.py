@@ -69,7 +69,6 @@ def test_two_actors_of_which_one_is_killed(tmp_path):
         capture_output=True,
         text=True,
     )
-    print(run.stdout, run.stderr)
     assert run.returncode == 0, run.stderr
     assert "1 bad record" in run.stderr and '"predicted_embedding"' in run.stderr
     assert (tmp_path / "killed").exists() and len(list(tmp_path.glob("actor-*"))) >= 2

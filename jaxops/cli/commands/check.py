@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from jaxops._engine.program_cache import keep_compiled_programs
-from jaxops.cli.adapter import class_name
 from jaxops.cli.arguments import Command, add_input_arguments, add_model_arguments, load, positive
 from jaxops.cli.jobs.input import Input
 
@@ -32,11 +31,15 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(options: argparse.Namespace) -> None:
+    from jaxops.text.auto import task_class  # Which needs the models' extra.
+
     source = Input(options)
     chunks = (source.items(x, source.faults(x)) for x in source.chunks(texts_only=True))
     if not (items := list(itertools.islice(itertools.chain.from_iterable(chunks), options.limit))):
         raise ValueError("There are no texts to check.")
-    name = class_name(options)
+    name = task_class(options.model, options.revision).__name__
+    if name == "Reranker" and isinstance(items[0], str):  # One label may be a regression's too.
+        name = "Classifier"
     if name not in _TASKS:
         raise ValueError(f"This model is a {name}, but only {', '.join(_TASKS)} can be checked.")
     counts, decision = _TASKS[name]
@@ -57,7 +60,7 @@ def _check(options: argparse.Namespace) -> None:
     narrow = load(name, options)
     print(f"{name}, on {len(items):,} texts")
     exact = timed(load(name, options, dtype="float32", precision=None), "float32")
-    dtype = np.dtype(narrow.dtype).name
+    dtype = narrow.dtype.name
     variants = {options.precision or dtype: narrow}
     if options.precision and dtype != "float32":
         variants = {dtype: load(name, options, precision=None)} | variants

@@ -67,7 +67,7 @@ def progress(options: argparse.Namespace, total: int | None) -> Any:
 
 
 def report(tally: Tally, max_length: int) -> None:
-    from jaxops.text._inputs import CutWarning
+    from jaxops.text.task import CutWarning
 
     if tally.cut:
         warnings.warn(CutWarning(tally.cut, max_length), stacklevel=1)
@@ -169,7 +169,7 @@ class Run:
         return total
 
     def _answer(self, chunk: Chunk) -> tuple[Chunk, Results, Tally]:
-        from jaxops.text._inputs import TextError
+        from jaxops.text.task import TextError
 
         faults = self._source.faults(chunk)
         is_good = np.ones(len(chunk), bool)
