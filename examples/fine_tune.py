@@ -181,7 +181,7 @@ def main() -> None:
     def subset(indices: np.ndarray) -> tuple[list[Any], list[Any]]:
         return [ids[i] for i in indices], [types[i] for i in indices]
 
-    run = training.Run(model, loss_of, arguments, len(seen))
+    run = training.Run(training.adapted(model, arguments), loss_of, arguments, len(seen))
     data = batches(*subset(seen), targets[seen], arguments)
     train_with_checkpoints(run, data, arguments) if arguments.checkpoints else run.train(data)
     training.save(model, arguments)

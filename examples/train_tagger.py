@@ -71,7 +71,7 @@ def main() -> None:
         for (_, labels), started in zip(sentences, starts, strict=True)
     ]
 
-    run = training.Run(model, loss_of, arguments, len(seen))
+    run = training.Run(training.adapted(model, arguments), loss_of, arguments, len(seen))
     run.train(batches([ids[i] for i in seen], [targets[i] for i in seen], arguments))
     training.save(model, arguments)
     if unseen.size:

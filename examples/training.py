@@ -58,6 +58,13 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return arguments
 
 
+def adapted(model: Any, arguments: argparse.Namespace) -> Any:
+    # A model from an adapter's folder has its adapters already.
+    if arguments.lora and not nnx.state(model, nnx.LoRAParam):
+        add_lora(model, rngs=nnx.Rngs(0))
+    return model
+
+
 def longest_text(model: Any, arguments: argparse.Namespace) -> int:
     return min(arguments.max_length, model.config.longest_text or arguments.max_length)
 
@@ -93,9 +100,6 @@ class Run:
         arguments: argparse.Namespace,
         records: int,
     ) -> None:
-        # A model from an adapter's folder has its adapters already.
-        if arguments.lora and not nnx.state(model, nnx.LoRAParam):
-            add_lora(model, rngs=nnx.Rngs(0))
         steps_in_epoch = -(-records // (arguments.batch_per_device * jax.device_count()))
         self.steps = arguments.epochs * steps_in_epoch if arguments.epochs else arguments.steps
         self.model, self.step = model, 0
@@ -108,7 +112,7 @@ class Run:
             optax.adamw(rate, weight_decay=0.01, mask=lambda params: [p.ndim > 1 for p in params]),
         )
         # Flat lists, since walking a model's tree would take longer than a small step.
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
+        graph, params, rest = nnx.split(model, nnx.LoRAParam if arguments.lora else nnx.Param, ...)
         (params, self._tree), (frozen, rest_tree) = map(jax.tree.flatten, (params, rest))
 
         def loss_of(
@@ -149,13 +153,10 @@ class Run:
         nnx.update(self.model, self._tree.unflatten(jax.device_put(params)))
 
 
-def save(model: Any, arguments: argparse.Namespace, finish: Callable[[Path], Any] = str) -> None:
-    """The folder appears whole or not at all."""
-    with tempfile.TemporaryDirectory(dir=arguments.output.parent) as scratch:
-        folder = Path(scratch, "model")
-        (model.save_adapter if arguments.lora else model.save_pretrained)(folder)
-        finish(folder)
-        folder.rename(arguments.output)
+def save(model: Any, arguments: argparse.Namespace, pipeline: Any = None) -> None:
+    """The adapters alone, or else the whole model, with the `pipeline` that it is part of."""
+    save_whole = model.save_pretrained if pipeline is None else pipeline.save
+    (model.save_adapter if arguments.lora else save_whole)(arguments.output)
     print(f"saved to {arguments.output}")
 
 

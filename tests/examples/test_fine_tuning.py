@@ -117,6 +117,35 @@ def test_an_embedder_learns_and_sentence_transformers_agrees(train, lora):
     np.testing.assert_allclose(Embedder(folder, **EXACT).encode(PHRASES), expected, 0, 1e-4)
 
 
+@with_and_without_lora
+def test_an_embedder_keeps_its_pipeline_and_starts_at_sentence_transformers_loss(
+    run, tmp_path, lora
+):
+    library = pytest.importorskip("sentence_transformers")
+    modules = library.sentence_transformer.modules
+    still = checkpoint(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    pooling = modules.Pooling(32, ("cls", "max"), include_prompt=False)
+    steps = [modules.Transformer(str(still), max_seq_length=12), pooling, modules.Dense(64, 8)]
+    prompts = {"query": "Who ", "document": "red blue "}
+    before = library.SentenceTransformer(modules=steps, prompts=prompts, device="cpu")
+    before.save(str(tmp_path / "base"), create_model_card=False)
+    columns = {"anchor": PHRASES[:3], "positive": PHRASES[9:12], "negative": PHRASES[20:23]}
+    lines = [",".join(row) for row in [columns, *zip(*columns.values(), strict=True)]]
+    (tmp_path / "records.csv").write_text("\n".join(lines))
+    options = "--model", tmp_path / "base", "--steps", 2, "--learning-rate", 0.01, "--held-out", 0
+    report = run("train_embedder.py", tmp_path / "records.csv", tmp_path / "tuned", *options, *lora)
+
+    documents = before.encode_document(columns["positive"] + columns["negative"])
+    scores = 20 * before.similarity(before.encode_query(columns["anchor"]), documents)
+    loss = float(re.search(r"step 1 of 2: loss (\S+)", report)[1])
+    assert loss == pytest.approx(-scores.log_softmax(1).diag().mean().item(), abs=1e-3)
+    after = library.SentenceTransformer(str(tmp_path / "tuned"), device="cpu")
+    assert (after.prompts, after.max_seq_length) == (prompts, 12)
+    assert after[1].get_config_dict() == pooling.get_config_dict()
+    # An adapter has no place for Dense layers, so there they stay as they were.
+    assert after[2].linear.weight.equal(before[2].linear.weight) == bool(lora)
+
+
 def test_two_spellings_of_a_label_are_refused(train, tmp_path):
     records = [{"text": "red", "label": label} for label in ("yes", " yes ", "Yes.")]
     with pytest.raises(SystemExit, match=r"line 3: label 'Yes\.' was 'yes' before"):
