@@ -182,7 +182,7 @@ def _read_pipeline(source: Source) -> _Part:
         first, *rest = json.loads(contents[MODULES])
         contents[MODULES] = json.dumps([first | {"path": ""}, *rest], indent=2).encode()
     contents |= (settings := _present(encoder, *ENCODER_SETTINGS))
-    unknown = [] if settings else _unknown(encoder, ENCODER_SETTINGS)
+    unknown = [] if settings else _unknown(encoder, ENCODER_SETTINGS, ENCODER_SETTINGS[:1])
     for folder, kind in module_folders(modules).items():
         config, *weights = (f"{folder}/{name}" for name in MODULE_FILES)
         contents |= _present(source, config)

@@ -138,6 +138,13 @@ def test_offline_a_cache_with_the_pipeline_is_complete(hub, files, encoder, has_
     assert encoder(revision=FIRST, local_files_only=True)._text_files.complete() == TEXT_FILES
 
 
+@pytest.mark.parametrize("name", TEXT_FILES)
+def test_offline_a_cache_without_a_listing_must_have_each_part(hub, files, encoder, name):
+    fetch(hub, files.keys() - {f"c/{name}"})
+    model = encoder(revision=FIRST, local_files_only=True)
+    assert model._text_files.unknown == (name.replace("vocab.txt", "tokenizer.json"),)
+
+
 def test_offline_a_listing_shows_that_there_is_no_pipeline(hub, files, encoder):
     del files["c/modules.json"]
     options = {"cache_dir": hub[1]["cache_dir"], "token": False, "revision": FIRST}
