@@ -37,27 +37,23 @@ def shape_of(size: Size) -> tuple[int, int]:
 
 def split(joined: Array, size: Size) -> Inputs[Array]:
     edges = itertools.accumulate((*[size.length] * 4, size.texts + 1, size.texts), initial=0)
-    return Inputs(*(joined[:, start:stop] for start, stop in itertools.pairwise(edges)))
+    return Inputs(*(joined[..., start:stop] for start, stop in itertools.pairwise(edges)))
 
 
-def write(joined: np.ndarray, size: Size, rows: Sequence[Sequence[Part]]) -> None:
+def write(joined: np.ndarray, size: Size, parts: Sequence[Part]) -> None:
     joined.fill(0)
-    inputs = split(joined, size)
-    for row, parts in enumerate(rows):
-        text = column = 0
-        for entry, start, stop in parts:
-            texts, first = entry.texts, entry.offsets[start]
-            ends = entry.offsets[start + 1 : stop + 1] + (column - first)
-            source, target = slice(first, entry.offsets[stop]), (row, slice(column, ends[-1]))
-            inputs.ids[target] = texts.ids.tokens[source]
-            if texts.types is not None:
-                inputs.type_ids[target] = texts.types.tokens[source]
-            if texts.prompt_length:
-                inputs.prompt_lengths[row, text : text + stop - start] = texts.prompt_length
-            inputs.offsets[row, text + 1 : text + 1 + stop - start] = ends
-            text, column = text + stop - start, ends[-1]
-        inputs.offsets[row, text + 1 :] = column
-        starts = inputs.offsets[row, :text]
-        lengths = inputs.offsets[row, 1 : text + 1] - starts
-        inputs.segments[row, :column] = np.arange(1, text + 1, dtype=np.int32).repeat(lengths)
-        inputs.positions[row, :column] = np.arange(column, dtype=np.int32) - starts.repeat(lengths)
+    for row, of_row in itertools.groupby(parts, lambda part: part.row):
+        ids, type_ids, segments, positions, offsets, prompt_lengths = split(joined[row], size)
+        count = end = 0
+        for part in of_row:
+            entry, tokens, first = part.entry, part.tokens, count
+            ends = entry.offsets[part.start + 1 : part.stop + 1] + (end - tokens.start)
+            columns, count, end = slice(end, ends[-1]), count + ends.size, ends[-1]
+            ids[columns] = entry.texts.ids.tokens[tokens]
+            type_ids[columns] = entry.texts.types.tokens[tokens] if entry.texts.types else 0
+            offsets[first + 1 : count + 1] = ends
+            prompt_lengths[first:count] = entry.texts.prompt_length
+        offsets[count + 1 :] = end
+        lengths = offsets[1 : count + 1] - offsets[:count]
+        segments[:end] = np.arange(1, count + 1, dtype=np.int32).repeat(lengths)
+        positions[:end] = np.arange(end, dtype=np.int32) - offsets[:count].repeat(lengths)

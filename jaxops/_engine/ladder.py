@@ -1,6 +1,6 @@
 """The few sizes that a batch may have, each of which compiles once, and which to take next."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -32,13 +32,13 @@ class Size(NamedTuple):
         return self.rows * self.length
 
     def fill(self, offsets: np.ndarray) -> list[int]:
-        """Puts texts into rows in order. Gives each row's first text, and then how many fit."""
-        firsts = [0]
+        """How many of these texts go in each row, if they are taken in order."""
+        counts, first = [], 0
         for _ in range(self.rows):
-            first = firsts[-1]
-            stop = int(offsets.searchsorted(offsets[first] + self.length, "right")) - 1
-            firsts.append(min(stop, first + self.texts))
-        return firsts
+            fitting = int(offsets.searchsorted(offsets[first] + self.length, "right")) - 1 - first
+            counts.append(min(fitting, self.texts))
+            first += counts[-1]
+        return counts
 
 
 class Ladder:
@@ -47,10 +47,11 @@ class Ladder:
     def __init__(self, sizes: Iterable[Size], platform: str, spare: Iterable[Size] = ()) -> None:
         self._on_demand = {*sizes}
         self.sizes = sorted({*self._on_demand, *spare}, key=lambda size: (size.tokens, size.length))
+        self.compiled: set[tuple[Hashable, Size]] = set()
         self.most_tokens = self.sizes[-1].tokens
         self.most_texts = max(size.rows * size.texts for size in self.sizes)
         # Besides its own tokens, a batch takes as long as this many more would.
-        self._launch_tokens = _CPU_LAUNCH_TOKENS if platform == "cpu" else FEW_TOKENS
+        self.launch_tokens = _CPU_LAUNCH_TOKENS if platform == "cpu" else FEW_TOKENS
 
     @classmethod
     def flat(
@@ -68,31 +69,29 @@ class Ladder:
             (Size.packed(1, length, tokens_per_text) for length in spare if length < top),
         )
 
-    def choose(self, offsets: np.ndarray, compiled: Container[Size], *, is_remainder: bool) -> Size:
+    def choose(self, offsets: np.ndarray, kind: Hashable, is_remainder: bool) -> Size:
         """The size for the next batch, given where the waiting texts start and the last one ends.
 
-        Compiling costs far more than padding. So the only size that may compile is the best for all
-        these texts at once, and for the remainder of a large job not even that.
+        Compiling costs far more than padding. So the only size that may compile is the one that
+        holds the most, and for the remainder of a large job not even that.
         """
-        if len(offsets) == 2 and not is_remainder:
-            return self.smallest_for(offsets[1], compiled)
-        counts = {
-            size: size.fill(offsets)[-1] for size in self.sizes if self._may_run(size, compiled)
-        }
-        able = [size for size, count in counts.items() if count]
-        token_cost = 1 + self._launch_tokens / self.most_tokens
+        counts = {size: sum(size.fill(offsets)) for size in self._usable(kind)}
+        ready = [size for size, count in counts.items() if count and (kind, size) in self.compiled]
+        snug = max(counts, key=counts.__getitem__)
+        may_compile = not (ready and is_remainder) or counts[snug] < offsets.size - 1
 
         def cost(size: Size) -> float:
             left = offsets[-1] - offsets[counts[size]]
-            return size.tokens + token_cost * left + self._launch_tokens * (left > 0)
+            later_batches = left / self.most_tokens + (left > 0)
+            return size.tokens + left + later_batches * self.launch_tokens
 
-        ready = [size for size in able if size in compiled]
-        snug = max(able, key=counts.__getitem__)
-        is_full = counts[snug] < len(offsets) - 1
-        return min(ready if ready and is_remainder and not is_full else [*ready, snug], key=cost)
+        return min(ready + [snug] * may_compile, key=cost)
 
-    def smallest_for(self, length: int, compiled: Container[Size]) -> Size:
-        return next(s for s in self.sizes if s.length >= length and self._may_run(s, compiled))
+    def smallest_for(self, texts: int, tokens: int, kind: Hashable) -> Size | None:
+        """Of those that hold them in one row."""
+        return next(
+            (s for s in self._usable(kind) if s.length >= tokens and s.texts >= texts), None
+        )
 
-    def _may_run(self, size: Size, compiled: Container[Size]) -> bool:
-        return size in self._on_demand or size in compiled
+    def _usable(self, kind: Hashable) -> Iterator[Size]:
+        return (s for s in self.sizes if s in self._on_demand or (kind, s) in self.compiled)

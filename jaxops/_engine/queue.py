@@ -1,18 +1,18 @@
 """The texts that wait for a device, in order of arrival but with small calls first."""
 
-import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxops._engine.ladder import Ladder, Size
 from jaxops._engine.token_lists import Texts
 
-# The queue is full once this many of the largest batches wait.
+# The queue is full once it holds this many of the largest batches.
 _MOST_BATCHES = 64
 
 
@@ -27,13 +27,6 @@ class Computation(NamedTuple):
     is_per_text: bool
 
 
-class Kind(NamedTuple):
-    """What the entries of a batch have in common. JAX keeps its precision for each thread."""
-
-    computation: Computation
-    matmul_precision: str | None
-
-
 class Results(NamedTuple):
     """`values` has a row for each text, or for each token of the texts end to end."""
 
@@ -43,51 +36,45 @@ class Results(NamedTuple):
     inference_seconds: float
 
 
-class Entry:
-    """One caller's texts, how many of them have been taken and are done, and their results."""
+class Entry(Future[Results]):
+    """One call's texts, of which there is at least one, and their results.
+
+    Args:
+        out: the array for the results, if the caller has one.
+        on_progress: is told how many more texts are done.
+        continues: whether these are a later chunk of a large job.
+    """
 
     def __init__(
         self,
-        kind: Kind,
+        computation: Computation,
         texts: Texts,
-        *,
-        out: np.ndarray | None = None,
-        on_progress: Callable[[int], object] | None = None,
+        out: Any = None,
+        on_progress: Callable[[int], object] = int,
         continues: bool = False,
     ) -> None:
-        self.kind, self.texts, self.values, self.on_progress = kind, texts, out, on_progress
+        super().__init__()
+        # Only entries of one kind share a batch. JAX keeps the other two for each thread.
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        self.kind = computation, precision, jax.sharding.get_mesh()
+        self.texts, self.values, self.on_progress = texts, out, on_progress
         self.continues, self.offsets = continues, texts.ids.offsets
-        self.count, self.taken, self.done = self.offsets.size - 1, 0, 0
-        self.is_finite = np.ones(self.count, bool)
-        self.future: Future[Results] | None = None
+        self.is_per_text, self.count = computation.is_per_text, texts.ids.lengths.size
+        self.is_finite, self.taken, self.finished = np.ones(self.count, bool), 0, 0
         self.arrived = self.started = time.perf_counter()
 
-    @property
-    def tokens_left(self) -> int:
-        return int(self.offsets[-1] - self.offsets[self.taken])
-
-    def make_room_for(self, output: jax.Array) -> None:
-        """Allocates the results, now that a batch's show their shape."""
-        if self.values is None:
-            rows = self.count if self.kind.computation.is_per_text else self.offsets[-1]
-            self.values = np.empty((rows, *output.shape[2:]), output.dtype)
-
     def results(self) -> Results:
-        assert self.values is not None
         waited, ran = self.started - self.arrived, time.perf_counter() - self.started
         return Results(self.values, self.is_finite, waited, ran)
 
 
 class Part(NamedTuple):
-    """The texts of an entry that are in one batch."""
+    """The texts of an entry that lie in one row of a batch."""
 
     entry: Entry
     start: int
     stop: int
-
-    @property
-    def text_count(self) -> int:
-        return self.stop - self.start
+    row: int = 0
 
     @property
     def tokens(self) -> slice:
@@ -95,106 +82,74 @@ class Part(NamedTuple):
 
     @property
     def results(self) -> np.ndarray:
-        """Its own rows of the entry's."""
-        assert self.entry.values is not None
-        is_per_text = self.entry.kind.computation.is_per_text
-        return self.entry.values[slice(self.start, self.stop) if is_per_text else self.tokens]
+        entry = self.entry
+        return entry.values[slice(self.start, self.stop) if entry.is_per_text else self.tokens]
 
     def spoilt(self) -> list[int]:
         """The texts whose results are not finite."""
-        values, offsets = self.results, self.entry.offsets
-        rows, is_per_text = values.reshape(len(values), -1), self.entry.kind.computation.is_per_text
-        if not is_per_text and rows.itemsize == 2:
-            # NumPy is slow in 16 bits. Past a norm, a vector that has overflowed is NaN throughout.
-            rows = rows[:, :1]
-        if (is_finite := np.isfinite(rows)).all():
+        entry, values = self.entry, self.results
+        # NumPy is slow in 16 bits. Past a norm, a token that has overflowed is NaN throughout.
+        channels = 1 if values.itemsize == 2 and not entry.is_per_text else None
+        if (is_finite := np.isfinite(values.reshape(len(values), -1)[:, :channels])).all():
             return []
-        (found,) = np.nonzero(~is_finite.all(1))
-        if is_per_text:
-            return (self.start + found).tolist()
-        return np.unique(offsets.searchsorted(offsets[self.start] + found, "right") - 1).tolist()
-
-
-def offsets_of(parts: Iterable[Part]) -> np.ndarray:
-    """Where each text starts if they are laid end to end, and where the last one ends."""
-    lengths = (part.entry.texts.ids.lengths[part.start : part.stop] for part in parts)
-    return np.concatenate([[0], *lengths]).cumsum()
-
-
-def between(parts: Iterable[Part], first: int, end: int) -> Iterator[Part]:
-    """Their texts from `first` up to `end`, counted over all of them."""
-    for entry, start, stop in parts:
-        part = Part(entry, start + max(first, 0), min(stop, start + end))
-        if part.start < part.stop:
-            yield part
-        first, end = first - (stop - start), end - (stop - start)
-
-
-@dataclasses.dataclass
-class _Line:
-    # An ordered set, from which a cancelled entry can leave at once.
-    entries: dict[Entry, None] = dataclasses.field(default_factory=dict)
-    tokens: int = 0
+        if not entry.is_per_text:
+            starts = entry.offsets[self.start : self.stop]
+            is_finite = np.logical_and.reduceat(is_finite, starts - starts[0])
+        return (self.start + np.flatnonzero(~is_finite.all(1))).tolist()
 
 
 class Queue:
-    """Entries that fit in a quarter of a batch go before the bulk ones. It needs a lock around it.
+    """Entries that fit in a quarter of a batch go before bulk ones. It needs a lock around it."""
 
-    Each kind has its own bound, so neither shuts the other out.
-    """
+    def __init__(self, ladder: Ladder) -> None:
+        self._ladder, self._is_bulks_turn = ladder, False
+        # The small entries and the bulk ones. Each has its own bound, so neither shuts out the other.
+        self._lines: tuple[dict[Entry, None], ...] = {}, {}
+        self._tokens = [0, 0]
 
-    def __init__(self, batch_tokens: int, batch_texts: int) -> None:
-        self._batch_tokens, self._batch_texts = batch_tokens, batch_texts
-        self._small, self._bulk = _Line(), _Line()
-        self._is_bulks_turn = False
-        self.texts = 0
+    def __iter__(self) -> itertools.chain[Entry]:
+        return itertools.chain(*self._lines[:: -1 if self._is_bulks_turn else 1])
 
-    def has_room(self, entry: Entry) -> bool:
-        return self._line_of(entry).tokens < _MOST_BATCHES * self._batch_tokens
+    def add(self, entry: Entry) -> bool:
+        """Whether there was room. The entry holds that until it is removed."""
+        line = self._is_bulk(entry)
+        if has_room := self._tokens[line] < _MOST_BATCHES * self._ladder.most_tokens:
+            self._lines[line][entry] = None
+            self._tokens[line] += entry.offsets[-1]
+        return has_room
 
-    def add(self, entry: Entry) -> None:
-        self._line_of(entry).entries[entry] = None
-        self._count(entry, entry.count, entry.tokens_left)
+    def remove(self, entry: Entry) -> None:
+        self._lines[self._is_bulk(entry)].pop(entry, None)
+        self._tokens[self._is_bulk(entry)] -= entry.offsets[-1]
 
-    def discard(self, entry: Entry) -> None:
-        if entry in (entries := self._line_of(entry).entries):
-            del entries[entry]
-            self._count(entry, entry.taken - entry.count, -entry.tokens_left)
-
-    def front(self) -> list[Part]:
-        """The next texts: all of them, or more than the largest batch holds."""
-        lines = (self._bulk, self._small) if self._is_bulks_turn else (self._small, self._bulk)
-        parts: list[Part] = []
-        room = self._batch_tokens
-        for entry in itertools.chain(*(line.entries for line in lines)):
-            if parts and entry.kind != parts[0].entry.kind:
-                continue
-            past = entry.offsets.searchsorted(entry.offsets[entry.taken] + room, "right")
-            stop = min(int(past), entry.count, entry.taken + self._batch_texts + 1)
-            parts.append(Part(entry, entry.taken, stop))
-            room -= entry.offsets[stop] - entry.offsets[entry.taken]
-            if room < 0 or stop < entry.count:
+    def take(self) -> tuple[Size, list[Part]] | None:
+        """The next batch."""
+        entries: list[Entry] = []
+        lengths, room = [np.zeros(1, np.int64)], self._ladder.most_tokens
+        for entry in (x for x in self if not entries or x.kind == entries[0].kind):
+            entries.append(entry)
+            lengths.append(entry.texts.ids.lengths[entry.taken :][: self._ladder.most_texts + 1])
+            if (room := room - (entry.offsets[-1] - entry.offsets[entry.taken])) < 0:
                 break
-        return parts
-
-    def take(self, parts: list[Part]) -> None:
-        """Removes texts from the start of the `front`."""
-        for part in parts:
-            entry, tokens = part.entry, part.tokens
-            if not entry.taken:
-                entry.started = time.perf_counter()
-            entry.taken = part.stop
-            self._count(entry, -part.text_count, int(tokens.start - tokens.stop))
-            if entry.taken == entry.count:
-                self.discard(entry)
+        if not entries:
+            return None
+        offsets, first = np.concatenate(lengths).cumsum(), entries[0]
+        size = self._ladder.choose(offsets, first.kind, first.continues or first.taken > 0)
+        parts = []
+        for row, count in enumerate(size.fill(offsets)):
+            while count:
+                entry = entries[0]
+                start, entry.taken = entry.taken, min(entry.count, entry.taken + count)
+                parts.append(Part(entry, start, entry.taken, row))
+                count -= entry.taken - start
+                entry.started = entry.started if start else time.perf_counter()
+                if entry.taken == entry.count:
+                    del self._lines[self._is_bulk(entry)][entries.pop(0)]
         # However many small calls come, bulk work gets at least every other batch.
-        has_bulk = any(self._line_of(part.entry) is self._bulk for part in parts)
-        self._is_bulks_turn = bool(self._bulk.entries) and not has_bulk
+        self._is_bulks_turn = bool(self._lines[1]) and not any(
+            self._is_bulk(x.entry) for x in parts
+        )
+        return size, parts
 
-    def _line_of(self, entry: Entry) -> _Line:
-        is_small = 4 * entry.texts.ids.tokens.size <= self._batch_tokens and not entry.continues
-        return self._small if is_small else self._bulk
-
-    def _count(self, entry: Entry, texts: int, tokens: int) -> None:
-        self.texts += texts
-        self._line_of(entry).tokens += tokens
+    def _is_bulk(self, entry: Entry) -> bool:
+        return entry.continues or 4 * entry.texts.ids.tokens.size > self._ladder.most_tokens

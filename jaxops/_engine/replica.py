@@ -47,10 +47,10 @@ class Replica:
         self._is_pinned = device in backend.nvidia_gpus() and not backend.machine_obstacle()
         self._programs: dict[tuple[Function, Size], Program] = {}
 
-    def launch(self, function: Function, size: Size, rows: Sequence[Sequence[Part]]) -> Launch:
+    def launch(self, function: Function, size: Size, parts: Sequence[Part]) -> Launch:
         program = self._programs.get((function, size))
         program = program or self._programs.setdefault((function, size), self._bind(function, size))
-        write = functools.partial(inputs.write, size=size, rows=rows)
+        write = functools.partial(inputs.write, size=size, parts=parts)
         start = PinnedLaunch if self._is_pinned else Launch
         return start(program, inputs.shape_of(size), write, self.device)
 

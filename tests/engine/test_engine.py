@@ -203,10 +203,11 @@ def test_an_engine_that_is_no_longer_used_is_freed():
 @pytest.mark.parametrize("length", [8, 129, 200, 257, 300, 449, 512])
 def test_after_a_warmup_little_of_a_large_call_is_padding(platform, length):
     ladder = Ladder.flat(platform, 512, 4)
+    ladder.compiled |= {("any", size) for size in ladder.sizes}
     for count in 9400 // length, 2**17 // length:
         left, spent = count, 0
         while left:
             offsets = length * np.arange(left + 1)
-            size = ladder.choose(offsets, ladder.sizes, is_remainder=left < count)
-            left, spent = left - size.fill(offsets)[-1], spent + size.tokens
+            size = ladder.choose(offsets, "any", left < count)
+            left, spent = left - sum(size.fill(offsets)), spent + size.tokens
         assert count * length / spent > 0.85
