@@ -44,6 +44,11 @@ class Engine:
         self._wakes: dict[Replica, threading.Condition] = {}
 
     @property
+    def most_tokens(self) -> int:
+        """In the largest batch."""
+        return self._ladder.most_tokens
+
+    @property
     def waiting(self) -> int:
         """How many texts are in the queue."""
         with self._lock:

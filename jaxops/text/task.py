@@ -218,7 +218,7 @@ class Task:
                 future = self.submit(
                     request,
                     out=outcome.answers[span] if is_in_place else None,
-                    on_progress=count if request.items is None else None,
+                    on_progress=count if request.items is None else int,
                     continues=span.start > 0,
                 )
                 running.append((span, request, future))
