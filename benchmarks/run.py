@@ -15,6 +15,7 @@ RESULTS = Path(__file__).with_name("results.json")
 SUITES = (
     "text",
     "feeding",
+    "command",
     "first_answer",
     "fine_tuning",
     "encoders",

@@ -103,7 +103,7 @@ class Queue:
 
     def __init__(self, ladder: Ladder) -> None:
         self._ladder, self._is_bulks_turn = ladder, False
-        # The small entries and the bulk ones. Each has its own bound, so neither shuts out the other.
+        # Small entries and bulk ones. Each line has its own bound, so neither shuts out the other.
         self._lines: tuple[dict[Entry, None], ...] = {}, {}
         self._tokens = [0, 0]
 
