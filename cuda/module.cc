@@ -1,4 +1,4 @@
-// Hands the handlers and the mailboxes to Python.
+// Hands the handlers and the pinned buffers to Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
@@ -6,28 +6,28 @@
 #include <functional>
 #include <numeric>
 
-#include "common/mailbox.h"
 #include "common/modules.h"
+#include "common/pinned_buffer.h"
 #include "ffi/registry.h"
 
 namespace nb = nanobind;
 
 namespace {
 
-// Its stream, and its inbox for DLPack: as the host sees it, and as the GPU does.
-nb::tuple open_mailbox(int device, const std::vector<size_t>& shape) {
+// Its stream, and its memory for DLPack: as the host sees it, and as the GPU does.
+nb::tuple open_pinned_buffer(int device, const std::vector<size_t>& shape) {
   const size_t words = std::reduce(shape.begin(), shape.end(), size_t{1}, std::multiplies());
-  const jaxops::Mailbox mailbox = [&] {
+  const jaxops::PinnedBuffer buffer = [&] {
     const nb::gil_scoped_release release;
-    return jaxops::open_mailbox(device, words * sizeof(int32_t));
+    return jaxops::open_pinned_buffer(device, words * sizeof(int32_t));
   }();
-  const auto inbox = [&](int device_type, int id) {
-    const nb::ndarray<nb::array_api, int32_t> view(mailbox.inbox, shape.size(), shape.data(), {},
+  const auto view_from = [&](int device_type, int id) {
+    const nb::ndarray<nb::array_api, int32_t> view(buffer.memory, shape.size(), shape.data(), {},
                                                    nullptr, nb::dtype<int32_t>(), device_type, id);
     return nb::cast(view, nb::rv_policy::reference);
   };
-  return nb::make_tuple(uintptr_t(mailbox.stream), inbox(nb::device::cpu::value, 0),
-                        inbox(nb::device::cuda::value, device));
+  return nb::make_tuple(uintptr_t(buffer.stream), view_from(nb::device::cpu::value, 0),
+                        view_from(nb::device::cuda::value, device));
 }
 
 // Fills `to` with the first bytes of `from`.
@@ -56,7 +56,7 @@ NB_MODULE(_cuda, module) {
     const auto [all, loaded] = jaxops::count_kernels();
     return nb::make_tuple(all, loaded);
   });
-  module.def("open_mailbox", open_mailbox);
+  module.def("open_pinned_buffer", open_pinned_buffer);
   module.def("fetch", fetch);
   module.def("handlers", [] {
     nb::dict capsules;

@@ -60,7 +60,7 @@ def received(inputs: jax.Array) -> jax.Array:
 
 class _PinnedBuffer:
     def __init__(self, gpu: Any, shape: tuple[int, ...], user: object) -> None:
-        opened = backend.extension.open_mailbox(gpu.local_hardware_id, shape)
+        opened = backend.extension.open_pinned_buffer(gpu.local_hardware_id, shape)
         self.stream, on_host, self._exported = opened
         self.on_host, self._array = np.from_dlpack(on_host), jax.dlpack.from_dlpack(self._exported)
         self.user = weakref.ref(user)

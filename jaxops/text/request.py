@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops._engine.queue import Computation, Results
+from jaxops._engine.queue import Results
 from jaxops._engine.token_lists import Texts
 
 
@@ -32,8 +32,8 @@ class Request:
     items: np.ndarray | None = None
     # Whether those that are long lose tokens, for all items or for each.
     loses_tokens: bool | np.ndarray = True
-    # By default the whole pipeline.
-    computation: Computation | None = None
+    # The engine's `Computation`. `Task.prepare` makes it the whole pipeline by default.
+    computation: Any = None
 
     @property
     def is_cut(self) -> np.ndarray:
@@ -49,7 +49,7 @@ class Request:
             np.nan_to_num(values, copy=False, posinf=0, neginf=0)
         if self.items is not None:
             is_finite = self._by_item(~is_finite) == 0
-        if self.computation and not self.computation.is_per_text:
+        if not self.computation.is_per_text:
             values = np.split(values, self.texts.ids.starts[1:])
         return Outcome(self.decode(values), is_finite, self.is_cut, self.token_counts)
 

@@ -1,10 +1,8 @@
 """The one way from texts to the devices and back, on which every text class is built."""
 
-import collections
-import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -26,7 +24,7 @@ from jaxops._layers.settings import Precision
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
 from jaxops.models import AutoModelForSequenceClassification
-from jaxops.text import _loading
+from jaxops.text import _chunks, _loading
 from jaxops.text._inputs import NOT_FINITE, CutWarning, TextError
 from jaxops.text.pipeline import Pipeline
 from jaxops.text.request import Outcome, Request
@@ -34,10 +32,6 @@ from jaxops.text.tokenizer import Side, Tokenizer
 
 __all__ = ["NOT_FINITE", "CutWarning", "Outcome", "Task", "TextError"]
 
-# In characters. The devices wait for the first chunk.
-_FIRST_CHUNK, _LARGEST_CHUNK = 2**16, 2**20
-# This many chunks are being tokenised, and as many again are with the engine.
-_CHUNKS_AHEAD = 4
 # What to use in place of each attribute that other libraries let their users set.
 _KEYWORDS = {
     **{name: f"the constructor's {name}=" for name in ("max_length", "dtype", "precision")},
@@ -170,34 +164,19 @@ class Task:
 
     def submit(self, request: Request, **options: Any) -> Future[Results]:
         """The `options` are `Engine.submit`'s. Give the result to `request.finish`."""
-        assert request.computation
         return self._engine.submit(request.computation, request.texts, **options)
 
     def run(self, items: Sequence[Any], *, progress: bool | None = None, **options: Any) -> Outcome:
         """Both steps, for any number of items. It reports what was cut or not finite."""
-        spans = list(_chunks(items, self._repeats(**options)))
+        spans = _chunks.cut(items, self._repeats(**options))
         is_shown = self._progress if progress is None else progress
         if len(spans) == 1 and not is_shown:
             request = self.prepare(items, **options)
-            assert request.computation
             return request.finish(self._engine.run(request.computation, request.texts))
         answers = self._allocate(len(items), **options)
         outcome = Outcome(answers, *(np.empty(len(items), x) for x in (bool, bool, np.int64)))
-        with progress_bar(len(items), is_shown=is_shown) as count:
-            self._run_chunks(items, spans, options, outcome, count)
-        return outcome
-
-    def _run_chunks(
-        self,
-        items: Sequence[Any],
-        spans: list[slice],
-        options: Mapping[str, Any],
-        outcome: Outcome,
-        count: Callable[[int], object],
-    ) -> None:
-        """While the devices run, threads tokenise later chunks and this one finishes earlier."""
-        running: collections.deque[tuple[slice, Request, Future[Results]]] = collections.deque()
-        is_in_place = getattr(outcome.answers, "shape", ())[1:] == (self._pipeline.width,)
+        is_in_place = getattr(answers, "shape", ())[1:] == (self._pipeline.width,)
+        futures: set[Future[Results]] = set()
 
         def prepare(span: slice) -> Request:
             try:
@@ -205,30 +184,28 @@ class Task:
             except TextError as error:
                 raise TextError(span.start + error.index, error.cause) from None
 
-        def finish_oldest() -> None:
-            span, request, future = running[0]
-            for whole, part in zip(outcome, request.finish(future.result()), strict=True):
-                whole[span] = part
-            if request.items is not None:
-                count(span.stop - span.start)
-            running.popleft()
+        def start(span: slice, request: Request) -> tuple[slice, Request, Future[Results]]:
+            future = self.submit(
+                request,
+                out=answers[span] if is_in_place else None,
+                on_progress=count if request.items is None else int,
+                continues=span.start > 0,
+            )
+            futures.add(future)
+            return span, request, future
 
-        try:
-            for span, request in zip(spans, _ahead(prepare, spans), strict=True):
-                future = self.submit(
-                    request,
-                    out=outcome.answers[span] if is_in_place else None,
-                    on_progress=count if request.items is None else int,
-                    continues=span.start > 0,
-                )
-                running.append((span, request, future))
-                if len(running) > _CHUNKS_AHEAD:
-                    finish_oldest()
-            while running:
-                finish_oldest()
-        finally:
-            for _, _, future in running:
-                future.cancel()
+        with progress_bar(len(items), is_shown=is_shown) as count:
+            try:
+                started = map(start, spans, _chunks.in_threads(prepare, spans))
+                for span, request, future in _chunks.ahead(started):
+                    for whole, part in zip(outcome, request.finish(future.result()), strict=True):
+                        whole[span] = part
+                    futures.remove(future)
+                    count(0 if request.items is None else span.stop - span.start)
+            finally:
+                for future in futures:
+                    future.cancel()
+        return outcome
 
     def _answer(self, items: Sequence[Any], **options: Any) -> Any:
         """`run`, with a warning for texts that were cut and an error for one that is not finite."""
@@ -322,32 +299,3 @@ class Task:
             self._devices = named or jax.local_devices()
             self._pipeline = jax.device_put(self._pipeline, self._devices[0])
         self._start()
-
-
-def _chunks(items: Sequence[Any], repeats: int) -> Iterator[slice]:
-    if len(items) < 2:
-        yield from [slice(0, 1)] * len(items)
-        return
-    are_pairs = not isinstance(items[0], str) and any(isinstance(x, str) for x in items[0][:1])
-    texts = itertools.chain.from_iterable(items) if are_pairs else items
-    sizes = np.fromiter(map(len, texts), np.int64).reshape(len(items), -1).sum(1)
-    # Even an empty text has its special tokens, which cost as much as a few words.
-    ends = np.cumsum((sizes + 16) * repeats)
-    start, size = 0, _FIRST_CHUNK
-    while start < len(items):
-        before = ends[start - 1] if start else 0
-        stop = max(start + 1, int(ends.searchsorted(before + size, "right")))
-        yield slice(start, stop)
-        start, size = stop, min(2 * size, _LARGEST_CHUNK)
-
-
-def _ahead(function: Callable[[slice], Request], spans: list[slice]) -> Iterator[Request]:
-    """`map`, in threads that keep a few results ahead of the caller."""
-    with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool:
-        started: collections.deque[Future[Request]] = collections.deque()
-        for span in spans:
-            started.append(pool.submit(function, span))
-            if len(started) == _CHUNKS_AHEAD:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()

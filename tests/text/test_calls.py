@@ -11,7 +11,7 @@ import text_oracles
 from text_checkpoints import checkpoint, classifier
 from text_oracles import EXACT
 
-from jaxops.text import Embedder, Reranker, task
+from jaxops.text import Embedder, Reranker, _chunks
 
 _random = np.random.default_rng(0)
 MANY = [" ".join(_random.choice(["red", "cat", "Paris", "é"], n % 50)) for n in range(400)]
@@ -29,7 +29,7 @@ def expected():
 
 @pytest.mark.parametrize("devices", [1, None])
 def test_order_chunks_and_devices_change_nothing(monkeypatch, expected, devices, capsys):
-    monkeypatch.setattr(task, "_FIRST_CHUNK", 2000)
+    monkeypatch.setattr(_chunks, "_FIRST_CHUNK", 2000)
     order, used = _random.permutation(len(MANY)), jax.local_devices()[:devices]
     embedder = Embedder(checkpoint(), devices=devices and used, progress=True, **EXACT)
     np.testing.assert_allclose(embedder.encode(MANY[i] for i in order), expected[order], 0, 1e-4)

@@ -1,4 +1,4 @@
-#include "common/mailbox.h"
+#include "common/pinned_buffer.h"
 
 #include "common/driver.h"
 
@@ -24,12 +24,12 @@ class OnDevice {
 
 }  // namespace
 
-Mailbox open_mailbox(int device, size_t bytes) {
+PinnedBuffer open_pinned_buffer(int device, size_t bytes) {
   const OnDevice scope(device);
-  Mailbox mailbox;
-  check(cudaHostAlloc(&mailbox.inbox, bytes, cudaHostAllocMapped));
-  check(cudaStreamCreateWithFlags(&mailbox.stream, cudaStreamNonBlocking));
-  return mailbox;
+  PinnedBuffer buffer;
+  check(cudaHostAlloc(&buffer.memory, bytes, cudaHostAllocMapped));
+  check(cudaStreamCreateWithFlags(&buffer.stream, cudaStreamNonBlocking));
+  return buffer;
 }
 
 void fetch(void* to, const void* from, size_t bytes, int device, cudaStream_t stream) {

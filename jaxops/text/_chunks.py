@@ -1,0 +1,48 @@
+"""A large call in chunks, so that tokenising, the devices and decoding all work at once."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+# In characters. The devices wait for the first chunk.
+_FIRST_CHUNK, _LARGEST_CHUNK = 2**16, 2**20
+# This many chunks are being tokenised, and as many again are with the engine.
+_AHEAD = 4
+
+
+def cut(items: Sequence[Any], repeats: int) -> list[slice]:
+    """The model sees each item `repeats` times."""
+    if len(items) < 2:
+        return [slice(0, 1)] * len(items)
+    are_pairs = not isinstance(items[0], str) and any(isinstance(x, str) for x in items[0][:1])
+    texts = itertools.chain.from_iterable(items) if are_pairs else items
+    sizes = np.fromiter(map(len, texts), np.int64).reshape(len(items), -1).sum(1)
+    # Even an empty text has its special tokens, which cost as much as a few words.
+    ends, edges, size = np.cumsum((sizes + 16) * repeats), [0], _FIRST_CHUNK
+    while (start := edges[-1]) < len(items):
+        stop = ends.searchsorted(size + (start and ends[start - 1]), "right")
+        edges.append(max(start + 1, int(stop)))
+        size = min(2 * size, _LARGEST_CHUNK)
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+
+def ahead(items: Iterable[T]) -> Iterator[T]:
+    """Yields each item only once the next few have been made."""
+    made: collections.deque[T] = collections.deque()
+    for item in items:
+        made.append(item)
+        if len(made) == _AHEAD:
+            yield made.popleft()
+    yield from made
+
+
+def in_threads(function: Callable[[slice], T], spans: list[slice]) -> Iterator[T]:
+    """`map`, in threads that keep a few results ahead of the caller."""
+    with ThreadPoolExecutor(_AHEAD) as pool:
+        yield from (future.result() for future in ahead(pool.submit(function, x) for x in spans))
