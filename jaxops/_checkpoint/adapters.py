@@ -77,9 +77,9 @@ class Factors(NamedTuple):
 
 def base_of(source: Source) -> Source:
     """Where the model lies that an adapter is for. Without one, that is the source itself."""
-    has_config = source.available(CONFIG)  # The first file that is found settles the commit.
-    file = source.get(ADAPTER_CONFIG)
-    if not file or (has_config and any(map(source.available, WEIGHT_FILES))):
+    encoder = encoder_source(source)
+    file = encoder.get(ADAPTER_CONFIG)
+    if not file or (encoder.available(CONFIG) and any(map(encoder.available, WEIGHT_FILES))):
         return source
     fields = read_json(file)
     if not isinstance(name := fields.get("base_model_name_or_path"), str) or not name:
@@ -114,6 +114,7 @@ class Adapter:
 
     @classmethod
     def read(cls, source: Source) -> Self | None:
+        source = encoder_source(source)
         if not (file := source.get(ADAPTER_CONFIG)):
             return None
         fields = read_json(file)

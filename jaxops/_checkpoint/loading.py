@@ -36,8 +36,7 @@ def load(
     **options: Any,
 ) -> Loaded:
     """The options are `build`'s. A model `for_task` is exact, and has its adapter merged."""
-    encoder = encoder_source(source)
-    base, adapter = base_of(encoder), Adapter.read(encoder)
+    base, adapter = base_of(source), Adapter.read(source)
     checkpoint, has_new_labels = _open(model_class, source, base, adapter, overrides, new_head)
     is_colbert = _is_colbert(read_config(source), checkpoint)
     if is_colbert and for_task:
@@ -52,9 +51,9 @@ def load(
 
     # A pipeline fits only the head that it was saved with.
     pipelines = [] if new_heads else [source]
-    if pipelines and base is not encoder and not {*trained} & {*model._heads}:
+    if pipelines and base is not source and not {*trained} & {*model._heads}:
         pipelines.append(base)
-    files = TextFiles.read(source, source if base is encoder else base, pipelines)
+    files = TextFiles.read(source, base, pipelines)
     model._encoder._text_files = dataclasses.replace(
         files,
         unknown=tuple(name for name in files.unknown if name in TOKENIZER or _runs_pipeline(model)),
@@ -69,8 +68,7 @@ def load(
 
 def text_files_of(source: Source) -> TextFiles:
     """Before a model is loaded, since they may say which one to load."""
-    encoder = encoder_source(source)
-    base = source if (base := base_of(encoder)) is encoder else base
+    base = base_of(source)
     return TextFiles.read(source, base, dict.fromkeys([source, base]))
 
 

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.loading import text_files_of
 from jaxops._checkpoint.source import Source
+from jaxops._checkpoint.text_files import COLBERT
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision, Settings
 from jaxops.core.call import Implementation
@@ -49,6 +50,8 @@ def adopt(model: Any, choose: ChooseClass, options: Options) -> Any:
             f"A model in memory must be one of jaxops.models, but is a {type(model).__name__}. "
             "Predictor takes modules of your own."
         )
+    if model._encoder._text_files.is_colbert:
+        raise ValueError(f"The model was loaded from a {COLBERT}")
     auto = choose(model._encoder._text_files.complete())
     if auto._architecture == "Model":
         model = model._encoder

@@ -6,9 +6,12 @@ import shutil
 import numpy as np
 import pytest
 from flax import nnx
+from folders import edit_config
 from text_checkpoints import checkpoint
+from text_oracles import EXACT
 
 from jaxops.models import AutoModel, add_lora
+from jaxops.text import Embedder
 
 TEXTS = ["It rained all night in Paris, and the street is wet.", "A red cat"]
 
@@ -39,8 +42,10 @@ def early(tmp_path):
     return folder
 
 
+@pytest.mark.filterwarnings("ignore:.* cut to max_length")
 def test_an_encoder_in_a_subfolder_is_saved_at_the_top(embedder, early, tmp_path):
     expected = embedder(str(early)).encode(TEXTS)
+    np.testing.assert_allclose(Embedder(early, **EXACT).encode(TEXTS), expected, 0, 1e-4)
     model = AutoModel.from_pretrained(early)
     for folder in tmp_path / "new", early:
         model.save_pretrained(folder)
@@ -66,3 +71,11 @@ def test_settings_count_without_a_list_of_modules(model, folder):
     for name in names:
         (folder / name).write_text("{}")
     assert type(model).from_pretrained(folder).deberta._text_files.complete().keys() == names
+
+
+def test_a_colbert_is_no_embedder_by_name_or_in_memory(tmp_path):
+    shutil.copytree(checkpoint(), tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, architectures=["HF_ColBERT"])
+    for given in tmp_path, AutoModel.from_pretrained(tmp_path):
+        with pytest.raises(ValueError, match="a ColBERT in Stanford's layout"):
+            Embedder(given)
