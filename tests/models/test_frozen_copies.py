@@ -34,7 +34,7 @@ def test_only_for_inference_copies_buffers():
 @each_kind
 def test_a_frozen_copy_saves_its_weights_in_their_dtype(family, tmp_path):
     folder = saved(family, CLASSIFIER)[1]
-    auto(CLASSIFIER)._trained(Source(folder), **HALF)._frozen().save_pretrained(tmp_path)
+    auto(CLASSIFIER)._trained(Source(folder), {}, **HALF)._frozen().save_pretrained(tmp_path)
     expected = {name: x.astype(jnp.bfloat16) for name, x in tensors_in(folder).items()}
     np.testing.assert_equal(tensors_in(tmp_path), expected)
 
@@ -46,7 +46,7 @@ def test_a_tasks_adapter_is_merged_before_anything_is_rounded(family, tmp_path):
     trained = nnx.state(model, nnx.Param)
     nnx.update(model, jax.tree.map(lambda x: random.normal(0, 0.1, x.shape).astype("f"), trained))
     model.save_adapter(tmp_path / "adapter")
-    auto(CLASSIFIER)._trained(Source(tmp_path / "adapter"), **HALF).save_pretrained(tmp_path)
+    auto(CLASSIFIER)._trained(Source(tmp_path / "adapter"), {}, **HALF).save_pretrained(tmp_path)
     factors = safetensors.numpy.load_file(tmp_path / "adapter" / "adapter_model.safetensors")
     name = next(name for name in factors if "lora_A" in name)
     weight = name.removeprefix("base_model.model.").replace(".lora_A", "")
@@ -82,7 +82,7 @@ def test_a_task_refuses_a_tensor_that_it_would_leave_out(head, stray, error, tmp
     tensors = tensors_in(tmp_path) | {stray: np.ones((4, 64), np.float32)}
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match=error):
-        auto(head)._trained(Source(tmp_path))
+        auto(head)._trained(Source(tmp_path), {})
     with pytest.warns(UserWarning, match="does not use"):
         model = auto(head).from_pretrained(tmp_path)
     assert model._encoder._text_files.is_colbert == ("ColBERT" in error)

@@ -236,7 +236,7 @@ def test_merged_weights_are_not_saved_over_their_base(tmp_path):
     model = auto("").from_pretrained(tmp_path / "base")
     add_lora(model, rngs=nnx.Rngs(0))
     model.save_adapter(tmp_path / "adapter")
-    for each in model, model.for_inference(), auto("")._trained(Source(tmp_path / "adapter")):
+    for each in model, model.for_inference(), auto("")._trained(Source(tmp_path / "adapter"), {}):
         with pytest.raises(ValueError, match="is the base of this model's adapter"):
             each.save_pretrained(tmp_path / "adapter" / ".." / "base")
 
