@@ -64,9 +64,8 @@ def _in_ring(axis: str, qkv: Qkv, *, mask: jax.Array | None, **options: Any) -> 
     arrays = {name: options.pop(name, None) for name in ("pos_q", "pos_k", "dropout_key")}
 
     def on_slice(arrays: dict[str, Any], qkv: Qkv, mask: jax.Array | None) -> jax.Array:
-        return ring_disentangled_attention(
-            *_apart(qkv), axis_name=axis, mask=mask, **arrays, **options
-        )
+        q, k, v = _apart(qkv)
+        return ring_disentangled_attention(q, k, v, axis_name=axis, mask=mask, **arrays, **options)
 
     return on_slices(axis, on_slice, arrays, qkv, mask)
 

@@ -152,8 +152,10 @@ def run_blocks(
     *,
     remat: bool,
 ) -> EncoderOutput:
-    def run(pattern: Pattern, block: PreNormBlock, mode: DropoutMode, *arrays: Any) -> Any:
-        state, residual, output, weights = block.forward(*arrays, pattern=pattern, mode=mode)
+    def run(
+        pattern: Pattern, block: PreNormBlock, mode: DropoutMode, residual: jax.Array, previous: Any
+    ) -> Any:
+        state, residual, output, weights = block.forward(residual, previous, pattern, mode)
         # A result that is kept need not be projected again in the backward pass.
         return state, residual, SublayerOutput(output.projected()) if remat else output, weights
 

@@ -191,7 +191,7 @@ class _Names:
 
 _LM = "cls.predictions."
 _TWO_STEP_HEAD = {"pre_classifier.": "classifier.dense.", "sequence.": "classifier.out_proj."}
-_ROBERTA = _Names(
+_ROBERTA_NAMES = _Names(
     "Roberta",
     "roberta",
     heads=_TWO_STEP_HEAD
@@ -204,9 +204,9 @@ _ROBERTA = _Names(
 )
 _NAMES = {
     "bert": _Names("Bert", "bert"),
-    "roberta": _ROBERTA,
-    "xlm-roberta": dataclasses.replace(_ROBERTA, architecture="XLMRoberta"),
-    "camembert": dataclasses.replace(_ROBERTA, architecture="Camembert"),
+    "roberta": _ROBERTA_NAMES,
+    "xlm-roberta": dataclasses.replace(_ROBERTA_NAMES, architecture="XLMRoberta"),
+    "camembert": dataclasses.replace(_ROBERTA_NAMES, architecture="Camembert"),
     "distilbert": _Names(
         "DistilBert",
         "distilbert",
@@ -241,7 +241,7 @@ _NAMES = {
         pretraining=("generator_", "discriminator_predictions."),
     ),
     "mpnet": dataclasses.replace(
-        _ROBERTA,
+        _ROBERTA_NAMES,
         architecture="MPNet",
         encoder="mpnet",
         in_encoder={
