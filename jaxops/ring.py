@@ -93,6 +93,7 @@ def ring_disentangled_attention(
             pos_k=pos_k,
             query_mask=query_mask,
             key_mask=key_mask,
+            key_tiles=None,
             q_offset=None,
             k_offset=None,
             seeds=_own_seeds(q, dropout_rate, dropout_key, batch_axis),
