@@ -12,6 +12,9 @@ class WordSplitter {
  public:
   // Two words meet where a character that may end one comes before a character that starts one.
   static constexpr uint8_t kMayEnd = 1, kStarts = 2;
+  // A script without spaces has no words that recur, so the size of one is given as `kEndless`.
+  static constexpr uint8_t kUnspaced = 4;
+  static constexpr size_t kEndless = SIZE_MAX;
 
   // The flags of each code point. The last entry is for all higher ones.
   explicit WordSplitter(std::vector<uint8_t> flags) : flags_(std::move(flags)) {}
@@ -22,6 +25,7 @@ class WordSplitter {
     for (size_t at = 0; at < text.size();) {
       const auto [flags, size] = character(&text[at]);
       if (meet(before, flags)) return at;
+      if (flags & kUnspaced) return kEndless;
       before = flags;
       at += size;
     }
@@ -34,6 +38,7 @@ class WordSplitter {
       if (is_continuation(text[at])) continue;
       const auto [flags, size] = character(&text[at]);
       if (meet(flags, after)) return text.size() - at - size;
+      if (flags & kUnspaced) return kEndless;
       after = flags;
     }
     return text.size();

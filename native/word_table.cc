@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 
 #include <mutex>
+#include <numeric>
 #include <string>
 #include <unordered_map>
 
@@ -20,6 +21,8 @@ constexpr size_t kLongestWord = 256;
 constexpr size_t kCharactersPerToken = 32;
 // Less work than this takes less time than getting the GIL back may.
 constexpr size_t kFewBytes = 4096;
+// New words are tokenised in groups, each of which costs an object and is one thread's task.
+constexpr size_t kGroup = 128;
 // The length of a text that is left to the caller.
 constexpr int64_t kLeftOut = -1;
 
@@ -92,20 +95,27 @@ class Call {
     }
   }
 
+  // `tokenize` takes lists of words, and gives an Encoding of `tokenizers` for each list.
   void learn(const nb::callable& tokenize) {
-    nb::list words;
-    for (const std::string_view word : new_words_) words.append(nb::str(word.data(), word.size()));
-    const nb::object result = tokenize(words);
-    const auto ids = nb::cast<Array<int32_t>>(result[0]);
-    const auto counts = nb::cast<Array<int64_t>>(result[1]);
-    new_ids_.assign(ids.data(), ids.data() + ids.size());
-    for (const int64_t count : std::span(counts.data(), counts.size())) {
-      new_starts_.push_back(new_starts_.back() + count);
+    nb::list groups;
+    for (size_t first = 0; first < new_words_.size(); first += kGroup) {
+      nb::list group;
+      for (size_t i = first; i < std::min(first + kGroup, new_words_.size()); ++i) {
+        group.append(nb::str(new_words_[i].data(), new_words_[i].size()));
+      }
+      groups.append(group);
     }
-    if (counts.size() != new_words_.size() || new_starts_.back() != ids.size() ||
-        !std::ranges::is_sorted(new_starts_)) {
-      throw nb::value_error("tokenize must give all the words' ids, and how many each word has");
+    new_starts_.resize(new_words_.size() + 1);
+    size_t first = 0;
+    for (const nb::handle encoding : tokenize(groups)) {
+      const nb::list ids(encoding.attr("ids")), words(encoding.attr("word_ids"));
+      for (size_t i = 0; i < ids.size(); ++i) {
+        new_ids_.push_back(nb::cast<int32_t>(ids[i]));
+        ++new_starts_.at(first + nb::cast<size_t>(words[i]) + 1);
+      }
+      first += kGroup;
     }
+    std::partial_sum(new_starts_.begin(), new_starts_.end(), new_starts_.begin());
   }
 
   // False if the store had no room for them all.
@@ -164,7 +174,7 @@ class Call {
   std::unordered_map<std::string_view, int32_t> numbers_;
   std::vector<std::string_view> new_words_;
   std::vector<int32_t> new_ids_;
-  std::vector<size_t> new_starts_{0};
+  std::vector<size_t> new_starts_;
   std::vector<int32_t> tokens_;
   std::vector<int64_t> lengths_;
 };
@@ -219,6 +229,23 @@ class WordTable {
   std::mutex adding_, replacing_;
 };
 
+// The ranges of `source` with these starts and sizes, end to end.
+nb::bytearray gather(const Array<int32_t>& source, const Array<int64_t>& starts,
+                     const Array<int64_t>& sizes) {
+  if (starts.size() != sizes.size()) throw nb::value_error("each range needs a start and a size");
+  size_t total = 0;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const size_t start = starts(i), size = sizes(i);
+    if (start > source.size() || size > source.size() - start) throw nb::index_error("bad range");
+    total += size;
+  }
+  nb::bytearray result(nullptr, total * sizeof(int32_t));
+  auto* to = static_cast<int32_t*>(result.data());
+  for (size_t i = 0; i < sizes.size(); ++i)
+    to = std::copy_n(source.data() + starts(i), sizes(i), to);
+  return result;
+}
+
 }  // namespace
 }  // namespace jaxops
 
@@ -226,6 +253,8 @@ NB_MODULE(_word_table, module) {
   using jaxops::WordSplitter, jaxops::WordTable;
   module.attr("MAY_END") = WordSplitter::kMayEnd;
   module.attr("STARTS") = WordSplitter::kStarts;
+  module.attr("UNSPACED") = WordSplitter::kUnspaced;
+  module.def("gather", jaxops::gather);
   nb::class_<WordTable>(module, "WordTable")
       .def(nb::init<const jaxops::Array<uint8_t>&>())
       .def("encode", &WordTable::encode,

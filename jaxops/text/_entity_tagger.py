@@ -15,7 +15,7 @@ from jaxops.text._windows import slide
 from jaxops.text._words import find_words
 from jaxops.text.request import Request
 from jaxops.text.task import Task
-from jaxops.text.tokenizer import Side
+from jaxops.text.tokenizer import NO_LIMIT, Side
 
 # A space, as SentencePiece and byte-level vocabularies write it.
 _MARKERS = "\u2581\u0120"
@@ -38,8 +38,8 @@ class EntityTagger(Task):
         return AutoModelForTokenClassification
 
     def _encode(self, texts: Sequence[str], side: Side | None) -> Request:
-        pieces, offsets = self._tokenizer.located(texts)
         room = self._tokenizer.room(self.max_length, 1)
+        pieces, offsets = self._tokenizer.located(texts, room + 1 if self._too_long else NO_LIMIT)
         is_cut = self._too_long == "truncate"
         windows = slide(pieces, room, only_first=is_cut)
         skipped = self._tokenizer.special_tokens(1)[0]

@@ -12,7 +12,7 @@ from jaxops.text._windows import slide
 from jaxops.text._words import find_words
 from jaxops.text.request import Request
 from jaxops.text.task import Task
-from jaxops.text.tokenizer import Side
+from jaxops.text.tokenizer import NO_LIMIT, Side
 
 _LONGEST_ANSWER = 30
 # Readers are trained on windows of this many tokens, and overlook what stands later in one.
@@ -50,8 +50,9 @@ class QuestionAnswerer(Task):
 
     def _encode(self, pairs: Sequence[tuple[str, str]], side: Side | None) -> Request:
         tokenizer, room = self._tokenizer, self._tokenizer.room(self.max_length, 2)
-        asked = tokenizer.distinct_pieces([question for question, _ in pairs])
-        pieces, offsets = tokenizer.located([context for _, context in pairs])
+        asked = tokenizer.distinct_pieces([question for question, _ in pairs], room + 1, side)
+        limit = room + 1 if self._too_long else NO_LIMIT
+        pieces, offsets = tokenizer.located([context for _, context in pairs], limit)
         is_long = asked.lengths + pieces.lengths > room
         # A long context gets at least half of the room.
         kept = np.minimum(

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._engine.token_lists import ranges
 from jaxops.text._tokenizer_steps import (
     SPACE_MARK,
     Step,
@@ -32,11 +33,12 @@ extension: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_M
 _CODE_POINTS = 0x10000
 _SPACES = " \t\n\r"
 _IDEOGRAPHS = np.r_[0x3400:0x4DC0, 0x4E00:0xA000]
+_KANA = np.r_[0x3040:0x3100]
+# Thai, Lao, Tibetan, Myanmar and Khmer.
+_OTHER_UNSPACED = np.r_[0x0E00:0x10A0, 0x1780:0x1800]
 _BEFORE_SPACE = re.compile(rf"[^\s{SPACE_MARK}](?=[\s{SPACE_MARK}])")
 # Unicode files these as letters, but they join the character before them as marks do.
 _JOINING_LETTERS = "\u0e33\u0eb3\uff9e\uff9f"
-# The new words go to the library in groups, since each result is an object and a task for a thread.
-_GROUP = 256
 
 
 class WordTable:
@@ -51,16 +53,16 @@ class WordTable:
         tokens, lengths = self._table.encode(texts, limit, from_end, self._tokenize)
         return np.frombuffer(tokens, np.int32), np.frombuffer(lengths, np.int64)
 
-    def _tokenize(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids of each word by itself, end to end, and how many each has."""
-        groups = [words[start : start + _GROUP] for start in range(0, len(words), _GROUP)]
-        found = self._library.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
-        ids = np.fromiter(itertools.chain.from_iterable(each.ids for each in found), np.int32)
-        counts = [
-            np.bincount(np.array(each.word_ids, np.int64), minlength=len(group))
-            for each, group in zip(found, groups, strict=True)
-        ]
-        return ids, np.concatenate(counts)
+    def _tokenize(self, groups: list[list[str]]) -> list[Any]:
+        """Given lists, the library tokenises each word by itself."""
+        return self._library.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+
+
+def gather(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Ranges of ids, end to end. NumPy takes many times as long, since it needs each id's index."""
+    if not extension:
+        return source[ranges(starts, sizes)]
+    return np.frombuffer(extension.gather(source, starts, sizes), np.int32)
 
 
 def make_word_table(library: Any, definition: Step) -> WordTable | None:
@@ -81,21 +83,24 @@ def make_word_table(library: Any, definition: Step) -> WordTable | None:
         return None
 
     flags = np.zeros(_CODE_POINTS + 1, np.uint8)
+    flags[np.r_[_IDEOGRAPHS, _KANA, _OTHER_UNSPACED]] = extension.UNSPACED
     flags[list(map(ord, spaces))] = extension.STARTS
     spans_space = any(token.single_word or re.search(r"\s", form) for token, form in added)
     if _drops_spaces(splitters) and not spans_space:
         flags |= extension.MAY_END
         if any(step.get("handle_chinese_chars") for step in normalizers):
-            flags[_IDEOGRAPHS] |= extension.STARTS  # BERT puts spaces round each.
+            # BERT puts spaces round each ideograph, which leaves only short runs of kana.
+            flags[_KANA] = extension.MAY_END
+            flags[_IDEOGRAPHS] = extension.MAY_END | extension.STARTS
         return WordTable(library, flags)
 
-    # A token that goes on past a space keeps any word from ending as the part before it does.
+    # With a token such as "New York", no word may end in "w".
     wholes = [form for _, form in added]
     if _is_unsplit(normalizers, splitters, definition["model"]):
         wholes += [token for token in definition["model"]["vocab"] if SPACE_MARK in token[1:]]
-    barred = _BEFORE_SPACE.findall("\0".join(wholes) + "\0")
-    barred += [form[-1:] for token, form in added if token.rstrip]
-    flags[_word_ends(library, normalizers, {*barred} - {"\0", ""})] |= extension.MAY_END
+    barred = {character for whole in wholes for character in _BEFORE_SPACE.findall(whole)}
+    barred |= {form[-1] for token, form in added if token.rstrip and form}
+    flags[_word_ends(library, normalizers, barred)] |= extension.MAY_END
     return WordTable(library, flags)
 
 
@@ -114,9 +119,8 @@ def _word_starts(library: Any, normalizers: list[Step], splitters: list[Step], m
     """The white space before which every token ends, given that a word has ended there."""
     first = next(iter(_past_isolating(splitters)), {"type": None})
     marks_spaces = any(step.get("content") == SPACE_MARK for step in normalizers)
-    if _is_unsplit(normalizers, splitters, model) or (
-        _is_metaspace(first) and first.get("split", True)
-    ):
+    splits_at_marks = _is_metaspace(first) and first.get("split", True)
+    if splits_at_marks or _is_unsplit(normalizers, splitters, model):
         kept = f" {SPACE_MARK}"
     elif marks_spaces:
         return ""
@@ -132,7 +136,7 @@ def _word_starts(library: Any, normalizers: list[Step], splitters: list[Step], m
 
 
 def _word_ends(library: Any, normalizers: list[Step], barred: set[str]) -> list[int]:
-    """The characters that are not barred, and that normalising turns into no space and no void."""
+    """The characters that may end a word: not barred, and still visible once normalised."""
     # A mark may change the character before it, and SentencePiece's map may then drop the mark.
     maps = any(step["type"] == "Precompiled" for step in normalizers)
     characters = _visible_characters(with_marks=not (barred or maps))
@@ -177,15 +181,10 @@ def _is_metaspace(step: Step) -> bool:
 
 def _is_unsplit(normalizers: list[Step], splitters: list[Step], model: Step) -> bool:
     """SentencePiece's BPE is given whole texts, so only its vocabulary keeps words apart."""
-    options = ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix")
-    if (
-        model_kind(model) != "BPE"
-        or SPACE_MARK not in model["vocab"]
-        or any(map(model.get, options))
-    ):
+    if any(map(model.get, ("ignore_merges", "continuing_subword_prefix", "end_of_word_suffix"))):
+        return False
+    if model_kind(model) != "BPE" or SPACE_MARK not in model["vocab"]:
         return False
     if {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK} in normalizers:
         return all(step.get("pattern") == {"String": " "} for step in splitters)
-    return (
-        len(splitters) == 1 and _is_metaspace(splitters[0]) and splitters[0].get("split") is False
-    )
+    return [_is_metaspace(step) and not step.get("split", True) for step in splitters] == [True]

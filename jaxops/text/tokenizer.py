@@ -9,22 +9,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops._engine.token_lists import Texts, TokenLists, ranges
+from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops.text._excerpts import Excerpts
 from jaxops.text._tokenizer_files import Side, load
-from jaxops.text._word_table import make_word_table
+from jaxops.text._word_table import gather, make_word_table
 
-_ALL = 2**31 - 1  # As a limit on a text's tokens.
+NO_LIMIT = 2**31 - 1
 
 
 class _Frame(NamedTuple):
-    """The special tokens of a text or a pair. A run is one of those, or one of the texts."""
+    """A text or a pair with its special tokens, in which one entry stands for each whole text."""
 
     ids: np.ndarray
-    # For each text, the run that it is.
-    places: list[int]
-    # For each run, its token type. `ids` has a placeholder for each text.
     types: np.ndarray
+    # Which entries are the texts.
+    places: list[int]
 
 
 class Tokenizer:
@@ -72,24 +71,28 @@ class Tokenizer:
         return [b - a - 1 for a, b in itertools.pairwise([-1, *frame.places, len(frame.ids)])]
 
     def pieces(
-        self, texts: Sequence[str], limit: int = _ALL, side: Side | None = None
+        self, texts: Sequence[str], limit: int = NO_LIMIT, side: Side | None = None
     ) -> TokenLists:
         """Each text's ids, with no special tokens. What `side` loses past `limit` costs nothing."""
-        from_end = (side or self._side) == "left"
+        limit, from_end = min(limit, NO_LIMIT), (side or self._side) == "left"
         if not self._table:
             return self._from_library(texts, limit, from_end)
         tokens, lengths = self._table.encode(list(texts), limit, from_end)
         (others,) = (lengths < 0).nonzero()
         if not others.size:
             return TokenLists.end_to_end(tokens, lengths)
-        rest = self._from_library([texts[index] for index in others], limit, from_end)
+        rest = self._from_library([texts[index] for index in others.tolist()], limit, from_end)
         lengths[others] = 0
         starts = lengths.cumsum() - lengths
         starts[others], lengths[others] = rest.starts + tokens.size, rest.lengths
         return TokenLists(np.concatenate([tokens, rest.tokens]), starts, lengths)
 
     def distinct_pieces(
-        self, texts: Sequence[str], limit: int = _ALL, side: Side | None = None, prefix: str = ""
+        self,
+        texts: Sequence[str],
+        limit: int = NO_LIMIT,
+        side: Side | None = None,
+        prefix: str = "",
     ) -> TokenLists:
         """`pieces`, which tokenises a text that comes many times, as a query does, only once."""
         numbers = dict(zip(dict.fromkeys(texts), itertools.count()))
@@ -97,7 +100,7 @@ class Tokenizer:
         return pieces[np.fromiter(map(numbers.__getitem__, texts), np.int64, len(texts))]
 
     def located(
-        self, texts: Sequence[str], limit: int = _ALL
+        self, texts: Sequence[str], limit: int = NO_LIMIT
     ) -> tuple[TokenLists, list[np.ndarray]]:
         """Each text's first `limit` ids, and where those start and end in it, `[tokens, 2]`."""
         encodings = self._excerpts.encode(texts, limit, offsets=True)
@@ -114,14 +117,14 @@ class Tokenizer:
     def framed(self, *parts: TokenLists) -> Texts:
         """Texts or pairs as the model takes them."""
         frame = self._frames[len(parts)]
-        # Every run of every item, as a range of `source`.
-        source = np.concatenate([frame.ids, *(part.tokens for part in parts)])
+        # Each entry of each item's frame is a range of `source`.
+        source = np.concatenate([frame.ids, *(part.tokens for part in parts)], dtype=np.int32)
         starts, sizes = np.ones((2, len(parts[0].lengths), len(frame.ids)), np.int64)
         starts[:], offset = np.arange(len(frame.ids)), len(frame.ids)
         for place, part in zip(frame.places, parts, strict=True):
             starts[:, place], sizes[:, place] = part.starts + offset, part.lengths
             offset += part.tokens.size
-        ids = TokenLists.end_to_end(source[ranges(starts.ravel(), sizes.ravel())], sizes.sum(1))
+        ids = TokenLists.end_to_end(gather(source, starts.ravel(), sizes.ravel()), sizes.sum(1))
         self._check(ids)
         if not frame.types.any():
             return Texts(ids)
@@ -138,9 +141,11 @@ class Tokenizer:
         # An odd token goes to the longer text. If both are cut, read on until one of them ends.
         (tied,) = ((first.lengths > room) & (second.lengths > room) & bool(room % 2)).nonzero()
         while tied.size:
-            limit = min(4 * limit, _ALL)
-            a = self.distinct_pieces([firsts[i] for i in tied], limit, side, prefix).lengths
-            b = self.distinct_pieces([seconds[i] for i in tied], limit, side).lengths
+            limit *= 4
+            a = self.distinct_pieces(
+                [firsts[i] for i in tied.tolist()], limit, side, prefix
+            ).lengths
+            b = self.distinct_pieces([seconds[i] for i in tied.tolist()], limit, side).lengths
             is_first_longer[tied] = a > b
             tied = tied[np.minimum(a, b) == limit]
         shorter = np.minimum(np.minimum(first.lengths, second.lengths), room // 2)
@@ -167,12 +172,12 @@ class Tokenizer:
         sample = self.library.encode(*["a"] * count)
         # A text's tokens are neighbours, and the first stands for them all.
         texts = sample.sequence_ids
-        runs = [i for i, text in enumerate(texts) if text is None or texts.index(text) == i]
-        places = [place for place, i in enumerate(runs) if texts[i] is not None]
+        entries = [i for i, text in enumerate(texts) if text is None or texts.index(text) == i]
+        places = [place for place, i in enumerate(entries) if texts[i] is not None]
         if len(places) != count:
             raise ValueError('The tokenizer gives no token for the text "a", so it cannot be used.')
-        ids, types = np.array([sample.ids, sample.type_ids], np.int32)[:, runs]
-        return _Frame(ids, places, types * has_types)
+        ids, types = np.array([sample.ids, sample.type_ids], np.int32)[:, entries]
+        return _Frame(ids, types * has_types, places)
 
 
 def _prefixed(prefix: str, texts: Sequence[str]) -> Sequence[str]:

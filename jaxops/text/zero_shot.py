@@ -67,7 +67,7 @@ class ZeroShotClassifier(Task):
                 return best_first(labels, entails - denies, sigmoid)
             return best_first(labels, entails, softmax)
 
-        pieces = tokenizer.pieces(items)
+        pieces = tokenizer.pieces(items, int(rooms.max()) + 1, side)
         text, label = np.divmod(np.arange(len(items) * len(labels)), len(labels))
         kept = tokenizer.shortened(
             pieces[text], np.minimum(pieces.lengths[text], rooms[label]), side

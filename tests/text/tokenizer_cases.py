@@ -1,5 +1,6 @@
 """Tiny tokenizers of every class, saved by transformers, and random texts to try them on."""
 
+import contextlib
 import functools
 import json
 import random
@@ -135,10 +136,9 @@ def new_folder(family, added=(), **options):
 
 def published_folder(name):
     for file in ("tokenizer.json", "vocab.txt", "added_tokens.json", "special_tokens_map.json"):
-        try:  # noqa: SIM105
+        with contextlib.suppress(EntryNotFoundError):
             hf_hub_download(name, file)
-        except EntryNotFoundError:
-            pass
+    hf_hub_download(name, "config.json")
     return Path(hf_hub_download(name, "tokenizer_config.json")).parent
 
 
