@@ -45,6 +45,11 @@ def test_several_inputs_and_a_folder_are_read_in_order(command):
     assert "d.jsonl.zst must end in" in command("embed", "M", "data", status=2)[1]
 
 
+def test_a_column_may_be_spelled_in_any_case(command):
+    records, _ = command("embed", "M", save("a.jsonl", [{"Text": "a"}, {"TEXT": "b"}]))
+    assert [record["embedding"] for record in records] == [vector("a"), vector("b")]
+
+
 def test_the_only_column_is_so_for_the_whole_input(command):
     only, both = [{"id": "r"}] * 4, [{"id": "r", "text": "a"}] * 4
     _, err = command("embed", "M", save("a.jsonl", only + both), "--skip-bad", status=2)

@@ -205,5 +205,4 @@ def test_peak_memory_is_flat(tmp_path, name, output, width, counts):
         return int((tmp_path / "peak").read_text())
 
     few, many = map(peak, counts)
-    print(few, many)
     assert many < 1.25 * few

@@ -13,7 +13,7 @@ import text_oracles
 from text_checkpoints import AWKWARD, checkpoint
 
 PROGRAM = """
-import contextlib, os, pathlib, signal, sys, ray
+import contextlib, os, pathlib, signal, sys, ray.cluster_utils
 from jaxops.cli import main
 from jaxops.cli.jobs import cluster
 
@@ -35,8 +35,9 @@ class Mortal(cluster.Actor):
         (here / f"actor-{os.getpid()}").touch()
 
 cluster.Actor, cluster._PART_ROWS = Mortal, 5
-ray.init("local", num_cpus=4, num_gpus=2, include_dashboard=False, object_store_memory=2**27)
-sys.exit(main(sys.argv[1:]))
+head = {"num_cpus": 2, "num_gpus": 2, "include_dashboard": False}
+local = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=head)
+sys.exit(main([*sys.argv[1:], local.address]))
 """
 
 

@@ -5,6 +5,7 @@ job on one machine does. So no column is converted, and a part that is run again
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import logging
@@ -42,26 +43,10 @@ def run_on_ray(job: Job, options: argparse.Namespace) -> None:
     parts = [source.part(shard, survey) for shard in shards]
     work = folder_for(output) / "parts"
     work.mkdir(parents=True, exist_ok=True)
-    if not ray.is_initialized():
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(options.ray or None, include_dashboard=False, logging_level=logging.WARNING)
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    numbers = ray.data.range(len(parts), override_num_blocks=len(parts))
-    reports = numbers.map(
-        Actor,
-        fn_constructor_args=(job, _for_actors(options), survey, parts, work),
-        compute=ray.data.ActorPoolStrategy(
-            size=min(max(gpus, 1), len(parts)), max_tasks_in_flight_per_actor=1
-        ),
-        num_gpus=min(gpus, 1),
-    )
-    done = {}
-    with progress(options, survey.records) as count:
-        for row in reports.iter_rows():
-            done[row["id"]] = found = json.loads(row["report"])
-            if "error" in found:
-                raise ValueError(found["error"])
+    done, arguments = {}, (job, _for_actors(options), survey, parts, work)
+    with _connected(ray, options.ray), progress(options, survey.records) as count:
+        for number, found in _reports(ray, len(parts), *arguments):
+            done[number] = found
             count(found["tally"]["records"])
     in_order = [done[number] for number in range(len(parts))]
     _gather([work / each["file"] for each in in_order], output)
@@ -86,7 +71,7 @@ class Actor:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """A user's mistake is returned, since Ray would bury it in tracebacks."""
         try:
-            return row | {"report": self._run(self._parts[row["id"]])}
+            return row | {"report": self._run(self._parts[row["item"]])}
         except (OSError, ValueError, ImportError) as error:
             return row | {"report": json.dumps({"error": str(error)})}
 
@@ -116,6 +101,27 @@ def _ray() -> Any:
             "--ray needs Ray Data. Install it with: pip install 'jaxops[ray]'", name=error.name
         ) from error
     return importlib.import_module("ray")
+
+
+def _connected(ray: Any, address: str) -> Any:
+    """A connection that the caller has made is used, and left open."""
+    if ray.is_initialized():
+        return contextlib.nullcontext()
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    return ray.init(address or None, include_dashboard=False, logging_level=logging.WARNING)
+
+
+def _reports(ray: Any, parts: int, *arguments: Any) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each part's number and report, as it is finished. The `arguments` are the actors'."""
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    pool = ray.data.ActorPoolStrategy(size=min(gpus or 1, parts), max_tasks_in_flight_per_actor=1)
+    numbers = ray.data.from_items([*range(parts)], override_num_blocks=parts)
+    rows = numbers.map(Actor, fn_constructor_args=arguments, compute=pool, num_gpus=min(gpus, 1))
+    for row in rows.iter_rows():
+        if "error" in (found := json.loads(row["report"])):
+            raise ValueError(found["error"])
+        yield row["item"], found
 
 
 def _parts(shard: Shard, format: str | None) -> Iterator[Shard]:

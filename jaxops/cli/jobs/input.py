@@ -10,7 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from jaxops.cli.records.arrow import arrow, fitting_parquet, schema_of, unify
-from jaxops.cli.records.chunk import BAD_LINE, BAD_RECORD, DEFAULT_COLUMN, Chunk, Columns, Reading
+from jaxops.cli.records.chunk import (
+    BAD_LINE,
+    BAD_RECORD,
+    DEFAULT_COLUMN,
+    Chunk,
+    Columns,
+    Reading,
+    spellings,
+)
 from jaxops.cli.records.files import Shard, find_shards, read_chunks
 from jaxops.cli.records.writing import columns_in_parquet
 
@@ -104,7 +112,9 @@ class Input:
             if faults := self.faults(chunk):
                 first_fault = first_fault or f"{chunk.place(min(faults))}: {faults[min(faults)]}."
             if len(chunk.unparsed) < len(chunk):
-                has_columns |= all(map(chunk.name_of, self._reading.columns))
+                has_columns |= all(
+                    spellings(chunk.names, x or chunk.default) for x in self._reading.columns
+                )
             count += len(chunk)
             survey.names.update(chunk.names)
             survey.default = chunk.default
