@@ -2,6 +2,7 @@
 
 import collections
 import os
+import signal
 import sys
 import time
 import zlib
@@ -45,6 +46,8 @@ if __name__ == "__main__":
     from jaxops.cli.jobs import running
     from jaxops.cli.records import chunk
 
+    # A shell's background jobs would otherwise ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     task = StandIn()
     task.before = lambda texts: time.sleep(600 * (os.environ.get("HANG_AT") in texts))
     task.seen = collections.deque(maxlen=0)

@@ -81,9 +81,7 @@ def test_so_does_one_that_was_killed(command, task, lines, stop, status):
     journal = Path("out.parquet.partial/journal")
     environment = os.environ | {"HANG_AT": TEXTS[21], "CHUNK_RECORDS": "3"}
     environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
-    # A shell's background jobs would otherwise inherit its indifference to Ctrl-C.
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen([*PROGRAM, *arguments], env=environment, preexec_fn=restore) as process:
+    with subprocess.Popen([*PROGRAM, *arguments], env=environment) as process:
         try:
             while not journal.exists() or journal.read_text().count("\n") < 8:
                 assert process.poll() is None
