@@ -21,8 +21,6 @@ constexpr size_t kLongestWord = 256;
 constexpr size_t kCharactersPerToken = 32;
 // Less work than this takes less time than getting the GIL back may.
 constexpr size_t kFewBytes = 4096;
-// New words are tokenised in groups, each of which costs an object and is one thread's task.
-constexpr size_t kGroup = 128;
 // The length of a text that is left to the caller.
 constexpr int64_t kLeftOut = -1;
 
@@ -95,27 +93,19 @@ class Call {
     }
   }
 
-  // `tokenize` takes lists of words, and gives an Encoding of `tokenizers` for each list.
+  // `tokenize` takes the words, and gives their ids end to end and how many each has.
   void learn(const nb::callable& tokenize) {
-    nb::list groups;
-    for (size_t first = 0; first < new_words_.size(); first += kGroup) {
-      nb::list group;
-      for (size_t i = first; i < std::min(first + kGroup, new_words_.size()); ++i) {
-        group.append(nb::str(new_words_[i].data(), new_words_[i].size()));
-      }
-      groups.append(group);
+    nb::list words;
+    for (const std::string_view word : new_words_) words.append(nb::str(word.data(), word.size()));
+    const nb::object found = tokenize(words);
+    const auto ids = nb::cast<Array<int32_t>>(found[0]);
+    const auto counts = nb::cast<Array<int64_t>>(found[1]);
+    new_ids_.assign(ids.data(), ids.data() + ids.size());
+    new_starts_.resize(counts.size() + 1);
+    std::partial_sum(counts.data(), counts.data() + counts.size(), new_starts_.begin() + 1);
+    if (counts.size() != new_words_.size() || new_starts_.back() != ids.size()) {
+      throw nb::value_error("the counts of ids do not fit the words");
     }
-    new_starts_.resize(new_words_.size() + 1);
-    size_t first = 0;
-    for (const nb::handle encoding : tokenize(groups)) {
-      const nb::list ids(encoding.attr("ids")), words(encoding.attr("word_ids"));
-      for (size_t i = 0; i < ids.size(); ++i) {
-        new_ids_.push_back(nb::cast<int32_t>(ids[i]));
-        ++new_starts_.at(first + nb::cast<size_t>(words[i]) + 1);
-      }
-      first += kGroup;
-    }
-    std::partial_sum(new_starts_.begin(), new_starts_.end(), new_starts_.begin());
   }
 
   // False if the store had no room for them all.

@@ -1,10 +1,10 @@
-"""One queue of texts, and a worker for each device that fills batches from it and runs them."""
+"""One queue of texts, and workers for each device that fill batches from it and run them."""
 
 import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any
 
@@ -18,8 +18,9 @@ from jaxops._engine.replica import Replica
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops._engine.transfers import Launch
 
-# One runs while the host prepares the next. More would only make a small call wait longer.
-_BATCHES_IN_FLIGHT = 2
+# One's batch runs while the other collects results and prepares the next. With more, a small call
+# would wait longer.
+_WORKERS_PER_DEVICE = 2
 # A worker's thread ends after this long without work, so that it keeps nothing alive.
 _IDLE_SECONDS = 0.25
 
@@ -39,9 +40,11 @@ class Engine:
         self._lock, self._inline = threading.RLock(), threading.Lock()
         self._has_room = threading.Condition(self._lock)
         self._replicas = [Replica(weights, device) for device in devices]
+        # Programs that span devices must start in one order on all of them.
+        self._workers = range(len(devices) * (_WORKERS_PER_DEVICE if devices[0] else 1))
         # The workers that have batches, and how to wake each that has a thread.
-        self._busy: set[Replica] = set()
-        self._wakes: dict[Replica, threading.Condition] = {}
+        self._busy: set[int] = set()
+        self._wakes: dict[int, threading.Condition] = {}
 
     @property
     def most_tokens(self) -> int:
@@ -77,8 +80,7 @@ class Engine:
         is_snug = size and (entry.count == 1 or size.tokens <= tokens + self._ladder.launch_tokens)
         if size and is_snug and not self._busy and self._inline.acquire(blocking=False):
             try:
-                replica, parts = self._replicas[0], [Part(entry, 0, entry.count)]
-                self._collect(replica, size, parts, self._launch(replica, size, parts))
+                self._run_batch(self._replicas[0], size, [Part(entry, 0, entry.count)])
                 return entry.results()
             finally:
                 self._inline.release()
@@ -110,50 +112,50 @@ class Engine:
             self._has_room.notify_all()
 
     def _wake_a_worker(self) -> None:
-        if replica := next((each for each in self._replicas if each not in self._busy), None):
-            if replica not in self._wakes:
-                threading.Thread(target=self._work, args=[replica], name="jaxops worker").start()
-            self._wakes.setdefault(replica, threading.Condition(self._lock)).notify()
-            self._busy.add(replica)
+        if (worker := next((x for x in self._workers if x not in self._busy), None)) is not None:
+            if worker not in self._wakes:
+                threading.Thread(target=self._work, args=[worker], name="jaxops worker").start()
+            self._wakes.setdefault(worker, threading.Condition(self._lock)).notify()
+            self._busy.add(worker)
 
-    def _work(self, replica: Replica) -> None:
-        in_flight: collections.deque[tuple[Size, list[Part], Launch]] = collections.deque()
-        while (batch := self._take(replica, waits=not in_flight)) or in_flight:
-            if batch:
-                with self._recovering(replica, *batch):
-                    in_flight.append((*batch, self._launch(replica, *batch)))
-            if len(in_flight) >= (_BATCHES_IN_FLIGHT if batch else 1):
-                with self._recovering(replica, *in_flight[0][:2]):
-                    self._deliver(replica, *in_flight.popleft())
+    def _work(self, worker: int) -> None:
+        while batch := self._take(worker):
+            self._deliver(self._replicas[worker % len(self._replicas)], *batch)
 
-    def _take(self, replica: Replica, *, waits: bool) -> tuple[Size, list[Part]] | None:
+    def _take(self, worker: int) -> tuple[Size, list[Part]] | None:
         with self._lock:
-            while not (batch := self._queue.take()) and waits:
-                self._busy.remove(replica)
-                if not self._wakes[replica].wait_for(lambda: replica in self._busy, _IDLE_SECONDS):
-                    del self._wakes[replica]
+            while not (batch := self._queue.take()):
+                self._busy.remove(worker)
+                if not self._wakes[worker].wait_for(lambda: worker in self._busy, _IDLE_SECONDS):
+                    del self._wakes[worker]
                     return None
             if any(self._queue):
                 self._wake_a_worker()
             return batch
 
-    def _launch(self, replica: Replica, size: Size, parts: list[Part]) -> Launch:
-        computation, precision, mesh = kind = parts[0].entry.kind
-        with contextlib.ExitStack() as callers_context:
-            if precision:
-                callers_context.enter_context(jax.default_matmul_precision(precision))
-            if not mesh.empty:
-                callers_context.enter_context(jax.set_mesh(mesh))
-            launch = replica.launch(computation.function, size, parts)
-        self._ladder.compiled.add((kind, size))
-        with self._lock:
-            for entry in (part.entry for part in parts if part.entry.values is None):
-                rows = entry.count if entry.is_per_text else entry.offsets[-1]
-                entry.values = np.empty((rows, *launch.output.shape[2:]), launch.output.dtype)
-        return launch
+    def _deliver(self, replica: Replica, size: Size, parts: list[Part]) -> None:
+        """A batch's error goes to its caller. Several callers first try again, each alone."""
+        # An entry that has been cancelled takes no result.
+        unless_cancelled = contextlib.suppress(InvalidStateError)
+        try:
+            self._run_batch(replica, size, parts)
+        except Exception as error:
+            self.failure = error
+            if parts[0].entry is parts[-1].entry:
+                with unless_cancelled:
+                    parts[0].entry.set_exception(error)
+            else:
+                for part in parts:
+                    self._deliver(replica, size, [part._replace(row=0)])
+            return
+        for entry, start, stop, _ in parts:
+            with self._lock, unless_cancelled:
+                entry.finished += stop - start
+                if entry.finished == entry.count:
+                    entry.set_result(entry.results())
 
-    def _collect(self, replica: Replica, size: Size, parts: list[Part], launch: Launch) -> None:
-        _land(parts, launch)
+    def _run_batch(self, replica: Replica, size: Size, parts: list[Part]) -> None:
+        _land(parts, self._launch(replica, size, parts))
         texts = sum(part.stop - part.start for part in parts)
         for part in parts:
             # A text that overflows may spoil its neighbours, so each then gets a batch to itself.
@@ -168,28 +170,20 @@ class Engine:
             self.on_batch(texts, sum(int(part.tokens.stop - part.tokens.start) for part in parts))
         self.failure = None
 
-    def _deliver(self, replica: Replica, size: Size, parts: list[Part], launch: Launch) -> None:
-        self._collect(replica, size, parts, launch)
-        for entry, start, stop, _ in parts:
-            with self._lock, contextlib.suppress(InvalidStateError):  # If it was cancelled.
-                entry.finished += stop - start
-                if entry.finished == entry.count:
-                    entry.set_result(entry.results())
-
-    @contextlib.contextmanager
-    def _recovering(self, replica: Replica, size: Size, parts: list[Part]) -> Iterator[None]:
-        """A batch's error goes to its caller. Several callers first try again, each alone."""
-        try:
-            yield
-        except Exception as error:
-            self.failure = error
-            if parts[0].entry is parts[-1].entry:
-                with contextlib.suppress(InvalidStateError):
-                    parts[0].entry.set_exception(error)
-                return
-            for alone in ([part._replace(row=0)] for part in parts):
-                with self._recovering(replica, size, alone):
-                    self._deliver(replica, size, alone, self._launch(replica, size, alone))
+    def _launch(self, replica: Replica, size: Size, parts: list[Part]) -> Launch:
+        computation, precision, mesh = kind = parts[0].entry.kind
+        with (
+            jax.default_matmul_precision(precision) if precision else contextlib.nullcontext(),
+            contextlib.nullcontext() if mesh.empty else jax.set_mesh(mesh),
+        ):
+            launch = replica.launch(computation.function, size, parts)
+        # The device is at work by now, so the rest costs no time.
+        self._ladder.compiled[kind].add(size)
+        with self._lock:
+            for entry in (part.entry for part in parts if part.entry.values is None):
+                rows = entry.count if entry.is_per_text else entry.offsets[-1]
+                entry.values = np.empty((rows, *launch.output.shape[2:]), launch.output.dtype)
+        return launch
 
 
 def _land(parts: list[Part], launch: Launch) -> None:

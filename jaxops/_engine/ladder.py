@@ -1,6 +1,7 @@
 """The few sizes that a batch may have, each of which compiles once, and which to take next."""
 
-from collections.abc import Hashable, Iterable, Iterator
+import collections
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -47,7 +48,7 @@ class Ladder:
     def __init__(self, sizes: Iterable[Size], platform: str, spare: Iterable[Size] = ()) -> None:
         self._on_demand = {*sizes}
         self.sizes = sorted({*self._on_demand, *spare}, key=lambda size: (size.tokens, size.length))
-        self.compiled: set[tuple[Hashable, Size]] = set()
+        self.compiled: dict[Hashable, set[Size]] = collections.defaultdict(set)
         self.most_tokens = self.sizes[-1].tokens
         self.most_texts = max(size.rows * size.texts for size in self.sizes)
         # Besides its own tokens, a batch takes as long as this many more would.
@@ -75,8 +76,14 @@ class Ladder:
         Compiling costs far more than padding. So the only size that may compile is the one that
         holds the most, and for the remainder of a large job not even that.
         """
-        counts = {size: sum(size.fill(offsets)) for size in self._usable(kind)}
-        ready = [size for size, count in counts.items() if count and (kind, size) in self.compiled]
+        compiled, full = self.compiled[kind], self.sizes[-1]
+        # Deep in a large job, no smaller size need be tried.
+        is_deep = full.rows == 1 and offsets[-1] > 2 * full.tokens
+        usable = (
+            [full] if is_deep else [x for x in self.sizes if x in self._on_demand or x in compiled]
+        )
+        counts = {size: sum(size.fill(offsets)) for size in usable}
+        ready = [size for size, count in counts.items() if count and size in compiled]
         snug = max(counts, key=counts.__getitem__)
         may_compile = not (ready and is_remainder) or counts[snug] < offsets.size - 1
 
@@ -85,13 +92,10 @@ class Ladder:
             later_batches = left / self.most_tokens + (left > 0)
             return size.tokens + left + later_batches * self.launch_tokens
 
-        return min(ready + [snug] * may_compile, key=cost)
+        compiled.add(best := min(ready + [snug] * may_compile, key=cost))
+        return best
 
     def smallest_for(self, texts: int, tokens: int, kind: Hashable) -> Size | None:
         """Of those that hold them in one row."""
-        return next(
-            (s for s in self._usable(kind) if s.length >= tokens and s.texts >= texts), None
-        )
-
-    def _usable(self, kind: Hashable) -> Iterator[Size]:
-        return (s for s in self.sizes if s in self._on_demand or (kind, s) in self.compiled)
+        roomy = (size for size in self.sizes if size.length >= tokens and size.texts >= texts)
+        return next((x for x in roomy if x in self._on_demand or x in self.compiled[kind]), None)

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -59,6 +60,13 @@ class TokenLists:
     @classmethod
     def end_to_end(cls, tokens: np.ndarray, lengths: np.ndarray) -> Self:
         return cls(tokens, lengths.cumsum() - lengths, lengths)
+
+    @classmethod
+    def of_lists(cls, lists: Sequence[list[int]]) -> Self:
+        """Unlike `read`, it checks nothing."""
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+        tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum())
+        return cls.end_to_end(tokens, lengths)
 
     @property
     def offsets(self) -> np.ndarray:

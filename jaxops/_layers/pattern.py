@@ -11,6 +11,8 @@ from jaxops.ops._attention.key_ranges import find_key_tiles
 
 # Where a mask's texts lie takes a sort to find. Shorter rows are sooner searched by attention.
 _LONG_ROW = 4096
+# In a row this short, no key would be skipped.
+_SHORT_ROW = 128
 
 
 class Disentangled(NamedTuple):
@@ -49,6 +51,7 @@ class Pattern:
     def of(cls, batch: Batch, output_attentions: bool = False, **fields: Any) -> Self:
         segments, length, key_tiles = batch.segments, batch.ids.shape[1], None
         is_long = isinstance(length, int) and length >= _LONG_ROW
-        if batch.is_end_to_end or (is_long and segments is not None and segments.dtype != bool):
+        is_flat = batch.is_end_to_end and length > _SHORT_ROW
+        if is_flat or (is_long and segments is not None and segments.dtype != bool):
             key_tiles = across_tokens(find_key_tiles, batch.first_columns, batch.last_columns)
         return cls(segments, output_attentions, key_tiles, **fields)

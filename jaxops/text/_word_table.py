@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._engine.token_lists import ranges
+from jaxops._engine.token_lists import TokenLists, ranges
 from jaxops.text._tokenizer_steps import (
     SPACE_MARK,
     Step,
@@ -31,6 +31,8 @@ extension: Any = importlib.import_module(_MODULE) if importlib.util.find_spec(_M
 
 # Each code point below this has flags of its own, and the rest share one entry.
 _CODE_POINTS = 0x10000
+# New words are tokenised in groups, each of which is one task for the library's threads.
+_GROUP = 64
 _SPACES = " \t\n\r"
 _IDEOGRAPHS = np.r_[0x3400:0x4DC0, 0x4E00:0xA000]
 _KANA = np.r_[0x3040:0x3100]
@@ -42,8 +44,9 @@ _JOINING_LETTERS = "\u0e33\u0eb3\uff9e\uff9f"
 
 
 class WordTable:
-    def __init__(self, library: Any, flags: np.ndarray) -> None:
+    def __init__(self, library: Any, flags: np.ndarray, splitters: list[Step]) -> None:
         self._library, self._table = library, extension.WordTable(flags)
+        self._separator = _find_separator(library, splitters)
 
     def encode(self, texts: list[str], limit: int, from_end: bool) -> tuple[np.ndarray, np.ndarray]:
         """The first or last `limit` ids of each text, end to end, and how many each has.
@@ -53,9 +56,21 @@ class WordTable:
         tokens, lengths = self._table.encode(texts, limit, from_end, self._tokenize)
         return np.frombuffer(tokens, np.int32), np.frombuffer(lengths, np.int64)
 
-    def _tokenize(self, groups: list[list[str]]) -> list[Any]:
-        """Given lists, the library tokenises each word by itself."""
-        return self._library.encode_batch(groups, is_pretokenized=True, add_special_tokens=False)
+    def _tokenize(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The library spends more on each text than on a word, so words go many to a text."""
+        if self._separator and words[_GROUP:]:
+            mark, mark_id = self._separator
+            groups = (words[start : start + _GROUP] for start in range(0, len(words), _GROUP))
+            ids, _ = self._ids_of([mark.join(group) + mark for group in groups])
+            # There are more of them if a word holds one itself.
+            if (ends := np.flatnonzero(ids == mark_id)).size == len(words):
+                return np.delete(ids, ends), np.diff(ends, prepend=-1) - 1
+        return self._ids_of(words)
+
+    def _ids_of(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        encodings = self._library.encode_batch_fast(texts, add_special_tokens=False)
+        lists = TokenLists.of_lists([encoding.ids for encoding in encodings])
+        return lists.tokens, lists.lengths
 
 
 def gather(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -88,11 +103,15 @@ def make_word_table(library: Any, definition: Step) -> WordTable | None:
     spans_space = any(token.single_word or re.search(r"\s", form) for token, form in added)
     if _drops_spaces(splitters) and not spans_space:
         flags |= extension.MAY_END
+        if splitters[0]["type"] == "BertPreTokenizer":
+            # It splits at punctuation, so "cat" and "cat," need not both be learnt.
+            marks = {*string.punctuation} - {each for _, form in added for each in form}
+            flags[list(map(ord, marks))] |= extension.STARTS
         if any(step.get("handle_chinese_chars") for step in normalizers):
             # BERT puts spaces round each ideograph, which leaves only short runs of kana.
             flags[_KANA] = extension.MAY_END
             flags[_IDEOGRAPHS] = extension.MAY_END | extension.STARTS
-        return WordTable(library, flags)
+        return WordTable(library, flags, splitters)
 
     # With a token such as "New York", no word may end in "w".
     wholes = [form for _, form in added]
@@ -101,7 +120,26 @@ def make_word_table(library: Any, definition: Step) -> WordTable | None:
     barred = {character for whole in wholes for character in _BEFORE_SPACE.findall(whole)}
     barred |= {form[-1] for token, form in added if token.rstrip and form}
     flags[_word_ends(library, normalizers, barred)] |= extension.MAY_END
-    return WordTable(library, flags)
+    return WordTable(library, flags, splitters)
+
+
+def _find_separator(library: Any, splitters: list[Step]) -> tuple[str, int] | None:
+    """An added token, and its id, that leaves the words on either side of it as they are alone."""
+    if library.encode_special_tokens or any(x.get("prepend_scheme") == "first" for x in splitters):
+        return None
+    added = library.get_added_tokens_decoder()
+    for index, token in added.items():
+        mark, is_plain = token.content, not (token.lstrip or token.rstrip or token.single_word)
+        if not is_plain or token.normalized or not re.fullmatch(r"[<\[].+[>\]]", mark):
+            continue
+        # No other may start in a word and run on into this one.
+        starts = tuple(mark[:size] for size in range(1, len(mark)))
+        others = (other.content for other in added.values())
+        if "unk" not in mark.lower() and not any(
+            other.endswith(starts) or (mark in other and mark != other) for other in others
+        ):
+            return mark, index
+    return None
 
 
 def _sees_words_alone(normalizers: list[Step], splitters: list[Step], model: Step) -> bool:

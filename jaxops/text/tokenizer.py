@@ -105,7 +105,7 @@ class Tokenizer:
         """Each text's first `limit` ids, and where those start and end in it, `[tokens, 2]`."""
         encodings = self._excerpts.encode(texts, limit, offsets=True)
         offsets = [np.array(each.offsets[:limit], np.int64).reshape(-1, 2) for each in encodings]
-        return _as_lists([each.ids[:limit] for each in encodings]), offsets
+        return TokenLists.of_lists([each.ids[:limit] for each in encodings]), offsets
 
     def shortened(
         self, part: TokenLists, lengths: np.ndarray, side: Side | None = None
@@ -157,7 +157,7 @@ class Tokenizer:
     def _from_library(self, texts: Sequence[str], limit: int, from_end: bool) -> TokenLists:
         kept = slice(-limit, None) if from_end else slice(limit)
         encodings = self._excerpts.encode(texts, limit, from_end=from_end)
-        return _as_lists([each.ids[kept] for each in encodings])
+        return TokenLists.of_lists([each.ids[kept] for each in encodings])
 
     def _check(self, ids: TokenLists) -> None:
         if not ids.lengths.all():
@@ -182,9 +182,3 @@ class Tokenizer:
 
 def _prefixed(prefix: str, texts: Sequence[str]) -> Sequence[str]:
     return list(map(prefix.__add__, texts)) if prefix else texts
-
-
-def _as_lists(lists: list[list[int]]) -> TokenLists:
-    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-    tokens = np.fromiter(itertools.chain.from_iterable(lists), np.int32, lengths.sum())
-    return TokenLists.end_to_end(tokens, lengths)

@@ -65,9 +65,10 @@ def drawn(seed, most=40):
 
 
 class Gate:
-    """Records each batch, and holds the worker at the first until it is opened."""
+    """Leaves the engine one worker, holds that at its first batch, and records all batches."""
 
     def __init__(self, engine):
+        engine._workers = range(1)
         self.batches, self.reached, self.opened = [], threading.Event(), threading.Event()
         engine.on_batch = self
         engine.submit(BY_TEXT, texts_of([[1]]))
@@ -203,7 +204,7 @@ def test_an_engine_that_is_no_longer_used_is_freed():
 @pytest.mark.parametrize("length", [8, 129, 200, 257, 300, 449, 512])
 def test_after_a_warmup_little_of_a_large_call_is_padding(platform, length):
     ladder = Ladder.flat(platform, 512, 4)
-    ladder.compiled |= {("any", size) for size in ladder.sizes}
+    ladder.compiled["any"].update(ladder.sizes)
     for count in 9400 // length, 2**17 // length:
         left, spent = count, 0
         while left:

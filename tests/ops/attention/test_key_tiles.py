@@ -17,6 +17,7 @@ from jaxops.ops._attention.key_ranges import find_key_tiles
 
 DROPOUT = {"dropout_rate": 0.2, "dropout_key": KEY}
 # The lengths of texts, in parts that the oracle takes one by one. Padding's is negative.
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="counts a CPU's steps")
 SHORT = [[1, 70, 3, 41], [64, 63, 2, 90], [17, 17, 130, 5]]
 # The kernels read the ranges in rows of more than 32 tiles.
 MIXED = [*SHORT, [610, 9], *SHORT, *SHORT, [33, -150]]
@@ -142,6 +143,7 @@ def test_the_steps_that_accelerators_take(monkeypatch, make, options):
     row.check_gradients(attention_for(row, portable))
 
 
+@on_a_cpu
 def test_the_portable_path_scores_only_the_keys_near_short_texts(monkeypatch):
     steps, keys_from = [], blockwise._Attention.keys_from
 
@@ -158,6 +160,7 @@ def test_the_portable_path_scores_only_the_keys_near_short_texts(monkeypatch):
     assert len(steps) == 16
 
 
+@on_a_cpu
 def test_the_portable_path_has_no_scores_as_long_as_the_row():
     def loss(q, table, mask, key_tiles):
         return portable(q, q, q, table, table, mask=mask, key_tiles=key_tiles).sum()
