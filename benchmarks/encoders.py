@@ -23,6 +23,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 6,
         "intermediate_size": 1536,
     },
+    "BGE-small": {"model_type": "bert", "hidden_size": 384, "intermediate_size": 1536},
     "ModernBERT-base": {"model_type": "modernbert"},
     "DeBERTa-v3-base": {
         "model_type": "deberta-v2",

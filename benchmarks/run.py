@@ -17,6 +17,7 @@ SUITES = (
     "feeding",
     "command",
     "first_answer",
+    "server",
     "fine_tuning",
     "encoders",
     "deberta",

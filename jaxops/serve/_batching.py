@@ -1,0 +1,173 @@
+"""From the event loop to a task's engine, and back.
+
+Python's cost for tokenising, queueing and decoding hardly depends on the number of texts. So short
+requests that arrive in one turn of the loop, with the same options, take those steps as one group.
+"""
+
+import asyncio
+import dataclasses
+import functools
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from jaxops._engine.queue import QueueFull
+from jaxops.serve._errors import ClientGone, Refusal, overloaded
+from jaxops.text.task import Task, TextError
+
+T = TypeVar("T")
+
+# Sizes here are in characters, since they are needed before anything is tokenised.
+_CHARACTERS_PER_TOKEN = 4
+_BATCHES_OF_LARGE_REQUESTS = 64
+# Up to this size, the work takes less time than handing it to a thread.
+_INLINE = 4096
+# Watching a connection takes an asyncio task, so it starts only once a request has waited this long.
+_UNWATCHED_SECONDS = 0.025
+# At a width of 1,024, the vectors of this many tokens take 256 MB.
+_MOST_TOKEN_VECTORS = 2**16
+
+
+class Answered(NamedTuple):
+    """Each of the first four has an entry for each item."""
+
+    answers: Any
+    is_finite: list[bool]
+    is_cut: list[bool]
+    token_counts: list[int]
+    # To tokenise, in the queue and on the device.
+    seconds: tuple[float, float, float]
+
+
+class _Member(NamedTuple):
+    items: list[Any]
+    future: asyncio.Future[Answered]
+    until_gone: Callable[[], Awaitable[None]]
+
+
+@dataclasses.dataclass
+class _Group:
+    options: dict[str, Any]
+    members: list[_Member] = dataclasses.field(default_factory=list)
+    size: int = 0
+
+
+class Batcher:
+    """A request past `small_size` is large. Those have threads and a bound of their own."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, batch_size = task, task.engine.most_tokens * _CHARACTERS_PER_TOKEN
+        # The engine lets a quarter of a batch overtake bulk work. This leaves a margin below that.
+        self.small_size = batch_size // 5
+        self._large_room = _BATCHES_OF_LARGE_REQUESTS * batch_size
+        self._small_threads, self._large_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
+        self._open: dict[tuple[Any, ...], _Group] = {}
+        # The loop holds its tasks only weakly.
+        self._running: set[asyncio.Task[None]] = set()
+
+    def reserve(self, size: int) -> None:
+        """Makes room for a large request, or refuses it before it has cost anything."""
+        if self._large_room <= 0:
+            raise overloaded()
+        self._large_room -= size
+
+    def release(self, size: int) -> None:
+        self._large_room += size
+
+    def submit(
+        self,
+        items: list[Any],
+        size: int,
+        options: dict[str, Any],
+        until_gone: Callable[[], Awaitable[None]],
+    ) -> asyncio.Future[Answered]:
+        """The `items` are all of one type. `until_gone` returns once their client has left."""
+        loop, key = asyncio.get_running_loop(), (type(items[0]), *options.items())
+        if not (group := self._open.get(key)) or group.size + size > self.small_size:
+            group = self._open[key] = _Group(options)
+            self._running.add(running := loop.create_task(self._run(key, group)))
+            running.add_done_callback(self._running.discard)
+        group.members.append(member := _Member(items, loop.create_future(), until_gone))
+        group.size += size
+        return member.future
+
+    async def compute(self, size: int, function: Callable[[], T]) -> T:
+        """In a thread, if it would stall the loop."""
+        if size <= min(_INLINE, self.small_size):
+            return function()
+        threads = self._small_threads if size <= self.small_size else self._large_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, function)
+
+    async def _run(self, key: tuple[Any, ...], group: _Group) -> None:
+        if self._open.get(key) is group:
+            del self._open[key]
+        loop, running = asyncio.get_running_loop(), asyncio.current_task()
+        watchers: list[asyncio.Task[None]] = []
+
+        async def watch(member: _Member) -> None:
+            await member.until_gone()
+            _fail([member], ClientGone())
+            if running and all(each.future.done() for each in group.members):
+                running.cancel()
+
+        def start_watching() -> None:
+            watchers.extend(loop.create_task(watch(member)) for member in group.members)
+
+        timer = loop.call_later(_UNWATCHED_SECONDS, start_watching)
+        try:
+            await self._answer(group, group.members)
+        finally:
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
+
+    async def _answer(self, group: _Group, members: list[_Member]) -> None:
+        """Whatever goes wrong for several members is tried again for each half of them."""
+        try:
+            await self._answer_together(group, members)
+        except QueueFull:
+            _fail(members, overloaded())
+        except Exception as error:
+            if not (half := len(members) // 2):
+                return _fail(members, error)
+            await asyncio.gather(
+                *(self._answer(group, x) for x in (members[:half], members[half:]))
+            )
+
+    async def _answer_together(self, group: _Group, members: list[_Member]) -> None:
+        started, items = time.perf_counter(), [item for each in members for item in each.items]
+        prepare = functools.partial(self._task.prepare, items, **group.options)
+        try:
+            request = await self.compute(group.size, prepare)
+        except TextError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise Refusal(422, str(error)) from None
+        tokens = request.texts.ids.tokens.size
+        if members[1:] and 4 * tokens > self._task.engine.most_tokens:
+            raise OverflowError("Together they would wait behind bulk work.")
+        if tokens > _MOST_TOKEN_VECTORS and group.options.get("output") == "tokens":
+            raise Refusal(422, f"This route takes {_MOST_TOKEN_VECTORS} tokens, but got {tokens}.")
+        tokenizing = time.perf_counter() - started
+        future = self._task.submit(request, block=False)
+        try:
+            results = await asyncio.wrap_future(future)
+        except Exception as error:
+            raise Refusal(424, f"The device failed: {error}") from None
+        finish = functools.partial(request.finish, results)
+        is_small = group.size <= self.small_size
+        answers, *arrays = finish() if is_small else await self.compute(group.size, finish)
+        is_finite, is_cut, counts = (array.tolist() for array in arrays)
+        seconds, own = (tokenizing, results.queue_seconds, results.inference_seconds), slice(0)
+        for member in members:
+            own = slice(own.stop, own.stop + len(member.items))
+            if not member.future.done():
+                answered = Answered(answers[own], is_finite[own], is_cut[own], counts[own], seconds)
+                member.future.set_result(answered)
+
+
+def _fail(members: list[_Member], error: Exception) -> None:
+    for member in members:
+        if not member.future.done():
+            member.future.set_exception(error)

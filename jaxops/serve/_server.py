@@ -1,0 +1,78 @@
+"""Listens, loads the models, and serves until it is told to stop."""
+
+import gc
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+import uvicorn
+
+from jaxops.serve._app import ROUTES, App
+from jaxops.serve._models import Model
+from jaxops.serve._settings import Settings
+from jaxops.serve._tei import OWN_PATHS
+
+# Longer than the 60 s for which load balancers keep an idle connection, so they close it first.
+_KEEP_ALIVE_SECONDS = 75
+# How long the event loop may keep the GIL from a device's worker. Python's 5 ms are several batches.
+_SWITCH_SECONDS = 2e-4
+
+
+def serve(settings: Settings, load: Callable[[], Sequence[Model]]) -> None:
+    """It listens while `load` runs, so that a taken port is an error at once and probes get 503."""
+    app, errors = App(settings), list[BaseException]()
+    server = http_server(app)
+
+    def start() -> None:
+        try:
+            app.start(load())
+        except BaseException as error:
+            errors.append(error)
+            server.should_exit = True
+            return
+        # Collections then pass over the models and JAX's caches, which would take a tenth of a second.
+        gc.freeze()
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        print(_greeting(app, listener), file=sys.stderr, flush=True)
+
+    with listen(settings) as listener:
+        # uvicorn finishes the open requests, and then passes the signal on to this handler.
+        signal.signal(signal.SIGTERM, lambda *_: None if app.models else os._exit(0))
+        threading.Thread(target=start, daemon=True).start()
+        server.run([listener])
+    if errors:
+        raise errors[0]
+
+
+def listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.hostname else socket.AF_INET
+    return socket.create_server((settings.hostname, settings.port), family=family)
+
+
+def http_server(app: App) -> uvicorn.Server:
+    config = uvicorn.Config(
+        app,  # type: ignore[arg-type]
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def _greeting(app: App, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    path = OWN_PATHS[app.models[0].kind]
+    key = ' -H "Authorization: Bearer $API_KEY"' * (app.settings.api_key is not None)
+    body = f"-H 'Content-Type: application/json' -d '{json.dumps(ROUTES[path].example)}'"
+    names = ", ".join(model.name for model in app.models)
+    return f"Serving {names} at {address}\nTry: curl {address}{path}{key} {body}"

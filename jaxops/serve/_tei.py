@@ -1,0 +1,264 @@
+"""The routes of text-embeddings-inference, and our `/tag`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxops.serve._call import PER_TOKEN, Call, Route
+from jaxops.serve._errors import Refusal
+from jaxops.serve._fields import (
+    DIMENSIONS,
+    FLAG,
+    IDS,
+    INPUT,
+    TEXT,
+    TEXTS,
+    Field,
+    Json,
+    Shape,
+    as_list,
+    either,
+    list_of,
+)
+from jaxops.serve._models import KINDS
+
+_SIDE = Shape(
+    "left or right",
+    {"enum": ["left", "right", "Left", "Right"]},
+    lambda value: type(value) is str and value.lower() in ("left", "right"),
+)
+_TEXT_OR_PAIR = Shape(
+    "a list of one text or of a pair",
+    TEXTS.schema | {"minItems": 1, "maxItems": 2},
+    lambda value: TEXTS.accepts(value) and 1 <= len(value) <= 2,
+)
+_CUT = {
+    "truncate": Field(FLAG, "Whether a long text is cut or refused. Null: --auto-truncate.", None),
+    "truncation_direction": Field(_SIDE, "The end at which a long text is cut.", None),
+}
+_PROMPT = {"prompt_name": Field(TEXT, "Which of the model's prompts goes before each text.", None)}
+_RAW = {"raw_scores": Field(FLAG, "Whether scores are logits.", False)}
+_EMBEDDED = {"inputs": Field(INPUT, "Ids are used as they are, with no prompt."), **_CUT, **_PROMPT}
+_STRINGS = {"inputs": Field(either(TEXT, TEXTS), "One text or several.")}
+_EXAMPLE = {"inputs": "Ada went to Paris."}
+
+
+def _cut(values: Json) -> Json:
+    side = values["truncation_direction"]
+    return {"truncate": values["truncate"], "side": side and side.lower()}
+
+
+def _embedding_options(call: Call, values: Json, items: list[Any]) -> Json:
+    if values["prompt_name"] is not None and list in map(type, items):
+        raise Refusal(422, "Ids are used as they are, so they take no prompt_name.")
+    return _cut(values) | {"prompt": call.model.prompt(values["prompt_name"])}
+
+
+def kept_dimensions(call: Call, dimensions: int | None) -> int | None:
+    if dimensions and dimensions > (width := call.model.task.dimension):
+        raise Refusal(422, f"dimensions is {dimensions}, but this model's vectors have {width}.")
+    return dimensions
+
+
+async def ranked(call: Call, query: str, texts: list[str], options: Json) -> tuple[Any, Any]:
+    """The texts' indices and logits, best first. An activation could round two scores to one."""
+    logits = await call.run([(query, text) for text in texts], options | {"raw_scores": True})
+    order = np.argsort(-logits, kind="stable")
+    return order.tolist(), logits[order]
+
+
+async def _embed(call: Call, values: Json) -> Any:
+    options = _embedding_options(call, values, items := as_list(values["inputs"]))
+    options["truncate_dim"] = kept_dimensions(call, values["dimensions"])
+    options |= {"normalize_embeddings": True} if values["normalize"] else {"output": "unnormalized"}
+    return await call.run(items, options)
+
+
+async def _embed_all(call: Call, values: Json) -> Any:
+    options = _embedding_options(call, values, items := as_list(values["inputs"]))
+    return await call.run(items, options | {"output": "tokens"}, PER_TOKEN)
+
+
+async def _embed_sparse(call: Call, values: Json) -> Any:
+    raise Refusal(424, "This route is for sparse embedders, which jaxops cannot run.")
+
+
+async def _similarity(call: Call, values: Json) -> Any:
+    source, others = values["inputs"]["source_sentence"], values["inputs"]["sentences"]
+    options = _embedding_options(call, values["parameters"], []) | {"normalize_embeddings": True}
+    vectors = await call.run(others and [source, *others], options)
+    return vectors[1:] @ vectors[0]
+
+
+async def _rerank(call: Call, values: Json) -> Any:
+    order, logits = await ranked(call, values["query"], values["texts"], _cut(values))
+    scores = logits if values["raw_scores"] else call.model.task.activation(logits)
+    texts = values["texts"] if values["return_text"] else None
+    return [
+        {"index": index, "score": score} | ({"text": texts[index]} if texts else {})
+        for index, score in zip(order, scores, strict=True)
+    ]
+
+
+async def _predict(call: Call, values: Json) -> Any:
+    given = as_list(values["inputs"])
+    is_batch = not given or type(given[0]) is list
+    items = [tuple(each) if each[1:] else each[0] for each in (given if is_batch else [given])]
+    answers = await call.run(items, _cut(values) | {"raw_scores": values["raw_scores"]})
+    if call.model.kind == "reranker":
+        (label,) = call.model.labels
+        answers = [{label: score} for score in answers]
+    lists = ([{"label": label, "score": x} for label, x in each.items()] for each in answers)
+    return lists if is_batch else next(lists)
+
+
+async def _tag(call: Call, values: Json) -> Any:
+    # A long text is read in windows, so there is no reason to refuse it.
+    return await call.run(as_list(values["inputs"]), {"truncate": True})
+
+
+async def _tag_for_the_hub(call: Call, values: Json) -> Any:
+    entities = await _tag(call, values)
+    return entities[0] if type(values["inputs"]) is str else entities
+
+
+async def _tokenize(call: Call, values: Json) -> Any:
+    prompt, library = call.model.prompt(values["prompt_name"]), call.model.task.tokenizer.library
+    call.admit(texts := as_list(values["inputs"]), PER_TOKEN)
+    texts, specials = [prompt + text for text in texts], values["add_special_tokens"]
+    encodings = await call.compute(lambda: library.encode_batch(texts, add_special_tokens=specials))
+    call.token_counts += map(len, encodings)
+    return (_tokens(library, *each) for each in zip(texts, encodings, strict=True))
+
+
+def _tokens(library: Any, text: str, encoding: Any) -> Iterator[Json]:
+    data = np.frombuffer(text.encode() + b"\0", np.uint8)
+    # Where each character starts: at any byte that continues none.
+    places = np.flatnonzero(data & 0xC0 != 0x80).tolist()
+    columns = encoding.ids, encoding.special_tokens_mask, encoding.offsets
+    for token, is_special, (start, stop) in zip(*columns, strict=True):
+        yield {
+            "id": token,
+            "text": library.id_to_token(token) if is_special else text[start:stop],
+            "special": bool(is_special),
+            "start": None if is_special else places[start],
+            "stop": None if is_special else places[stop],
+        }
+
+
+async def _decode(call: Call, values: Json) -> Any:
+    library, skips = call.model.task.tokenizer.library, values["skip_special_tokens"]
+    call.admit(lists := as_list(values["ids"]), PER_TOKEN)
+
+    def decode() -> list[str]:
+        for token in set().union(*lists):
+            if not 0 <= token < 2**32 or library.id_to_token(token) is None:
+                raise Refusal(422, f"The id {token} is not in the vocabulary.")
+        return library.decode_batch(lists, skip_special_tokens=skips)
+
+    return await call.compute(decode)
+
+
+_COMPARED = {
+    "source_sentence": Field(TEXT, "The text that the others are compared with."),
+    "sentences": Field(TEXTS, "The others."),
+}
+_PREDICTED = either(TEXT, _TEXT_OR_PAIR, list_of(_TEXT_OR_PAIR, "a list of such lists"))
+
+ROUTES = {
+    "/embed": Route(
+        "A list of vectors, one for each input",
+        ["embedder"],
+        _EMBEDDED
+        | {
+            "normalize": Field(FLAG, "Whether each vector is scaled to a length of 1.", True),
+            "dimensions": DIMENSIONS,
+        },
+        _embed,
+        _EXAMPLE,
+    ),
+    "/embed_all": Route(
+        "For each input, the vectors of its tokens", ["embedder"], _EMBEDDED, _embed_all, _EXAMPLE
+    ),
+    "/embed_sparse": Route(
+        "Always 424, since no sparse embedder can be loaded",
+        [*KINDS.values()],
+        _EMBEDDED,
+        _embed_sparse,
+        _EXAMPLE,
+    ),
+    "/similarity": Route(
+        "The cosine of one text with each of several",
+        ["embedder"],
+        {
+            "inputs": Field(_COMPARED, "The texts."),
+            "parameters": Field(_CUT | _PROMPT, "As for /embed.", {}),
+        },
+        _similarity,
+        {"inputs": {"source_sentence": "It rained.", "sentences": ["It was wet.", "Hello"]}},
+    ),
+    "/rerank": Route(
+        "A list of {index, score}, best first. With documents for texts, it is /v1/rerank",
+        ["reranker"],
+        {
+            "query": Field(TEXT, "What the texts should answer."),
+            "texts": Field(TEXTS, "The texts to rank."),
+            "return_text": Field(FLAG, "Whether each result has its text.", False),
+            **_CUT,
+            **_RAW,
+        },
+        _rerank,
+        {"query": "weather", "texts": ["Hello", "It rained."]},
+    ),
+    "/predict": Route(
+        "{label, score} for all labels, best first. A batch gets a list of such lists",
+        ["classifier", "reranker"],
+        {"inputs": Field(_PREDICTED, '["a", "b"] is a pair, and [["a"], ["b"]] a batch.')}
+        | _CUT
+        | _RAW,
+        _predict,
+        _EXAMPLE,
+    ),
+    "/tag": Route(
+        "For each text, a list of {entity_group, score, word, start, end}",
+        ["tagger"],
+        _STRINGS,
+        _tag,
+        _EXAMPLE,
+    ),
+    "/tokenize": Route(
+        "For each text, a list of {id, text, special, start, stop}. Offsets count UTF-8 bytes",
+        [*KINDS.values()],
+        _STRINGS
+        | _PROMPT
+        | {"add_special_tokens": Field(FLAG, "Whether to add those that the model sees.", True)},
+        _tokenize,
+        _EXAMPLE,
+    ),
+    "/decode": Route(
+        "A list of strings, one for each list of ids",
+        [*KINDS.values()],
+        {
+            "ids": Field(either(IDS, list_of(IDS, "a list of those")), "The tokens."),
+            "skip_special_tokens": Field(FLAG, "Whether those are left out.", True),
+        },
+        _decode,
+        {"ids": [5, 6]},
+    ),
+}
+OWN_PATHS = {
+    "embedder": "/embed",
+    "reranker": "/rerank",
+    "classifier": "/predict",
+    "tagger": "/tag",
+}
+# Hugging Face's client expects one text's entities with no list around them.
+_HUB_TAG = Route("", ["tagger"], _STRINGS, _tag_for_the_hub, _EXAMPLE)
+
+
+def root_route(kind: str, body: Any) -> Route:
+    """What `/` stands for. Hugging Face's `InferenceClient` posts every task there."""
+    if kind == "embedder" and type(body) is dict and type(body.get("inputs")) is dict:
+        return ROUTES["/similarity"]
+    return _HUB_TAG if kind == "tagger" else ROUTES[OWN_PATHS[kind]]

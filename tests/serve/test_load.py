@@ -1,0 +1,124 @@
+"""Many requests at once. A gate holds the device, so nothing here depends on speed."""
+
+import asyncio
+import json
+import threading
+
+import jax
+import numpy as np
+import pytest
+import text_oracles
+from servers import TOLERANCE, embedder, receive, serving, stalled, task, wait_until
+from text_checkpoints import LONG, MAX_LENGTH
+
+WORDS = [a + b for a in "abcde" for b in "ilnrstcd"]
+
+
+def assert_right(answers, texts):
+    expected = text_oracles.embeddings(embedder(), texts)
+    np.testing.assert_allclose([answer[0] for answer in answers], expected, 0, TOLERANCE)
+
+
+def test_requests_share_batches_with_no_thread_for_each():
+    with serving("embedder") as server:
+        with stalled(server) as engine:
+            threads = threading.active_count()
+            connections = [server.send("/embed", {"inputs": word}) for word in WORDS]
+            wait_until(lambda: engine.waiting == len(WORDS))
+            assert threading.active_count() <= threads
+            assert server.metrics()["te_queue_size"] == len(WORDS)
+        assert_right([receive(connection).body for connection in connections], WORDS)
+        assert server.metrics()["te_batch_next_size_count"] < len(WORDS) / 4
+
+
+def test_a_bad_request_does_not_touch_those_that_are_tokenised_with_it(server, monkeypatch):
+    sizes, prepare = [], task("embedder").prepare
+
+    def counted(items, **options):
+        sizes.append(len(items))
+        return prepare(items, **options)
+
+    async def ask(inputs):
+        sent, body = [], json.dumps({"inputs": inputs, "truncate": False}).encode()
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": body})
+
+        async def send(message):
+            sent.append(message)
+
+        await server.app({"method": "POST", "path": "/embed", "headers": []}, messages.get, send)
+        return sent[0]["status"], json.loads(sent[1]["body"])
+
+    async def all_at_once():
+        return await asyncio.gather(*map(ask, ["a", "," * 47, [5], [400], "b", "c"]))
+
+    monkeypatch.setitem(vars(task("embedder")), "prepare", counted)
+    statuses, bodies = zip(*asyncio.run(all_at_once()), strict=True)
+    assert statuses == (200, 422, 200, 422, 200, 200) and max(sizes) > 1
+    assert "index 0" in bodies[1]["error"]
+    assert_right([bodies[i] for i in (0, 4, 5)], ["a", "b", "c"])
+
+
+def test_past_the_limit_each_request_is_refused_at_once_and_then_it_recovers():
+    limit = 4 + jax.local_device_count()
+    with serving("embedder", flags=["--max-concurrent-requests", str(limit)]) as server:
+        with stalled(server) as engine:
+            taken = [server.send("/embed", {"inputs": word}) for word in WORDS[:4]]
+            wait_until(lambda: engine.waiting == 4)
+            for word in WORDS:
+                status, headers, body = server.ask("/embed", {"inputs": word})
+                assert (status, headers["retry-after"], body["error_type"]) == (
+                    429,
+                    "1",
+                    "Overloaded",
+                )
+            assert (server.ask("/health").status, engine.waiting) == (200, 4)
+        assert_right([receive(connection).body for connection in taken], WORDS[:4])
+        assert_right([server.post("/embed", inputs="a")], ["a"])
+
+
+def test_bulk_work_has_its_own_bound_and_a_short_query_overtakes_it():
+    with serving("embedder") as server:
+        batches = []
+        task("embedder").engine.on_batch = lambda _, tokens: batches.append(tokens)
+        with stalled(server) as engine:
+            bulk = server.send("/embed", {"inputs": [LONG] * 200})
+            wait_until(lambda: engine.waiting == 200)
+            assert server.ask("/embed", {"inputs": [LONG] * 2}).status == 429
+            query = server.send("/embed", {"inputs": "a"})
+            wait_until(lambda: engine.waiting == 201)
+        assert_right([receive(query).body, receive(bulk).body], ["a", LONG])
+        # The query's batch is the only one that is not made of whole long texts.
+        place = next(place for place, tokens in enumerate(batches) if tokens % MAX_LENGTH)
+        assert place < len(batches) / 2
+        assert server.ask("/embed", {"inputs": [LONG] * 2}).status == 200
+
+
+@pytest.mark.parametrize("inputs", [["a"], [LONG] * 200])
+def test_a_request_whose_client_has_gone_leaves_the_queue(inputs):
+    with serving("embedder") as server:
+        with stalled(server) as engine:
+            connection = server.send("/embed", {"inputs": inputs})
+            wait_until(lambda: engine.waiting == len(inputs))
+            connection.close()
+            wait_until(lambda: engine.waiting == 0)
+        assert server.ask("/embed", {"inputs": inputs}).status == 200
+        assert server.metrics()['te_request_failure{err="dropped"}'] == 1
+
+
+def test_no_request_waits_for_the_compiler(server):
+    compiled = []
+
+    def listener(event, *_, **__):
+        compiled.extend([event] * ("compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        for path in "/embed", "/embed_all", "/predict", "/tag":
+            for count in 1, 3, 9, 30, 100:
+                server.post(path, inputs=[["a b c"] if path == "/predict" else "a b c"] * count)
+        server.post("/embed", inputs=LONG, normalize=False, dimensions=3, prompt_name="query")
+        server.post("/rerank", query="a", texts=[LONG] * 9)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert not compiled
