@@ -1,6 +1,7 @@
 """The HTTP server behind `jaxops serve`. docs/server.md describes it."""
 
 try:
+    import httptools  # noqa: F401
     import orjson  # noqa: F401
     import prometheus_client  # noqa: F401
     import uvicorn  # noqa: F401

@@ -23,7 +23,7 @@ _CHARACTERS_PER_TOKEN = 4
 _BATCHES_OF_LARGE_REQUESTS = 64
 # Up to this size, the work takes less time than handing it to a thread.
 _INLINE = 4096
-# Watching a connection takes an asyncio task, so it starts only once a request has waited this long.
+# Watching a connection takes an asyncio task, so it starts once a request has waited this long.
 _UNWATCHED_SECONDS = 0.025
 # At a width of 1,024, the vectors of this many tokens take 256 MB.
 _MOST_TOKEN_VECTORS = 2**16

@@ -20,7 +20,7 @@ PER_TOKEN = 16
 
 
 class Call:
-    """Runs a request's texts on its model, and keeps the figures for its headers and the metrics."""
+    """Runs a request's texts on its model, and keeps the figures for headers and metrics."""
 
     model: Model
 

@@ -1,4 +1,4 @@
-"""The fields of request bodies. One table checks a body and describes it in the OpenAPI document."""
+"""The fields of request bodies. One table both checks a body and describes it for OpenAPI."""
 
 import reprlib
 from collections.abc import Callable, Mapping

@@ -17,7 +17,7 @@ _COUNTS = [2.0**power for power in range(21)]
 
 
 class _Histogram:
-    """prometheus_client's own takes a lock and scans its buckets, which a short request would feel."""
+    """The library's own takes a lock and scans its buckets, which a short request would feel."""
 
     def __init__(self, name: str, meaning: str, bounds: list[float]) -> None:
         self._name, self._meaning, self._bounds = name, meaning, bounds

@@ -34,8 +34,8 @@ async def _embeddings(call: Call, values: Json) -> Any:
     if list in map(type, texts := as_list(values["input"])):
         raise Refusal(
             422,
-            "input holds ids, which clients make with OpenAI's tokenizer and not this model's. Send "
-            "strings. In LangChain, pass check_embedding_ctx_length=False to OpenAIEmbeddings.",
+            "input holds ids, which clients make with OpenAI's tokenizer and not this model's. "
+            "Send strings. In LangChain, pass check_embedding_ctx_length=False.",
         )
     options = {
         "prompt": call.model.prompt(None),

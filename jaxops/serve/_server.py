@@ -18,7 +18,7 @@ from jaxops.serve._tei import OWN_PATHS
 
 # Longer than the 60 s for which load balancers keep an idle connection, so they close it first.
 _KEEP_ALIVE_SECONDS = 75
-# How long the event loop may keep the GIL from a device's worker. Python's 5 ms are several batches.
+# How long the loop may keep the GIL from a device's worker. Python's 5 ms are several batches.
 _SWITCH_SECONDS = 2e-4
 
 
@@ -34,7 +34,7 @@ def serve(settings: Settings, load: Callable[[], Sequence[Model]]) -> None:
             errors.append(error)
             server.should_exit = True
             return
-        # Collections then pass over the models and JAX's caches, which would take a tenth of a second.
+        # Or else a full collection walks the models and JAX's caches, and stalls every request.
         gc.freeze()
         sys.setswitchinterval(_SWITCH_SECONDS)
         print(_greeting(app, listener), file=sys.stderr, flush=True)
@@ -57,6 +57,7 @@ def http_server(app: App) -> uvicorn.Server:
     config = uvicorn.Config(
         app,  # type: ignore[arg-type]
         interface="asgi3",
+        http="httptools",
         lifespan="off",
         ws="none",
         log_level="error",

@@ -9,13 +9,14 @@ import time
 from typing import Any, NamedTuple
 
 import jax
+import text_oracles
+from jaxops.cli.commands import parse
+from jaxops.text.auto import task_class
 from text_checkpoints import checkpoint, classifier, tagger
 
-from jaxops.cli.commands import parse
 from jaxops.serve import Model, Settings
 from jaxops.serve._app import App
 from jaxops.serve._server import http_server, listen
-from jaxops.text.auto import task_class
 
 # In float32, which a GPU computes in TF32.
 TOLERANCE = 1e-4 if jax.default_backend() == "cpu" else 1e-2
@@ -25,8 +26,6 @@ PROMPTS = {"query": "query: ", "document": ""}
 @functools.cache
 def embedder():
     """A sentence-transformers folder that has prompts and ends in Normalize."""
-    import text_oracles
-
     model = text_oracles.sentence_model(checkpoint())
     from sentence_transformers.sentence_transformer.modules import Normalize
 

@@ -1,4 +1,4 @@
-"""Other people's clients, unchanged. Each is given the server's address, and fetches nothing else."""
+"""Other people's clients, unchanged. Each gets the server's address, and fetches nothing else."""
 
 import numpy as np
 import pytest
