@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import text_oracles
-from jaxops.cli.commands import parse
 from jaxops.text.auto import task_class
 from text_checkpoints import checkpoint, classifier, tagger
 
+from jaxops.cli.commands import parse
 from jaxops.serve import Model, Settings
 from jaxops.serve._app import App
 from jaxops.serve._server import http_server, listen

@@ -9,11 +9,11 @@ import sys
 import numpy as np
 import pytest
 import text_oracles
-from jaxops.cli.commands import parse
 from servers import Server, embedder, receive, wait_until
 from text_checkpoints import LONG, reader
 
 from jaxops.cli import main
+from jaxops.cli.commands import parse
 
 
 def test_flags_override_variables_and_the_host_has_none(monkeypatch):

@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from jaxops._version import __version__
-from jaxops.cli.commands import answer, check, classify, describe, embed, rerank, tag, zero_shot
+from jaxops.cli.commands import (
+    answer,
+    check,
+    classify,
+    describe,
+    embed,
+    rerank,
+    serve,
+    tag,
+    zero_shot,
+)
 
 COMMANDS = {
     "embed": embed.COMMAND,
@@ -14,6 +24,7 @@ COMMANDS = {
     "rerank": rerank.COMMAND,
     "tag": tag.COMMAND,
     "answer": answer.COMMAND,
+    "serve": serve.COMMAND,
     "check": check.COMMAND,
     "describe": describe.COMMAND,
 }
