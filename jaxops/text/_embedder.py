@@ -95,7 +95,7 @@ class Embedder(Task):
         """
         vectors = self._answer(
             read_texts("texts", texts),
-            prompt=self._prompt(prompt_name, prompt),
+            prompt=self.prompt_for(prompt_name, prompt),
             normalize_embeddings=normalize_embeddings,
             truncate_dim=truncate_dim,
             progress=show_progress_bar,
@@ -118,6 +118,18 @@ class Embedder(Task):
                 f"similarity takes vectors of one length, but got {first.shape} and {second.shape}."
             )
         return SIMILARITIES[self._settings.similarity_fn_name](first, second)
+
+    def prompt_for(self, name: str | None = None, prompt: str | None = None) -> str:
+        """What `encode` puts before each text, given its `prompt_name` and `prompt`."""
+        if prompt is not None:
+            if not isinstance(prompt, str):
+                raise TypeError(f"prompt must be a str, but is {prompt!r}.")
+            return prompt
+        if name is None:
+            return self.prompts.get(self._settings.default_prompt_name or "") or ""
+        if name not in (*self.prompts, "query", "document"):
+            raise ValueError(f"prompt_name must be one of {[*self.prompts]}, but got {name!r}.")
+        return self.prompts.get(name) or ""
 
     def warmup(self, outputs: Iterable[Output] = ("sentence",)) -> None:
         """Compiles every size of batch for every device, so that no later call waits for that."""
@@ -149,7 +161,7 @@ class Embedder(Task):
         truncate_dim: int | None = None,
         output: Output = "sentence",
     ) -> Request:
-        prefix, kept = self._prompt(prompt_name, prompt), self._kept(truncate_dim)
+        prefix, kept = self.prompt_for(prompt_name, prompt), self._kept(truncate_dim)
         if isinstance(items[0], str):
             texts, is_long = self._tokenize(items, side, prefix)
         else:
@@ -181,17 +193,6 @@ class Embedder(Task):
             raise ValueError(f"truncate_dim must be a positive integer, but got {truncate_dim!r}.")
         width = self._pipeline.width
         return min(width, truncate_dim or self._settings.truncate_dim or width)
-
-    def _prompt(self, name: str | None, prompt: str | None) -> str:
-        if prompt is not None:
-            if not isinstance(prompt, str):
-                raise TypeError(f"prompt must be a str, but is {prompt!r}.")
-            return prompt
-        if name is None:
-            return self.prompts.get(self._settings.default_prompt_name or "") or ""
-        if name not in (*self.prompts, "query", "document"):
-            raise ValueError(f"prompt_name must be one of {[*self.prompts]}, but got {name!r}.")
-        return self.prompts.get(name) or ""
 
 
 def _with_prompt(options: dict[str, Any], name: str) -> dict[str, Any]:
