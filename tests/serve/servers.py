@@ -7,19 +7,22 @@ import json
 import threading
 import time
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import text_oracles
-from jaxops.text.auto import task_class
 from text_checkpoints import checkpoint, classifier, tagger
 
+from jaxops._engine import ladder
 from jaxops.cli.commands import parse
 from jaxops.serve import Model, Settings
 from jaxops.serve._app import App
 from jaxops.serve._server import http_server, listen
+from jaxops.text.auto import task_class
 
 # In float32, which a GPU computes in TF32.
 TOLERANCE = 1e-4 if jax.default_backend() == "cpu" else 1e-2
+DEVICES = jax.local_devices()[:2]
 PROMPTS = {"query": "query: ", "document": ""}
 
 
@@ -47,7 +50,12 @@ FOLDERS = {
 @functools.cache
 def task(name):
     folder = FOLDERS[name]()
-    return task_class(folder)(folder, dtype="float32", implementation="xla", max_batch_tokens=256)
+    devices = DEVICES if name == "embedder" else DEVICES[:1]
+    # A server compiles every size of batch, so these have only two.
+    with mock.patch.multiple(ladder, _CPU_SIZES=(64,), _CPU_SPARE_SIZES=()):
+        return task_class(folder)(
+            folder, dtype="float32", implementation="xla", max_batch_tokens=512, devices=devices
+        )
 
 
 class Answer(NamedTuple):
@@ -119,7 +127,7 @@ def stalled(server):
     before, engine.on_batch = engine.on_batch, lambda *_: (held.append(1), gate.wait())
     try:
         connections = []
-        while len(held) < jax.local_device_count():
+        while len(held) < len(DEVICES):
             connections.append(server.send("/embed", {"inputs": "a"}))
             wait_until(lambda: len(held) == len(connections))
         yield engine

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 import text_oracles
-from servers import TOLERANCE, embedder, receive, serving, stalled, task, wait_until
+from servers import DEVICES, TOLERANCE, embedder, receive, serving, stalled, task, wait_until
 from text_checkpoints import LONG, MAX_LENGTH
 
 WORDS = [a + b for a in "abcde" for b in "ilnrstcd"]
@@ -60,7 +60,7 @@ def test_a_bad_request_does_not_touch_those_that_are_tokenised_with_it(server, m
 
 
 def test_past_the_limit_each_request_is_refused_at_once_and_then_it_recovers():
-    limit = 4 + jax.local_device_count()
+    limit = 4 + len(DEVICES)
     with serving("embedder", flags=["--max-concurrent-requests", str(limit)]) as server:
         with stalled(server) as engine:
             taken = [server.send("/embed", {"inputs": word}) for word in WORDS[:4]]
@@ -82,11 +82,11 @@ def test_bulk_work_has_its_own_bound_and_a_short_query_overtakes_it():
         batches = []
         task("embedder").engine.on_batch = lambda _, tokens: batches.append(tokens)
         with stalled(server) as engine:
-            bulk = server.send("/embed", {"inputs": [LONG] * 200})
-            wait_until(lambda: engine.waiting == 200)
+            bulk = server.send("/embed", {"inputs": [LONG] * 300})
+            wait_until(lambda: engine.waiting == 300)
             assert server.ask("/embed", {"inputs": [LONG] * 2}).status == 429
             query = server.send("/embed", {"inputs": "a"})
-            wait_until(lambda: engine.waiting == 201)
+            wait_until(lambda: engine.waiting == 301)
         assert_right([receive(query).body, receive(bulk).body], ["a", LONG])
         # The query's batch is the only one that is not made of whole long texts.
         place = next(place for place, tokens in enumerate(batches) if tokens % MAX_LENGTH)
@@ -94,7 +94,7 @@ def test_bulk_work_has_its_own_bound_and_a_short_query_overtakes_it():
         assert server.ask("/embed", {"inputs": [LONG] * 2}).status == 200
 
 
-@pytest.mark.parametrize("inputs", [["a"], [LONG] * 200])
+@pytest.mark.parametrize("inputs", [["a"], [LONG] * 300])
 def test_a_request_whose_client_has_gone_leaves_the_queue(inputs):
     with serving("embedder") as server:
         with stalled(server) as engine:

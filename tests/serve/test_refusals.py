@@ -6,11 +6,11 @@ import random
 
 import numpy as np
 import pytest
-from jaxops.text.request import Request
 from servers import serving, task
 from text_checkpoints import LONG
 
 from jaxops.serve._app import ROUTES
+from jaxops.text.request import Request
 
 SECRET = "hunter2"
 

@@ -203,7 +203,7 @@ def test_info(server):
         "model_type": {"embedding": {"pooling": "mean"}},
         "max_concurrent_requests": 512,
         "max_input_length": MAX_LENGTH,
-        "max_batch_tokens": 256,
+        "max_batch_tokens": 512,
         "max_client_batch_size": 2048,
         "auto_truncate": True,
         "version": jaxops.__version__,
