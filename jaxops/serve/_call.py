@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from jaxops.serve._errors import Refusal, plain_error
+from jaxops.serve._errors import Refusal
 from jaxops.serve._fields import MODEL, Field, Json
 from jaxops.serve._http import Headers, Receive, until_gone
 from jaxops.serve._models import Model
@@ -118,7 +118,6 @@ class Route:
     fields: Mapping[str, Field]
     answer: Callable[[Call, Json], Awaitable[Any]]
     example: Json
-    error_body: Callable[[Refusal], Json] = plain_error
 
     def __post_init__(self) -> None:
         self.fields = {**self.fields, **MODEL}

@@ -68,6 +68,5 @@ _EMBEDDINGS = Route(
     },
     _embeddings,
     {"input": "Ada went to Paris."},
-    error_body,
 )
 ROUTES = dict.fromkeys(("/v1/embeddings", "/embeddings"), _EMBEDDINGS)

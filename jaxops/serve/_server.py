@@ -50,7 +50,10 @@ def serve(settings: Settings, load: Callable[[], Sequence[Model]]) -> None:
 
 def listen(settings: Settings) -> socket.socket:
     family = socket.AF_INET6 if ":" in settings.hostname else socket.AF_INET
-    return socket.create_server((settings.hostname, settings.port), family=family)
+    listener = socket.create_server((settings.hostname, settings.port), family=family)
+    # Headers and body are two writes, and the second must not wait for an acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
 
 
 def http_server(app: App) -> uvicorn.Server:

@@ -32,6 +32,7 @@ def test_hugging_face(server):
     first, *others = text_oracles.embeddings(embedder(), TEXTS)
     cosines = client.sentence_similarity(TEXTS[0], TEXTS[1:])
     np.testing.assert_allclose(cosines, others @ first, 0, TOLERANCE)
+    client = InferenceClient(server.address, provider="hf-inference", token="unused")
     assert client.health_check() and client.get_endpoint_info()["served_model_name"] == "embedder"
     with serving("tagger") as own:
         found = InferenceClient(own.address, token="unused").token_classification(TEXTS[0])
