@@ -57,11 +57,6 @@ class Engine:
         with self._lock:
             return sum(entry.count - entry.taken for entry in self._queue)
 
-    @property
-    def most_tokens(self) -> int:
-        """In the largest batch."""
-        return self._ladder.most_tokens
-
     def submit(
         self, computation: Computation, texts: Texts, *, block: bool = True, **options: Any
     ) -> Future[Results]:

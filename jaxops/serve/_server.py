@@ -58,7 +58,7 @@ def listen(settings: Settings) -> socket.socket:
 
 def http_server(app: App) -> uvicorn.Server:
     config = uvicorn.Config(
-        app,  # type: ignore[arg-type]
+        app,
         interface="asgi3",
         http="httptools",
         lifespan="off",

@@ -82,7 +82,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (read, default, text) in _FLAGS.items():
         # Shells set HOSTNAME themselves.
         found = None if flag == "hostname" else os.environ.get(flag.upper().replace("-", "_"))
-        options = {
+        options: dict[str, Any] = {
             "type": read,
             # An empty key is a mistake to report, and must not leave the server open.
             "default": found if flag == "api-key" else found or default,
