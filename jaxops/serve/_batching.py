@@ -12,8 +12,9 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from jaxops._engine.queue import QueueFull
+from jaxops._engine.queue import QueueFull, Results
 from jaxops.serve._errors import ClientGone, Refusal, overloaded
+from jaxops.text.request import Request
 from jaxops.text.task import Task, TextError
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ _CHARACTERS_PER_TOKEN = 4
 _BATCHES_OF_LARGE_REQUESTS = 64
 # Up to this size, the work takes less time than handing it to a thread.
 _INLINE = 4096
+# The loop itself waits for a text of up to this many tokens, if the last took under this long.
+_FEW_TOKENS, _QUICK_SECONDS = 128, 0.0015
 # Watching a connection takes an asyncio task, so it starts once a request has waited this long.
 _UNWATCHED_SECONDS = 0.025
 # At a width of 1,024, the vectors of this many tokens take 256 MB.
@@ -58,10 +61,11 @@ class Batcher:
 
     def __init__(self, task: Task) -> None:
         self._task, batch_size = task, task.engine.most_tokens * _CHARACTERS_PER_TOKEN
-        # The engine lets a quarter of a batch overtake bulk work. This leaves a margin below that.
-        self.small_size = batch_size // 5
+        # The engine lets a quarter of a batch overtake bulk work. The size is a guess, so is less.
+        self._small_tokens, self.small_size = task.engine.most_tokens // 4, batch_size // 5
         self._large_room = _BATCHES_OF_LARGE_REQUESTS * batch_size
         self._small_threads, self._large_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
+        self._was_quick = False
         self._open: dict[tuple[Any, ...], _Group] = {}
         # The loop holds its tasks only weakly.
         self._running: set[asyncio.Task[None]] = set()
@@ -123,20 +127,22 @@ class Batcher:
                 watcher.cancel()
 
     async def _answer(self, group: _Group, members: list[_Member]) -> None:
-        """Whatever goes wrong for several members is tried again for each half of them."""
+        """Members that cannot go together, as when one has a bad text, go in two halves."""
         try:
-            await self._answer_together(group, members)
+            started = time.perf_counter()
+            request = await self._prepare(group, [x for each in members for x in each.items])
+            tokenizing = time.perf_counter() - started
+            if not members[1:] or request.texts.ids.tokens.size <= self._small_tokens:
+                return await self._deliver(group, members, request, tokenizing)
         except QueueFull:
-            _fail(members, overloaded())
+            return _fail(members, overloaded())
         except Exception as error:
-            if not (half := len(members) // 2):
+            if not members[1:]:
                 return _fail(members, error)
-            await asyncio.gather(
-                *(self._answer(group, x) for x in (members[:half], members[half:]))
-            )
+        half = len(members) // 2
+        await asyncio.gather(*(self._answer(group, x) for x in (members[:half], members[half:])))
 
-    async def _answer_together(self, group: _Group, members: list[_Member]) -> None:
-        started, items = time.perf_counter(), [item for each in members for item in each.items]
+    async def _prepare(self, group: _Group, items: list[Any]) -> Request:
         prepare = functools.partial(self._task.prepare, items, **group.options)
         try:
             request = await self.compute(group.size, prepare)
@@ -145,17 +151,32 @@ class Batcher:
         except (TypeError, ValueError) as error:
             raise Refusal(422, str(error)) from None
         tokens = request.texts.ids.tokens.size
-        if members[1:] and 4 * tokens > self._task.engine.most_tokens:
-            raise OverflowError("Together they would wait behind bulk work.")
         if tokens > _MOST_TOKEN_VECTORS and group.options.get("output") == "tokens":
             raise Refusal(422, f"This route takes {_MOST_TOKEN_VECTORS} tokens, but got {tokens}.")
-        tokenizing = time.perf_counter() - started
-        future = self._task.submit(request, block=False)
+        return request
+
+    async def _results(self, request: Request) -> Results:
+        """A lone client of a quick model is served on the loop, which saves waking two threads."""
+        ids, engine = request.texts.ids, self._task.engine
+        is_lone = len(self._running) == ids.lengths.size == 1 and ids.tokens.size <= _FEW_TOKENS
+        is_inline, self._was_quick = is_lone and self._was_quick, False
         try:
-            results = await asyncio.wrap_future(future)
+            if is_inline and request.computation:
+                results = engine.run(request.computation, request.texts)
+            else:
+                results = await asyncio.wrap_future(self._task.submit(request, block=False))
+        except QueueFull:
+            raise
         except Exception as error:
+            engine.failure = error
             raise Refusal(424, f"The device failed: {error}") from None
-        finish = functools.partial(request.finish, results)
+        self._was_quick = is_lone and results.inference_seconds < _QUICK_SECONDS
+        return results
+
+    async def _deliver(
+        self, group: _Group, members: list[_Member], request: Request, tokenizing: float
+    ) -> None:
+        finish = functools.partial(request.finish, results := await self._results(request))
         is_small = group.size <= self.small_size
         answers, *arrays = finish() if is_small else await self.compute(group.size, finish)
         is_finite, is_cut, counts = (array.tolist() for array in arrays)

@@ -43,7 +43,10 @@ def serve(settings: Settings, load: Callable[[], Sequence[Model]]) -> None:
         # uvicorn finishes the open requests, and then passes the signal on to this handler.
         signal.signal(signal.SIGTERM, lambda *_: None if app.models else os._exit(0))
         threading.Thread(target=start, daemon=True).start()
-        server.run([listener])
+        try:
+            server.run([listener])
+        finally:
+            gc.unfreeze()
     if errors:
         raise errors[0]
 

@@ -128,7 +128,7 @@ def stalled(server):
     try:
         connections = []
         while len(held) < len(DEVICES):
-            connections.append(server.send("/embed", {"inputs": "a"}))
+            connections.append(server.send("/embed", {"inputs": ["a", "b"]}))
             wait_until(lambda: len(held) == len(connections))
         yield engine
     finally:

@@ -6,9 +6,11 @@ import random
 
 import numpy as np
 import pytest
-from servers import serving, task
+import text_oracles
+from servers import TOLERANCE, embedder, serving, task
 from text_checkpoints import LONG
 
+from jaxops.serve import _batching
 from jaxops.serve._app import ROUTES
 from jaxops.text.request import Request
 
@@ -115,10 +117,16 @@ def test_a_result_that_is_not_finite_is_refused(server, monkeypatch):
     assert status == 424 and "index 1 gives a result that is not finite" in body["error"]
 
 
-def test_health_follows_the_device(server, monkeypatch):
+@pytest.mark.parametrize("quick_seconds", [0, 60], ids=["queued", "on the loop"])
+def test_health_follows_the_device(server, monkeypatch, quick_seconds):
     def fail(*_):
         raise RuntimeError("It is gone.")
 
+    monkeypatch.setattr(_batching, "_QUICK_SECONDS", quick_seconds)
+    found, expected = server.post("/embed", inputs="a"), text_oracles.embeddings(embedder(), ["a"])
+    np.testing.assert_allclose(
+        [found, server.post("/embed", inputs="a")], [expected] * 2, 0, TOLERANCE
+    )
     with monkeypatch.context() as patch:
         patch.setattr(task("embedder").engine, "_launch", fail)
         assert server.ask("/embed", {"inputs": "a"}).status == 424
