@@ -1,5 +1,6 @@
 """Whether by the table of words or from an excerpt, a text's ids are those of the whole text."""
 
+import json
 import os
 import random
 import subprocess
@@ -27,6 +28,7 @@ from tokenizers import AddedToken
 
 from jaxops.core import backend
 from jaxops.text import _word_table
+from jaxops.text._tokenizer_steps import LLAMA_WORDS
 
 needs_table = pytest.mark.skipif(not _word_table.extension, reason="needs the compiled extension")
 each_side = pytest.mark.parametrize("side", ["right", "left"])
@@ -110,6 +112,26 @@ def test_random_texts_for_published_tokenizers(name, request, monkeypatch):
     folder = published_folder(name)
     assert_same(ours(folder), theirs(folder), [("Who is  1?", CHINESE), ("a", "b c")])
     check_random_texts(folder, request.config.getoption("texts"), monkeypatch)
+
+
+def test_random_texts_with_digits_in_threes(request, monkeypatch):
+    """As in Llama 3, where a run's last tokens depend on where it starts."""
+    folder, words = new_folder("qwen3"), {"Regex": LLAMA_WORDS}
+    splitter = json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"]
+    splitter["pretokenizers"][0]["pattern"] = words
+    edit(folder, "tokenizer.json", pre_tokenizer=splitter)
+    edit(folder, tokenizer_class="PreTrainedTokenizerFast")
+    texts = ["1" * extra + "1887" * 500 for extra in range(3)]
+    assert_same(ours(folder), theirs(folder), texts, 9, side="left")
+    check_random_texts(folder, request.config.getoption("texts") // 3, monkeypatch)
+
+
+@each_side
+def test_runs_whose_tokens_depend_on_their_far_end(build, side):
+    folder = new_folder("roberta", ADDED["stripping"])
+    texts = ["abc" * (700 + extra) for extra in range(3)] + ["." * 2001, "." * 2002]
+    texts += ["a" + " " * 3000 + "<l>", "<r>" + " " * 3000 + "a"]
+    assert_same(build(folder), theirs(folder), texts, 9, side=side)
 
 
 def replace(pattern, content):
