@@ -106,6 +106,7 @@ def make_word_table(library: Any, definition: Step) -> WordTable | None:
         if splitters[0]["type"] == "BertPreTokenizer":
             # It splits at punctuation, so "cat" and "cat," need not both be learnt.
             marks = {*string.punctuation} - {each for _, form in added for each in form}
+            marks -= {*"<=>"}  # With a combining slash, NFC makes symbols of these.
             flags[list(map(ord, marks))] |= extension.STARTS
         if any(step.get("handle_chinese_chars") for step in normalizers):
             # BERT puts spaces round each ideograph, which leaves only short runs of kana.

@@ -134,6 +134,13 @@ def test_runs_whose_tokens_depend_on_their_far_end(build, side):
     assert_same(build(folder), theirs(folder), texts, 9, side=side)
 
 
+def test_punctuation_that_composes_with_a_mark_stays_in_its_word(build):
+    folder = new_folder("bert")
+    edit(folder, tokenizer_class="PreTrainedTokenizerFast")
+    edit(folder, "tokenizer.json", normalizer={"type": "NFC"})
+    assert_same(build(folder), theirs(folder), [f"cat{sign}\u0338a" for sign in "<=>,"])
+
+
 def replace(pattern, content):
     return {"normalizer": {"type": "Replace", "pattern": pattern, "content": content}}
 
