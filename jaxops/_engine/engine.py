@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxops._engine import forks
 from jaxops._engine.ladder import Ladder, Size
-from jaxops._engine.queue import Computation, Entry, Part, Queue, QueueFull, Results
+from jaxops._engine.queue import Computation, Entry, Part, Queue, QueueFull, Results, finite_rows
 from jaxops._engine.replica import Replica
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops._engine.transfers import Launch
@@ -61,8 +61,7 @@ class Engine:
         self, computation: Computation, texts: Texts, *, block: bool = True, **options: Any
     ) -> Future[Results]:
         """A full queue waits, or raises `QueueFull`. Cancelling drops what has not run."""
-        forks.check()
-        entry = Entry(computation, texts, **options)
+        entry = self._entry(computation, texts, options)
         with self._lock:
             while not self._queue.add(entry):
                 if not block:
@@ -74,8 +73,7 @@ class Engine:
 
     def run(self, computation: Computation, texts: Texts, **options: Any) -> Results:
         """Submits and waits. A lone caller runs one batch itself, as waking a thread takes long."""
-        forks.check()
-        entry, tokens = Entry(computation, texts, **options), texts.ids.tokens.size
+        entry, tokens = self._entry(computation, texts, options), texts.ids.tokens.size
         size = self._ladder.smallest_for(entry.count, tokens, entry.kind)
         is_snug = size and (entry.count == 1 or size.tokens <= tokens + self._ladder.launch_tokens)
         if size and is_snug and not self._busy and self._inline.acquire(blocking=False):
@@ -92,19 +90,24 @@ class Engine:
 
     def warmup(self, computations: Iterable[Computation]) -> None:
         """Compiles every size for every device."""
-        forks.check()
         token = Texts(TokenLists.end_to_end(np.zeros(1, np.int32), np.ones(1, np.int64)))
-        entries = [Entry(computation, token) for computation in computations]
+        entries = [self._entry(computation, token, {}) for computation in computations]
 
         def run(replica: Replica, size: Size) -> None:
             for entry in entries:
-                self._launch(replica, size, [Part(entry, 0, 1)]).output.block_until_ready()
+                with _callers_context(entry):
+                    self._launch(replica, size, [Part(entry, 0, 1)]).output.block_until_ready()
 
         # Side by side, and then once more, since compiling may evict other programs' CUDA graphs.
         for replica in self._replicas:
             for threads in None, 1:
                 with ThreadPoolExecutor(threads) as pool:
                     list(pool.map(functools.partial(run, replica), self._ladder.sizes))
+
+    def _entry(self, computation: Computation, texts: Texts, options: dict[str, Any]) -> Entry:
+        forks.check()
+        mesh = None if self._replicas[0].device else jax.sharding.get_mesh()
+        return Entry(computation, texts, mesh, **options)
 
     def _remove(self, entry: Any) -> None:
         with self._lock:
@@ -138,7 +141,8 @@ class Engine:
         # An entry that has been cancelled takes no result.
         unless_cancelled = contextlib.suppress(InvalidStateError)
         try:
-            self._run_batch(replica, size, parts)
+            with _callers_context(parts[0].entry):
+                self._run_batch(replica, size, parts)
         except Exception as error:
             self.failure = error
             if parts[0].entry is parts[-1].entry:
@@ -155,11 +159,13 @@ class Engine:
                     entry.set_result(entry.results())
 
     def _run_batch(self, replica: Replica, size: Size, parts: list[Part]) -> None:
-        _land(parts, self._launch(replica, size, parts))
+        launch = self._launch(replica, size, parts)
         texts = sum(part.stop - part.start for part in parts)
+        is_finite = finite_rows(_land(parts, launch), parts[0].entry.is_per_text)
+        is_sound = np.count_nonzero(is_finite) == is_finite.size
         for part in parts:
             # A text that overflows may spoil its neighbours, so each then gets a batch to itself.
-            for text in part.spoilt():
+            for text in () if is_sound else part.spoilt():
                 alone, length = Part(part.entry, text, text + 1), part.entry.texts.ids.lengths[text]
                 if texts > 1:
                     smallest = self._ladder.smallest_for(1, length, part.entry.kind) or size
@@ -167,16 +173,12 @@ class Engine:
                 part.entry.is_finite[text] = np.isfinite(alone.results).all()
             part.entry.on_progress(part.stop - part.start)
         if self.on_batch:
-            self.on_batch(texts, sum(int(part.tokens.stop - part.tokens.start) for part in parts))
+            self.on_batch(texts, sum(part.tokens.stop - part.tokens.start for part in parts))
         self.failure = None
 
     def _launch(self, replica: Replica, size: Size, parts: list[Part]) -> Launch:
-        computation, precision, mesh = kind = parts[0].entry.kind
-        with (
-            jax.default_matmul_precision(precision) if precision else contextlib.nullcontext(),
-            contextlib.nullcontext() if mesh.empty else jax.set_mesh(mesh),
-        ):
-            launch = replica.launch(computation.function, size, parts)
+        kind = parts[0].entry.kind
+        launch = replica.launch(kind[0].function, size, parts)
         # The device is at work by now, so the rest costs no time.
         self._ladder.compiled[kind].add(size)
         with self._lock:
@@ -186,15 +188,31 @@ class Engine:
         return launch
 
 
-def _land(parts: list[Part], launch: Launch) -> None:
-    """Copies a batch's results to its entries. Those of a lone part go straight there."""
+@contextlib.contextmanager
+def _callers_context(entry: Entry) -> Iterator[None]:
+    _, precision, mesh = entry.kind
+    with (
+        jax.default_matmul_precision(precision),
+        jax.set_mesh(mesh) if mesh else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _land(parts: list[Part], launch: Launch) -> np.ndarray:
+    """Copies a batch's results to its entries, and returns them. A lone part's go directly."""
     if len(parts) == 1:
-        return launch.copy_to(parts[0].results)
+        launch.copy_to(values := parts[0].results)
+        return values
     output, targets, ends = launch.output, [], collections.Counter[int]()
     for part in parts:
         targets.append((part.results, part.row * output.shape[1] + ends[part.row]))
-        ends[part.row] += len(part.results)
+        ends[part.row] += len(targets[-1][0])
     count = targets[-1][1] + len(targets[-1][0])
     launch.copy_to(values := np.empty((count, *output.shape[2:]), output.dtype))
-    for target, start in targets:
-        target[...] = values[start : start + len(target)]
+    for target, start in targets:  # By memoryview, which keeps the GIL.
+        _bytes_of(target)[:] = _bytes_of(values[start : start + len(target)])
+    return values
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

@@ -49,6 +49,7 @@ class Entry(Future[Results]):
         self,
         computation: Computation,
         texts: Texts,
+        mesh: Any,
         out: Any = None,
         on_progress: Callable[[int], object] = int,
         continues: bool = False,
@@ -56,7 +57,7 @@ class Entry(Future[Results]):
         super().__init__()
         # Only entries of one kind share a batch. JAX keeps the other two for each thread.
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        self.kind = computation, precision, jax.sharding.get_mesh()
+        self.kind = computation, precision, mesh
         self.texts, self.values, self.on_progress = texts, out, on_progress
         self.continues, self.offsets = continues, texts.ids.offsets
         self.is_per_text, self.count = computation.is_per_text, texts.ids.lengths.size
@@ -78,7 +79,7 @@ class Part(NamedTuple):
 
     @property
     def tokens(self) -> slice:
-        return slice(self.entry.offsets[self.start], self.entry.offsets[self.stop])
+        return slice(self.entry.offsets.item(self.start), self.entry.offsets.item(self.stop))
 
     @property
     def results(self) -> np.ndarray:
@@ -87,15 +88,17 @@ class Part(NamedTuple):
 
     def spoilt(self) -> list[int]:
         """The texts whose results are not finite."""
-        entry, values = self.entry, self.results
-        # NumPy is slow in 16 bits. Past a norm, a token that has overflowed is NaN throughout.
-        channels = 1 if values.itemsize == 2 and not entry.is_per_text else None
-        if (is_finite := np.isfinite(values.reshape(len(values), -1)[:, :channels])).all():
-            return []
-        if not entry.is_per_text:
-            starts = entry.offsets[self.start : self.stop]
+        is_finite = finite_rows(self.results, self.entry.is_per_text).all(1)
+        if not self.entry.is_per_text:
+            starts = self.entry.offsets[self.start : self.stop]
             is_finite = np.logical_and.reduceat(is_finite, starts - starts[0])
-        return (self.start + np.flatnonzero(~is_finite.all(1))).tolist()
+        return (self.start + np.flatnonzero(~is_finite)).tolist()
+
+
+def finite_rows(values: np.ndarray, is_per_text: bool) -> np.ndarray:
+    # NumPy is slow in 16 bits. Past a norm, a token that has overflowed is NaN throughout.
+    channels = 1 if values.itemsize == 2 and not is_per_text else None
+    return np.isfinite(values.reshape(len(values), -1)[:, :channels])
 
 
 class Queue:

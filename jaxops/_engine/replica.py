@@ -16,7 +16,7 @@ from jaxops._engine.transfers import Launch, PinnedLaunch, Program, received
 from jaxops.core import backend
 
 Devices = Sequence[Any] | None
-Function = Callable[[Any, Inputs[jax.Array]], jax.Array]
+Function = Callable[[Any, Inputs], jax.Array]
 
 
 def read_devices(devices: Devices, *, is_spread: bool = False) -> list[Any]:
@@ -61,7 +61,7 @@ class Replica:
 
         def run_batch(arrays: list[jax.Array], joined: jax.Array) -> jax.Array:
             joined = received(joined) if is_pinned else joined
-            return function(rebuild(arrays), inputs.split(joined, size))
+            return function(rebuild(arrays), inputs.read(joined, size))
 
         # With few rows, cuBLAS is quicker.
         options = {"xla_gpu_enable_triton_gemm": False} if is_small else None

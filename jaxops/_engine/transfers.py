@@ -53,8 +53,8 @@ class PinnedLaunch(Launch):
 
 
 def received(inputs: jax.Array) -> jax.Array:
-    """A copy in the GPU's memory, or every layer would read the segments from the host's."""
-    # XLA would remove a plain copy. No input is negative.
+    """A copy in the GPU's memory, or the search of the offsets would read the host's."""
+    # XLA would remove a plain copy. No input that is read is negative.
     return jax.lax.optimization_barrier(jnp.abs(inputs))
 
 

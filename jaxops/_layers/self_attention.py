@@ -47,33 +47,33 @@ class SelfAttention(nnx.Module):
         if self.joined is None:
             return found
         for index, projection in enumerate(found):
-            if moved := _moved_from(projection):
+            if _has_moved(projection):
                 found[index] = projection = nnx.clone(projection)
-                for name in moved:
-                    part = jnp.split(all_gather(self.joined[name][...]), 3, axis=-1)[index]
-                    setattr(projection, name, nnx.Param(part))
+                part = jnp.split(all_gather(self.joined["kernel"][...]), 3, axis=-1)[index]
+                # XLA would fuse the slice with its GEMM, and then add the bias in another pass.
+                projection.kernel = nnx.Param(jax.lax.optimization_barrier(part))
         return found
 
     def joined_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
         """The joined kernel and bias, unless a user has since changed a projection."""
         found = (getattr(self, name) for name in self.projection_names)
         if self.joined is None or not all(
-            is_fusable_in(each, dtype) and not jax.tree.leaves(each) for each in found
+            is_fusable_in(each, dtype) and _has_moved(each) for each in found
         ):
             return None
         return all_gather(self.joined["kernel"][...]), all_gather(self.joined["bias"][...])
 
     def join(self) -> None:
-        """Moves the three projections' weights into one kernel and one bias, if they can be."""
+        """Moves the three projections' kernels into one, if they can be. Biases are copied."""
         if self.joined_weights(self.settings.dtype):
             return
         self.separate()
         if weights := join(*self.projections(), dtype=self.settings.dtype):
             for name in self.projection_names:
                 emptied = nnx.clone(getattr(self, name))  # Another layer may share the original.
-                emptied.kernel, emptied.bias = _Moved(), None if emptied.bias is None else _Moved()
+                emptied.kernel = _Moved()
                 setattr(self, name, emptied)
-            self.joined = nnx.Dict(kernel=nnx.Param(weights[0]), bias=nnx.Param(weights[1]))
+            self.joined = nnx.Dict(kernel=nnx.Param(weights[0]), bias=nnx.Cache(weights[1]))
 
     def separate(self) -> None:
         """Undoes `join`."""
@@ -93,14 +93,14 @@ def separated(model: M) -> M:
 
 
 class _Moved(nnx.Module):
-    """Stands where a projection's kernel or bias was."""
+    """Stands where a projection's kernel was."""
 
     def __getitem__(self, _: Any) -> NoReturn:
         raise ValueError(
-            "A copy from for_inference() keeps the weights of the query, key and value together, "
+            "A copy from for_inference() keeps the kernels of the query, key and value together, "
             "in `joined`. Read or wrap this projection in the original, or replace it whole."
         )
 
 
-def _moved_from(projection: Any) -> list[str]:
-    return [n for n in ("kernel", "bias") if isinstance(getattr(projection, n, None), _Moved)]
+def _has_moved(projection: Any) -> bool:
+    return isinstance(getattr(projection, "kernel", None), _Moved)

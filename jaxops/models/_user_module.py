@@ -41,7 +41,7 @@ def computation_of(module: Any, longest_text: int) -> Computation:
     def shape_for(length: int) -> tuple[int, ...]:
         size = Size(2, length, 3)
         joined = jax.ShapeDtypeStruct(inputs.shape_of(size), jnp.int32)
-        return jax.eval_shape(lambda m, x: _call(m, inputs.split(x, size)), module, joined).shape
+        return jax.eval_shape(lambda m, x: _call(m, inputs.read(x, size)), module, joined).shape
 
     length, is_packed = min(longest_text, 8), takes(module, "max_texts")
     long, short = shape_for(length), shape_for(length - 1)
@@ -57,7 +57,7 @@ def computation_of(module: Any, longest_text: int) -> Computation:
     return Computation(_call if is_packed else _call_for_one_text, is_per_text=True)
 
 
-def _call(module: Any, batch: Inputs[jax.Array]) -> jax.Array:
+def _call(module: Any, batch: Inputs) -> jax.Array:
     offered = {
         "attention_mask": batch.segments,
         "token_type_ids": batch.type_ids,
@@ -79,5 +79,5 @@ def _call(module: Any, batch: Inputs[jax.Array]) -> jax.Array:
     )
 
 
-def _call_for_one_text(module: Any, batch: Inputs[jax.Array]) -> jax.Array:
+def _call_for_one_text(module: Any, batch: Inputs) -> jax.Array:
     return _call(module, batch)[:, None]

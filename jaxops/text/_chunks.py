@@ -12,8 +12,9 @@ T = TypeVar("T")
 
 # In characters. The devices wait for the first chunk.
 _FIRST_CHUNK, _LARGEST_CHUNK = 2**16, 2**20
-# This many chunks are being tokenised, and as many again are with the engine.
-_AHEAD = 4
+# This many chunks are being tokenised, and as many again are with the engine. More threads would
+# learn the same new words at the same time.
+_AHEAD = 2
 
 
 def cut(items: Sequence[Any], repeats: int) -> list[slice]:

@@ -34,13 +34,13 @@ def _pooling_index(pipeline: Pipeline) -> int:
     return next(i for i, step in enumerate(pipeline.steps) if isinstance(step, Pooling))
 
 
-def _vectors(pipeline: Pipeline, inputs: Inputs[jax.Array]) -> jax.Array:
+def _vectors(pipeline: Pipeline, inputs: Inputs) -> jax.Array:
     """The host does a last Normalize, so that calls with and without it share batches."""
     stop = -1 if _ends_in_normalize(pipeline) else None
     return pipeline.run(inputs.batch, inputs.prompt_lengths, stop=stop)
 
 
-def _token_vectors(pipeline: Pipeline, inputs: Inputs[jax.Array]) -> jax.Array:
+def _token_vectors(pipeline: Pipeline, inputs: Inputs) -> jax.Array:
     return pipeline.run(inputs.batch, None, stop=_pooling_index(pipeline)).astype(np.float32)
 
 

@@ -42,7 +42,7 @@ _KEYWORDS = {
 }
 
 
-def _run_pipeline(pipeline: Pipeline, inputs: Inputs[jax.Array]) -> jax.Array:
+def _run_pipeline(pipeline: Pipeline, inputs: Inputs) -> jax.Array:
     return pipeline.run(inputs.batch, inputs.prompt_lengths)
 
 
