@@ -1,4 +1,4 @@
-"""A copy for inference, which keeps the weights of q, k and v side by side and nowhere else."""
+"""A copy for inference, which keeps the kernels of q, k and v side by side and nowhere else."""
 
 import pickle
 
@@ -21,8 +21,7 @@ def test_each_weight_is_held_once(family):
     frozen = load(family).for_inference().for_inference()
     held = sum(leaf.size for leaf in jax.tree.leaves(frozen))
     positions = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(frozen, nnx.Cache)))
-    zeros_for_key = 64 * (family == "deberta")
-    assert held - positions - zeros_for_key == saved(family)[0].num_parameters()
+    assert held - positions == saved(family)[0].num_parameters()
     positions -= 3 * 64  # The three biases are small, and are kept both apart and joined.
     assert positions == {"bert": 0, "deberta": 2 * 48 * 64, "deberta-v2": 2 * 12 * 64}[family]
 
@@ -47,7 +46,7 @@ def test_deberta_projects_many_tokens_apart():
 def test_a_projection_that_is_replaced_afterwards_counts(family, name, tmp_path):
     frozen = load(family).for_inference()
     attention = frozen.encoder.layer[0].attention.self
-    with pytest.raises(ValueError, match=r"for_inference\(\) keeps the weights"):
+    with pytest.raises(ValueError, match=r"for_inference\(\) keeps the kernels"):
         getattr(attention, name).kernel[...]
     setattr(attention, name, nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
     frozen.save_pretrained(tmp_path)
