@@ -91,7 +91,7 @@ class App:
             call, route = Call(settings, receive), _route_for(path, body, models[0])
             self._open_calls += 1
             try:
-                values = read(route.fields, body)
+                values = read(route.fields, body, settings.max_client_batch_size)
                 call.model = choose(models, route.kinds, values["model"])
                 answer = await route.answer(call, values)
                 self.metrics.on_success(call)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from jaxops.serve._errors import Refusal
+from jaxops.serve._errors import Refusal, too_many
 from jaxops.serve._fields import MODEL, Field, Json
 from jaxops.serve._http import Headers, Receive, until_gone
 from jaxops.serve._models import Model
@@ -39,7 +39,7 @@ class Call:
         if not items:
             raise Refusal(400, "There are no inputs: the list is empty.")
         if len(items) > (most := self.settings.max_client_batch_size):
-            raise Refusal(422, f"A request may have {most} inputs, but this has {len(items)}.")
+            raise too_many(len(items), most)
         for item in items:
             self._characters += len(item[0]) + len(item[1]) if type(item) is tuple else len(item)
         self._size = cost * self._characters + _SIZE_OF_A_TEXT * len(items)

@@ -35,3 +35,7 @@ def plain_error(refusal: Refusal) -> dict[str, Any]:
 
 def overloaded() -> Refusal:
     return Refusal(429, "The server's queue is full. Try again shortly.")
+
+
+def too_many(count: int, most: int) -> Refusal:
+    return Refusal(422, f"A request may have {most} inputs, but this has {count}.")

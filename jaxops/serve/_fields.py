@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxops.serve._errors import Refusal
+from jaxops.serve._errors import Refusal, too_many
 
 Json = dict[str, Any]
 _REQUIRED: Any = object()
@@ -64,7 +64,7 @@ DIMENSIONS = Field(COUNT, "How many of each vector's first entries to keep.", No
 MODEL = {"model": Field(TEXT, "Which model answers, where several fit the route.", None)}
 
 
-def read(fields: Mapping[str, Field], given: Any, prefix: str = "") -> Json:
+def read(fields: Mapping[str, Field], given: Any, most_inputs: int, prefix: str = "") -> Json:
     """Every field's value or default. Other keys are ignored."""
     if type(given) is not dict:
         subject = prefix.removesuffix(".") or "The body"
@@ -74,9 +74,14 @@ def read(fields: Mapping[str, Field], given: Any, prefix: str = "") -> Json:
         if (value := given.get(name)) is None:
             if (value := default) is _REQUIRED:
                 raise Refusal(422, f"{prefix}{name} is missing.")
+        elif type(value) is list and len(value) > max(most_inputs, 2) and type(value[0]) is not int:
+            # Before each is checked, which would stall the loop. Two may be a pair, and ids a text.
+            raise too_many(len(value), most_inputs)
         elif type(shape) is Shape and not shape.accepts(value):
             raise Refusal(422, f"{prefix}{name} must be {shape.words}, not {reprlib.repr(value)}.")
-        values[name] = value if isinstance(shape, Shape) else read(shape, value, f"{prefix}{name}.")
+        if not isinstance(shape, Shape):
+            value = read(shape, value, most_inputs, f"{prefix}{name}.")
+        values[name] = value
     return values
 
 

@@ -136,8 +136,9 @@ def _tokens(library: Any, text: str, encoding: Any) -> Iterator[Json]:
     data = np.frombuffer(text.encode() + b"\0", np.uint8)
     # Where each character starts: at any byte that continues none.
     places = np.flatnonzero(data & 0xC0 != 0x80).tolist()
-    columns = encoding.ids, encoding.special_tokens_mask, encoding.offsets
-    for token, is_special, (start, stop) in zip(*columns, strict=True):
+    tokens = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+    for index, (token, is_special) in enumerate(tokens):
+        start, stop = (0, 0) if is_special else encoding.token_to_chars(index)
         yield {
             "id": token,
             "text": library.id_to_token(token) if is_special else text[start:stop],
