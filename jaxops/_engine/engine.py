@@ -52,6 +52,10 @@ class Engine:
         return self._ladder.most_tokens
 
     @property
+    def is_idle(self) -> bool:
+        return not self._busy
+
+    @property
     def waiting(self) -> int:
         """How many texts are in the queue."""
         with self._lock:
@@ -76,7 +80,7 @@ class Engine:
         entry, tokens = self._entry(computation, texts, options), texts.ids.tokens.size
         size = self._ladder.smallest_for(entry.count, tokens, entry.kind)
         is_snug = size and (entry.count == 1 or size.tokens <= tokens + self._ladder.launch_tokens)
-        if size and is_snug and not self._busy and self._inline.acquire(blocking=False):
+        if size and is_snug and self.is_idle and self._inline.acquire(blocking=False):
             try:
                 self._run_batch(self._replicas[0], size, [Part(entry, 0, entry.count)])
                 return entry.results()
@@ -115,11 +119,16 @@ class Engine:
             self._has_room.notify_all()
 
     def _wake_a_worker(self) -> None:
-        if (worker := next((x for x in self._workers if x not in self._busy), None)) is not None:
+        idle = (x for x in self._workers if x not in self._busy and self._is_needed(x))
+        if (worker := next(idle, None)) is not None:
             if worker not in self._wakes:
                 threading.Thread(target=self._work, args=[worker], name="jaxops worker").start()
             self._wakes.setdefault(worker, threading.Condition(self._lock)).notify()
             self._busy.add(worker)
+
+    def _is_needed(self, worker: int) -> bool:
+        """For a few calls, a device's second worker would only make the batches smaller."""
+        return worker < len(self._replicas) or self._queue.is_deep
 
     def _work(self, worker: int) -> None:
         while batch := self._take(worker):
@@ -127,8 +136,10 @@ class Engine:
 
     def _take(self, worker: int) -> tuple[Size, list[Part]] | None:
         with self._lock:
-            while not (batch := self._queue.take()):
+            while not (batch := self._queue.take() if self._is_needed(worker) else None):
                 self._busy.remove(worker)
+                if any(self._queue):
+                    self._wake_a_worker()
                 if not self._wakes[worker].wait_for(lambda: worker in self._busy, _IDLE_SECONDS):
                     del self._wakes[worker]
                     return None

@@ -43,6 +43,7 @@ class Entry(Future[Results]):
         out: the array for the results, if the caller has one.
         on_progress: is told how many more texts are done.
         continues: whether these are a later chunk of a large job.
+        is_small: whether they go before bulk work whatever their size, as joined small calls do.
     """
 
     def __init__(
@@ -53,13 +54,14 @@ class Entry(Future[Results]):
         out: Any = None,
         on_progress: Callable[[int], object] = int,
         continues: bool = False,
+        is_small: bool = False,
     ) -> None:
         super().__init__()
         # Only entries of one kind share a batch. JAX keeps the other two for each thread.
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         self.kind = computation, precision, mesh
         self.texts, self.values, self.on_progress = texts, out, on_progress
-        self.continues, self.offsets = continues, texts.ids.offsets
+        self.continues, self.is_small, self.offsets = continues, is_small, texts.ids.offsets
         self.is_per_text, self.count = computation.is_per_text, texts.ids.lengths.size
         self.is_finite, self.taken, self.finished = np.ones(self.count, bool), 0, 0
         self.arrived = self.started = time.perf_counter()
@@ -113,6 +115,11 @@ class Queue:
     def __iter__(self) -> itertools.chain[Entry]:
         return itertools.chain(*self._lines[:: -1 if self._is_bulks_turn else 1])
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether there is bulk work, or more than a batch of small calls."""
+        return bool(self._lines[1]) or self._tokens[0] > self._ladder.most_tokens
+
     def add(self, entry: Entry) -> bool:
         """Whether there was room. The entry holds that until it is removed."""
         line = self._is_bulk(entry)
@@ -155,4 +162,5 @@ class Queue:
         return size, parts
 
     def _is_bulk(self, entry: Entry) -> bool:
-        return entry.continues or 4 * entry.texts.ids.tokens.size > self._ladder.most_tokens
+        is_large = 4 * entry.texts.ids.tokens.size > self._ladder.most_tokens
+        return entry.continues or (is_large and not entry.is_small)

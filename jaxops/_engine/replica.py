@@ -10,10 +10,13 @@ import jax.numpy as jnp
 
 from jaxops._engine import inputs
 from jaxops._engine.inputs import Inputs
-from jaxops._engine.ladder import FEW_TOKENS, Size
+from jaxops._engine.ladder import Size
 from jaxops._engine.queue import Part
 from jaxops._engine.transfers import Launch, PinnedLaunch, Program, received
 from jaxops.core import backend
+
+# Up to this many tokens, launching a narrow model takes about as long as running it.
+_SMALL_BATCH = 4096
 
 Devices = Sequence[Any] | None
 Function = Callable[[Any, Inputs], jax.Array]
@@ -56,7 +59,7 @@ class Replica:
 
     def _bind(self, function: Function, size: Size) -> Program:
         """The weights are flattened only once, since that takes as long as a small batch."""
-        is_pinned, is_small = self._is_pinned, self._is_pinned and size.tokens <= FEW_TOKENS
+        is_pinned, is_small = self._is_pinned, self._is_pinned and size.tokens <= _SMALL_BATCH
         arrays, rebuild = self._stacked if is_small else self._flat
 
         def run_batch(arrays: list[jax.Array], joined: jax.Array) -> jax.Array:

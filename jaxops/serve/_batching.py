@@ -7,6 +7,7 @@ requests that arrive in one turn of the loop, with the same options, take those 
 import asyncio
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ _CHARACTERS_PER_TOKEN = 4
 _BATCHES_OF_LARGE_REQUESTS = 64
 # Up to this size, the work takes less time than handing it to a thread.
 _INLINE = 4096
+# The loop also tokenises a larger group itself, if the last one says that it takes less than this.
+_INLINE_SECONDS = 0.002
 # The loop itself waits for a text of up to this many tokens, if the last took under this long.
 _FEW_TOKENS, _QUICK_SECONDS = 128, 0.0015
 # Watching a connection takes an asyncio task, so it starts once a request has waited this long.
@@ -52,6 +55,7 @@ class _Member(NamedTuple):
 @dataclasses.dataclass
 class _Group:
     options: dict[str, Any]
+    is_small: bool
     members: list[_Member] = dataclasses.field(default_factory=list)
     size: int = 0
 
@@ -61,8 +65,8 @@ class Batcher:
 
     def __init__(self, task: Task) -> None:
         self._task, batch_size = task, task.engine.most_tokens * _CHARACTERS_PER_TOKEN
-        # The engine lets a quarter of a batch overtake bulk work. The size is a guess, so is less.
-        self._small_tokens, self.small_size = task.engine.most_tokens // 4, batch_size // 5
+        self.small_size, self._group_size = batch_size // 5, batch_size // 2
+        self._seconds_per_character = math.inf
         self._large_room = _BATCHES_OF_LARGE_REQUESTS * batch_size
         self._small_threads, self._large_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
         self._was_quick = False
@@ -88,8 +92,10 @@ class Batcher:
     ) -> asyncio.Future[Answered]:
         """The `items` are all of one type. `until_gone` returns once their client has left."""
         loop, key = asyncio.get_running_loop(), (type(items[0]), *options.items())
-        if not (group := self._open.get(key)) or group.size + size > self.small_size:
-            group = self._open[key] = _Group(options)
+        if size > self.small_size:  # It goes alone.
+            key += (object(),)
+        if not (group := self._open.get(key)) or group.size + size > self._group_size:
+            group = self._open[key] = _Group(options, is_small=size <= self.small_size)
             self._running.add(running := loop.create_task(self._run(key, group)))
             running.add_done_callback(self._running.discard)
         group.members.append(member := _Member(items, loop.create_future(), until_gone))
@@ -100,8 +106,11 @@ class Batcher:
         """In a thread, if it would stall the loop."""
         if size <= min(_INLINE, self.small_size):
             return function()
-        threads = self._small_threads if size <= self.small_size else self._large_threads
-        return await asyncio.get_running_loop().run_in_executor(threads, function)
+        return await self._in_thread(function, is_small=size <= self.small_size)
+
+    def _in_thread(self, function: Callable[[], T], *, is_small: bool) -> Awaitable[T]:
+        threads = self._small_threads if is_small else self._large_threads
+        return asyncio.get_running_loop().run_in_executor(threads, function)
 
     async def _run(self, key: tuple[Any, ...], group: _Group) -> None:
         if self._open.get(key) is group:
@@ -132,8 +141,7 @@ class Batcher:
             started = time.perf_counter()
             request = await self._prepare(group, [x for each in members for x in each.items])
             tokenizing = time.perf_counter() - started
-            if not members[1:] or request.texts.ids.tokens.size <= self._small_tokens:
-                return await self._deliver(group, members, request, tokenizing)
+            return await self._deliver(group, members, request, tokenizing)
         except QueueFull:
             return _fail(members, overloaded())
         except Exception as error:
@@ -143,9 +151,19 @@ class Batcher:
         await asyncio.gather(*(self._answer(group, x) for x in (members[:half], members[half:])))
 
     async def _prepare(self, group: _Group, items: list[Any]) -> Request:
-        prepare = functools.partial(self._task.prepare, items, **group.options)
+        def prepare() -> Request:
+            started = time.perf_counter()
+            request = self._task.prepare(items, **group.options)
+            if group.size > _INLINE:
+                self._seconds_per_character = (time.perf_counter() - started) / group.size
+            return request
+
+        is_quick = group.size * self._seconds_per_character < _INLINE_SECONDS
         try:
-            request = await self.compute(group.size, prepare)
+            if group.is_small and (is_quick or group.size <= _INLINE):
+                request = prepare()
+            else:
+                request = await self._in_thread(prepare, is_small=group.is_small)
         except TextError:
             raise
         except (TypeError, ValueError) as error:
@@ -155,7 +173,7 @@ class Batcher:
             raise Refusal(422, f"This route takes {_MOST_TOKEN_VECTORS} tokens, but got {tokens}.")
         return request
 
-    async def _results(self, request: Request) -> Results:
+    async def _results(self, request: Request, is_small: bool) -> Results:
         """A lone client of a quick model is served on the loop, which saves waking two threads."""
         ids, engine = request.texts.ids, self._task.engine
         is_lone = len(self._running) == ids.lengths.size == 1 and ids.tokens.size <= _FEW_TOKENS
@@ -164,7 +182,8 @@ class Batcher:
             if is_inline and request.computation:
                 results = engine.run(request.computation, request.texts)
             else:
-                results = await asyncio.wrap_future(self._task.submit(request, block=False))
+                future = self._task.submit(request, block=False, is_small=is_small)
+                results = await asyncio.wrap_future(future)
         except QueueFull:
             raise
         except Exception as error:
@@ -176,9 +195,12 @@ class Batcher:
     async def _deliver(
         self, group: _Group, members: list[_Member], request: Request, tokenizing: float
     ) -> None:
-        finish = functools.partial(request.finish, results := await self._results(request))
-        is_small = group.size <= self.small_size
-        answers, *arrays = finish() if is_small else await self.compute(group.size, finish)
+        finish = functools.partial(
+            request.finish, results := await self._results(request, group.is_small)
+        )
+        answers, *arrays = (
+            finish() if group.is_small else await self._in_thread(finish, is_small=False)
+        )
         is_finite, is_cut, counts = (array.tolist() for array in arrays)
         seconds, own = (tokenizing, results.queue_seconds, results.inference_seconds), slice(0)
         for member in members:

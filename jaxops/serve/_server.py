@@ -1,5 +1,6 @@
 """Listens, loads the models, and serves until it is told to stop."""
 
+import asyncio
 import gc
 import json
 import os
@@ -8,8 +9,10 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from jaxops.serve._app import ROUTES, App
 from jaxops.serve._models import Model
@@ -59,11 +62,35 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
+class _JoinedWrites:
+    """A transport that sends an answer's head along with its body, which saves a system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._head = transport, b""
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        # Only a model's answer is sure to have a body. That to HEAD has none.
+        if data.startswith(b"HTTP/") and b"x-compute-tokens" in data:
+            self._head = data
+        else:
+            data, self._head = self._head + data, b""
+            self._transport.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
+class _Protocol(HttpToolsProtocol):
+    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+        super().connection_made(cast(Any, _JoinedWrites(transport)))
+
+
 def http_server(app: App) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http="httptools",
+        http=_Protocol,
         lifespan="off",
         ws="none",
         log_level="error",

@@ -17,15 +17,16 @@ _FIRST_CHUNK, _LARGEST_CHUNK = 2**16, 2**20
 _AHEAD = 2
 
 
-def cut(items: Sequence[Any], repeats: int) -> list[slice]:
-    """The model sees each item `repeats` times."""
+def cut(items: Sequence[Any], repeats: int, *, is_awaited: bool) -> list[slice]:
+    """The model sees each item `repeats` times. Chunks start small if idle devices await them."""
     if len(items) < 2:
         return [slice(0, 1)] * len(items)
     are_pairs = not isinstance(items[0], str) and any(isinstance(x, str) for x in items[0][:1])
     texts = itertools.chain.from_iterable(items) if are_pairs else items
     sizes = np.fromiter(map(len, texts), np.int64).reshape(len(items), -1).sum(1)
     # Even an empty text has its special tokens, which cost as much as a few words.
-    ends, edges, size = np.cumsum((sizes + 16) * repeats), [0], _FIRST_CHUNK
+    ends, edges = np.cumsum((sizes + 16) * repeats), [0]
+    size = _FIRST_CHUNK if is_awaited else _LARGEST_CHUNK
     while (start := edges[-1]) < len(items):
         stop = ends.searchsorted(size + (start and ends[start - 1]), "right")
         edges.append(max(start + 1, int(stop)))

@@ -168,7 +168,7 @@ class Task:
 
     def run(self, items: Sequence[Any], *, progress: bool | None = None, **options: Any) -> Outcome:
         """Both steps, for any number of items. It reports what was cut or not finite."""
-        spans = _chunks.cut(items, self._repeats(**options))
+        spans = _chunks.cut(items, self._repeats(**options), is_awaited=self._engine.is_idle)
         is_shown = self._progress if progress is None else progress
         if len(spans) == 1 and not is_shown:
             request = self.prepare(items, **options)
