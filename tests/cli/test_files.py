@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("task")
 
 
 def save(name, contents):
-    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     if isinstance(contents, pa.Table):
         pq.write_table(contents, name, row_group_size=4)
     elif isinstance(contents, list):
@@ -43,6 +43,44 @@ def test_several_inputs_and_a_folder_are_read_in_order(command):
     assert "input folder" in command("embed", "M", "data", "-o", "data/a.parquet", status=2)[1]
     save("data/d.jsonl.zst", "")
     assert "d.jsonl.zst must end in" in command("embed", "M", "data", status=2)[1]
+
+
+def test_a_folder_loses_no_shard(command):
+    save("data/a.parquet", pa.table({"text": ["a"]}))
+    save("data/license.jsonl", [{"text": "c"}])
+    save("data/part-0", [{"text": "d"}])
+    save("elsewhere/0.jsonl", [{"text": "b"}])
+    Path("data/b").symlink_to("../elsewhere")
+    records, _ = command("embed", "M", "data", "--format", "jsonl")
+    assert [record["text"] for record in records] == list("abcd")
+
+
+def test_columns_in_the_names_of_folders_are_kept(command):
+    pq.write_to_dataset(pa.table({"body": ["a", "b"], "by": [None, "x/y"]}), "data", ["by"])
+    save("data/by=y/n=1/a=b.jsonl", [{"body": "c"}])
+    save("data/by=z/0.csv", "body\nd\n")
+    command("embed", "M", "data", "--column", "body", "-o", "out.parquet")
+    written = pq.read_table("out.parquet").drop_columns("embedding").to_pydict()
+    assert written == {
+        "body": [*"abcd"],
+        "by": [None, "x/y", "y", "z"],
+        "n": [None, None, "1", None],
+    }
+    records, _ = command("embed", "M", "data/by=y")
+    assert records == [{"body": "c", "n": "1", "embedding": vector("c")}]
+
+
+@pytest.mark.parametrize("values", [([decimal.Decimal("0.1")], [0.5]), ([["a"]], [[b"\xff"]])])
+def test_shards_whose_types_would_change_a_value_are_refused(command, values):
+    for index, x in enumerate(values):
+        save(f"data/{index}.parquet", pa.table({"text": ["a"], "x": x}))
+    assert '"x" has' in command("embed", "M", "data", "-o", "out.parquet", status=2)[1]
+
+
+def test_a_damaged_shard_is_named(command):
+    whole = Path(save("a.parquet", pa.table({"text": ["a"]}))).read_bytes()
+    save("a.parquet", whole[:4] + b"\xff" * 8 + whole[12:])
+    assert "a.parquet cannot be read" in command("embed", "M", "a.parquet", status=2)[1]
 
 
 def test_a_column_may_be_spelled_in_any_case(command):
@@ -178,6 +216,7 @@ def test_parquet_to_json_keeps_every_value_or_refuses(command):
         "far": pa.array([(datetime.date.max - datetime.date(1970, 1, 1)).days + 1], pa.date32()),
         "id": [2**60 + 1],
         "price": [decimal.Decimal("1.10")],
+        "zero": pa.array([0], pa.decimal128(20, 8)),
         "image": [b"\xff"],
         "missing": [np.nan],
     }
@@ -189,12 +228,14 @@ def test_parquet_to_json_keeps_every_value_or_refuses(command):
         "far": "10000-01-01",
         "id": 2**60 + 1,
         "price": "1.10",
+        "zero": "0.00000000",
         "image": base64.b64encode(b"\xff").decode(),
         "missing": None,
         "embedding": vector("a"),
     }
-    save("a.parquet", pa.table({"text": ["a"], "x": [np.inf]}))
-    assert "Write .parquet instead" in command("embed", "M", "a.parquet", status=2)[1]
+    for infinity in [np.inf], pa.array([[2**31 - 1]], pa.list_(pa.date32())):
+        save("a.parquet", pa.table({"text": ["a"], "x": infinity}))
+        assert "Write .parquet instead" in command("embed", "M", "a.parquet", status=2)[1]
 
 
 @pytest.mark.parametrize(
@@ -209,6 +250,7 @@ def test_parquet_to_json_keeps_every_value_or_refuses(command):
         [str(2**64)],
         ["0.1234567890123456789012"],
         ["1e999"],
+        ["1e" + "9" * 30],
         ["{}"],
         ['{"a": 1, "a": 2}'],
     ],
@@ -219,12 +261,25 @@ def test_json_that_parquet_would_change_is_refused(command, values):
     assert "Write .jsonl instead" in err
 
 
+def test_half_an_emoji_is_refused_before_any_work(command, task):
+    save("a.jsonl", [{"text": "a"}] * 3 + [{"text": "\ud83d"}])
+    assert "line 4" in command("embed", "M", "a.jsonl", "-o", "a.parquet", status=2)[1]
+    assert not task.seen
+
+
 def test_json_to_parquet_has_the_fields_of_every_record(command):
     first = {"text": "a", "id": 2**60 + 1, "x": 1, "in": {"a": []}, "hash": 2**64 - 1}
-    last = {"text": "b", "id": None, "x": 0.1, "in": {"b": True, "a": ["c"]}, "late": "d"}
+    last = {
+        "text": "b",
+        "id": None,
+        "x": 0.1,
+        "in": {"b": True, "a": ["c"]},
+        "late": "d",
+        "hash": 1,
+    }
     command("embed", "M", save("a.jsonl", [first] * 3 + [last]), "-o", "a.parquet")
     *_, a, b = pq.read_table("a.parquet").drop_columns("embedding").to_pylist()
-    assert a == first | {"in": {"a": [], "b": None}, "late": None} and b == last | {"hash": None}
+    assert a == first | {"in": {"a": [], "b": None}, "late": None} and b == last
 
 
 @pytest.mark.parametrize(

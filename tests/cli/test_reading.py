@@ -31,6 +31,10 @@ def texts_in(file, contents, column=None, **options):
         ("close title.csv", "Reviews, as of May\n" + ROWS),
         ("padded title.csv", "Reviews,\n,\n" + ROWS),
         ("details.csv", "Exported by: Bob\nRows: 2\n\n" + ROWS),
+        ("far down.csv", "\n" * 30 + ",\n" * 30 + ROWS),
+        ("title is the name.csv", "Text,\n,\n" + ROWS),
+        ("windows.csv", ROWS.replace("\n", "\r\r\n", 2)),
+        ("mac.csv", ROWS.replace("\n", "\r", 2)[:-1]),
         ("separator.csv", "sep=,\n" + ROWS),
         ("tabs.tsv", 'id\ttext\n007\tZoë\'s cat, red\n1e3\t"a ""b""\nc; d"\n'),
         ("commas.tsv", ROWS),
@@ -53,6 +57,7 @@ def test_untidy_files_give_the_same_records(tmp_path, name, contents):
         ("titled.csv", "Reviews\n\ntext\na\nb\u2028c\n", None),
         ("details.csv", "By,Bob\nRows,2\n\nid,text\n1,a\n2,b\u2028c\n", "text"),
         ("padded.csv", "By,Bob,\n,,\nid,text,n\n1,a,3\n2,b\u2028c,4\n", None),
+        ("groups.csv", "Details,,Values\nid,text,n\n1,a,3\n2,b\u2028c,4\n", None),
         ("years.csv", "text,2024\na,1\nb\u2028c,2\n", None),
         ("case.csv", "id, TEXT\n1,a\n2,b\u2028c\n", None),
         ("named.jsonl", '{"Body": "a", "text": 1}\n{"body": "b\u2028c"}', "BODY"),
@@ -78,6 +83,13 @@ def test_the_column_is_found(tmp_path, name, contents, column):
         ("a.csv", "review\ngood\nText, mostly\n", "line 3 may be the header"),
         ("a.csv", "1,text,hi\n2,image,cat\n", "line 1 may be the header"),
         ("a.csv", "id,text\n1,a\nid,text\n2,b\n", "line 3: it repeats the header"),
+        ("a.csv", ",text\n0,a\n,text\n0,b\n", "line 3: it repeats the header"),
+        ("a.csv", "\ufeffid,text\n1,a\n" * 2, "line 3: it repeats the header"),
+        ("a.csv", "id, type, body\nr1,text,hi\n", "line 2 may be the header"),
+        ("a.csv", ",,body\nr1,text,hi\n", "line 2 may be the header"),
+        ("a.csv", "text\na\rb\nc\n", "line 2: a quote is out of place or missing"),
+        ("a.txt", "id\ttext\r\n1\ta\r\n", "line 1 looks like TSV. Pass --format tsv"),
+        ("a.txt", '[{"text": "a"}]', "line 1 looks like JSONL"),
         ("a.csv", "Text,TEXT\na,b\n", "could be any of"),
         ("a.jsonl", '{"id": "r1", "text": "hi"}\n{"id": "r2"}', 'line 2: no column "text"'),
         ("a.jsonl", '{"id": "r1"}\n{"id": "r2", "text": "hi"}', 'line 1: no column "text"'),
@@ -113,6 +125,8 @@ def test_a_bad_file_names_its_cause(tmp_path, name, contents, message):
     [
         ("a.csv", "text", ["Good; really good", "bad"]),
         ("a.csv", "text", ["Good, really good", "bad"]),
+        ("a.csv", "text", ["Dear Bob,", "Good, or; not", "int x;"]),
+        ("a.csv", "text", [*"a" * 30, "Good, really good"]),
         ("a.tsv", "text", ["Good, really good", "bad"]),
         ("a.tsv", "text", ['"Great" film', "ok"]),
         ("a.tsv", "id\ttext", ['"Great film, he said', "ok", 'a screen of 15"', '"So" so', '"Oh']),
@@ -154,11 +168,45 @@ def test_a_comma_in_a_name_does_not_strip_the_texts(tmp_path):
         ("a.csv", "text\nb; c\n", None),
         ("a.csv", '1,text\n2,"b; c"\n', "2"),
         ("a.csv", '\n1;text\n2;"b; c"\n', "2"),
+        ("a.csv", '1,text,a|b|c\n2,"b; c",a|b|c|d\n', "2"),
+        ("a.csv", '1,5;text\n2,5;"b; c"\n', "2"),
+        ("a.csv", '"' + "long\n" * 30 + '",text\n2,b; c\n', "2"),
         ("a.tsv", "text\tx,y,z\nb; c\tx,y,z\n", "1"),
     ],
 )
 def test_without_a_header_every_line_is_a_record(tmp_path, name, contents, column):
     assert texts_in(tmp_path / name, contents, column, header=False) == ["text", "b; c"]
+
+
+@pytest.mark.parametrize("contents", ["1;costs 2,50\n2;costs 3,50\n", "1,a|b|c\n2,d|e|f\n"])
+def test_without_a_header_the_separator_is_not_guessed(tmp_path, contents):
+    with pytest.raises(ValueError, match="the separator may be any of"):
+        texts_in(tmp_path / "a.csv", contents, "2", header=False)
+
+
+def test_without_a_header_sentences_are_one_column(tmp_path):
+    assert texts_in(tmp_path / "a.csv", "Hi, you\nBye\n", header=False) == ["Hi, you", "Bye"]
+
+
+@pytest.mark.parametrize(
+    "contents", ["word\ntext\nzebra\n", "id,kind\r\r\nr1,image\r\r\nr2,text\r\r\nr3,image\r\r\n"]
+)
+def test_naming_a_column_does_not_make_a_record_the_header(tmp_path, contents):
+    with pytest.raises(ValueError, match="may be the header"):
+        texts_in(tmp_path / "a.csv", contents, "text")
+
+
+@pytest.mark.parametrize(
+    ("contents", "texts"),
+    [("a\rb\nc\n", ["a\rb", "c"]), ("a\r\r\nb\r\r\n", ["a", "b"]), ("a\rb\r", ["a", "b"])],
+)
+def test_a_lone_cr_ends_a_line_only_if_it_ends_most(tmp_path, contents, texts):
+    assert texts_in(tmp_path / "a.txt", contents) == texts
+
+
+def test_an_unknown_format_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="format must be one of"):
+        texts_in(tmp_path / "a.csv", ROWS, format="xml")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

@@ -130,7 +130,8 @@ class Input:
 
     def identity(self) -> Any:
         """What changes if the input does. Of a pipe that cannot be known, so see `digest`."""
-        files = [(stamp(x.file), x.groups) for x in self.shards if x.file and not x.is_pipe]
+        shards = (x for x in self.shards if not x.is_pipe)
+        files = [(stamp(x.file), x.groups, x.partition) for x in shards if x.file]
         return files, self._options.text, self._options.first, self._reading
 
     def digest(self, chunk: Chunk) -> str:

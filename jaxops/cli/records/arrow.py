@@ -21,7 +21,7 @@ def arrow(module: str = "pyarrow") -> Any:
 def fitting_parquet(place: str) -> Iterator[None]:
     try:
         yield
-    except (arrow().ArrowException, OverflowError, RecursionError, ValueError) as error:
+    except (arrow().ArrowException, ArithmeticError, RecursionError, ValueError) as error:
         raise ValueError(
             f"From {place} on, a field has values that do not fit one column of Parquet ({error}). "
             "Write .jsonl instead."
@@ -48,10 +48,13 @@ def _type_of(name: str, values: Sequence[Any]) -> Any:
         return pa.list_(_type_of(name, list(itertools.chain.from_iterable(filter(None, values)))))
     if kinds == {int}:
         return pa.uint64() if max(filter(None, values), default=0) >= 2**63 else pa.int64()
-    if kinds == {int, float}:
+    if kinds <= {int, float}:
         return pa.float64()
-    if len(kinds) == 1:
-        return {str: pa.string(), bool: pa.bool_(), float: pa.float64()}[kinds.pop()]
+    if kinds == {str}:
+        "".join(filter(None, values)).encode()  # So that a lone surrogate is found before any work.
+        return pa.string()
+    if kinds == {bool}:
+        return pa.bool_()
     raise ValueError(f'"{name}" has {" and ".join(sorted(kind.__name__ for kind in kinds))}')
 
 
@@ -59,10 +62,29 @@ def unify(schema: Any, other: Any) -> Any:
     """Has the fields of both, in types that are wide enough for either."""
     if schema is None or schema == other:
         return other if schema is None else schema
-    joined = arrow().unify_schemas([schema, other], promote_options="permissive")
-    shared = set(schema.names) & set(other.names)
-    fields = (field if field.name in shared else field.with_nullable(True) for field in joined)
-    return arrow().schema(fields, joined.metadata)
+    pa, fields = arrow(), []
+    joined = pa.unify_schemas([schema, other], promote_options="permissive")
+    for field in joined:
+        kinds = [x.field(field.name).type for x in (schema, other) if field.name in x.names]
+        if not all(_holds(field.type, kind) for kind in kinds):
+            raise ValueError(f'"{field.name}" has {kinds[0]} and {kinds[1]}')
+        if pa.uint64() in kinds and field.type == pa.int64():  # Hashes, some of which are small.
+            field = field.with_type(pa.uint64())
+        fields.append(field if kinds[1:] else field.with_nullable(True))
+    return pa.schema(fields, joined.metadata)
+
+
+def _holds(wide: Any, kind: Any) -> bool:
+    """Arrow's casts refuse to change a value, except a decimal to a float and a text to bytes."""
+    types = arrow().types
+    if types.is_decimal(kind):
+        return types.is_decimal(wide)
+    if kind in ("string", "large_string"):
+        return wide in ("string", "large_string")
+    inner = [kind.field(index) for index in range(kind.num_fields)]
+    return all(
+        _holds(wide.field(x.name if types.is_struct(kind) else 0).type, x.type) for x in inner
+    )
 
 
 def table_of(records: list[dict[str, Any]] | Mapping[str, Any], schema: Any) -> Any:

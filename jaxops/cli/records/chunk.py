@@ -3,6 +3,7 @@
 import abc
 import base64
 import dataclasses
+import decimal
 import json
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -77,6 +78,10 @@ class Chunk(abc.ABC):
     def fields(self) -> list[dict[str, Any]]:
         """Each record as Python values. One that is unparsed has none."""
 
+    @abc.abstractmethod
+    def add(self, name: str, value: str | None) -> None:
+        """Gives every record this field, which none has yet."""
+
     def values(self, column: str | None) -> Sequence[Any]:
         """One column, with None where a record lacks it."""
         column, records = column or self.default, self.fields()
@@ -147,6 +152,9 @@ class Columns(Chunk):
             {} if i in self.unparsed else dict(zip(self.names, row, strict=True)) for i, row in rows
         ]
 
+    def add(self, name: str, value: str | None) -> None:
+        self.names, self.columns = [*self.names, name], [*self.columns, [value] * len(self)]
+
     def values(self, column: str | None) -> Sequence[Any]:
         name = self.name_of(column)
         return self.columns[self.names.index(name)] if name else [None] * len(self)
@@ -198,7 +206,14 @@ def text_fault(column: str, value: Any, is_cell: bool) -> str | None:
     return TOO_LONG if len(value) > LONGEST_RECORD else None
 
 
+def joined(own: str, added: str) -> str:
+    """Two JSON objects as one. The first keeps its characters, and only it may be empty."""
+    return f"{own[:-1]}, {added[1:]}" if own[1:-1].strip() else added
+
+
 def as_text(value: Any) -> str:
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"  # `str` would spell a zero as 0E-10.
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 

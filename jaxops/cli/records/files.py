@@ -8,6 +8,7 @@ import io
 import shutil
 import sys
 import tempfile
+import urllib.parse
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -21,10 +22,8 @@ from jaxops.cli.records.tables import read_table
 TEXT_FORMATS = "txt", "jsonl", "csv", "tsv"
 # The folder in which a job keeps its work is named after OUTPUT, with this ending.
 PARTIAL = ".partial"
-_FORMATS = {f".{name}": name for name in (*TEXT_FORMATS, "parquet")} | {
-    ".json": "jsonl",
-    ".ndjson": "jsonl",
-}
+_FORMATS = {f".{name}": name for name in TEXT_FORMATS} | {".json": "jsonl", ".ndjson": "jsonl"}
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _SPREADSHEETS = ".xlsx", ".xlsm", ".xls", ".ods"
 
 
@@ -34,6 +33,8 @@ class Shard:
 
     file: Path | None
     groups: range | None = None
+    # Spark and others keep a column in the names of folders, such as `lang=en`, and not in files.
+    partition: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -45,11 +46,15 @@ class Shard:
         return not self.file or (self.file.exists() and not self.file.is_file())
 
     def format(self, given: str | None) -> str:
+        if given not in (None, *TEXT_FORMATS):
+            raise ValueError(f"format must be one of {TEXT_FORMATS}, but is {given!r}.")
         if not self.file:
             return given or "txt"
         suffix = Path(self.file.name.lower().removesuffix(".gz")).suffix
         if suffix in _SPREADSHEETS:
             raise ValueError(f'{self.file} is a spreadsheet\'s workbook. Save it as "CSV UTF-8".')
+        if suffix == ".parquet":
+            return "parquet"
         if found := given or _FORMATS.get(suffix):
             return found
         raise ValueError(
@@ -62,22 +67,29 @@ def find_shards(paths: Iterable[Path]) -> list[Shard]:
     """A folder stands for the files in it and under it, in order of name."""
     shards: list[Shard] = []
     for path in paths:
-        files = [path]
-        if path.is_dir():
-            found = (file for file in path.rglob("*") if not file.is_dir())
-            files = sorted(file for file in found if _holds_records(file.relative_to(path)))
-        if not files:
+        if not (found := list(_shards_in(path, {}))):
             raise ValueError(f"The folder {path} has no files of records.")
-        shards += map(Shard, files)
+        shards += found
     return shards
 
 
-def _holds_records(file: Path) -> bool:
+def _shards_in(path: Path, partition: dict[str, str | None]) -> Iterator[Shard]:
+    if not path.is_dir():
+        yield Shard(path, partition=partition)
+        return
+    for inner in filter(_holds_records, sorted(path.iterdir())):
+        name, equals, value = map(urllib.parse.unquote, inner.name.partition("="))
+        own = {name: None if value == _HIVE_NULL else value} if equals and inner.is_dir() else {}
+        yield from _shards_in(inner, partition | own)
+
+
+def _holds_records(path: Path) -> bool:
     """Not what is hidden, nor a marker such as _SUCCESS, a data set's notes or our own work."""
+    is_prose = _FORMATS.get(path.suffix.lower(), "txt") == "txt" and path.suffix != ".parquet"
     return not (
-        any(part.startswith((".", "_")) or part.endswith(PARTIAL) for part in file.parts)
-        or file.stem.upper() in ("README", "LICENSE")
-        or file.suffix == ".npy"
+        path.name.startswith((".", "_"))
+        or path.suffix in (PARTIAL, ".npy")
+        or (path.stem.upper() in ("README", "LICENSE") and is_prose and path.is_file())
     )
 
 
@@ -103,6 +115,9 @@ def read_chunks(shards: Sequence[Shard], reading: Reading) -> Iterator[Chunk]:
                     if not chunk.name_of(column):
                         cause = no_column(column or default, names)
                         raise ValueError(f"{shard.name}: {cause}. Name one with --column.")
+            for name, value in shard.partition.items():
+                if name not in names:
+                    chunk.add(name, value)
             yield chunk
 
 
@@ -119,11 +134,11 @@ def _read(shard: Shard, reading: Reading) -> Iterator[Chunk]:
             yield from in_columns(name, names, rows, stream.encoding) if names else ()
         else:
             chunks = read_text(name, stream, keeps_blanks=reading.keeps_blanks)
-            yield from chunks if shard.file or reading.format else _surely_plain(chunks)
+            yield from chunks if reading.format else _surely_plain(chunks)
 
 
 def _surely_plain(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Standard input has no ending that would say what it holds."""
+    """Standard input has no ending, and a spreadsheet gives .txt to a table with tabs."""
     for first in chunks:
         if format := format_it_resembles(first.values(None)[0] or ""):
             raise ValueError(

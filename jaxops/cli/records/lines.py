@@ -20,6 +20,7 @@ from jaxops.cli.records.chunk import (
     Unparsed,
     as_json,
     batched,
+    joined,
     spellings,
 )
 
@@ -28,6 +29,7 @@ _ARRAY = (
     "it is not a JSON object, but starts a JSON array. Save the file as JSON Lines, with one "
     "object on each line, as `jq -c '.[]'` does"
 )
+_LINES_THAT_DECIDE = 20
 _BYTE_ORDER_MARK = "\ufeff"
 # What UTF-8's decoder makes of those of UTF-16 and UTF-32.
 _WIDE_MARKS = "\udcff\udcfe", "\udcfe\udcff"
@@ -35,8 +37,15 @@ _WIDE_MARKS = "\udcff\udcfe", "\udcfe\udcff"
 
 def read_lines(name: str, stream: TextIO) -> Iterator[str]:
     """With their line ends. The stream must leave bytes that it cannot decode as surrogates."""
-    lines = iter(partial(stream.readline, LONGEST_RECORD + 1), "")
+    pieces = iter(partial(stream.readline, LONGEST_RECORD + 1), "")
+    top = list(itertools.islice(pieces, _LINES_THAT_DECIDE))
+    ends = [piece[-1] for piece in top]
+    # A lone CR is part of a text, or of Windows' CR CR LF, unless it is how most lines end.
+    stray = "" if ends.count("\r") > ends.count("\n") else "\r"
+    lines = itertools.chain(top, pieces)
     for number, line in enumerate(lines, start=1):
+        while line[-1] == stray and len(line) <= LONGEST_RECORD and (rest := next(lines, "")):
+            line += rest
         if len(line) > LONGEST_RECORD:
             array = f", and {_ARRAY}" if number == 1 and line.startswith("[") else ""
             raise ValueError(f"{name}, line {number}: {TOO_LONG}{array}.")
@@ -120,9 +129,9 @@ def in_columns(name: str, names: list[str], rows: Iterator[Row], encoding: str) 
 
 def format_it_resembles(line: str) -> str | None:
     """Of a first line that is more likely a JSON object or a header than a text."""
-    if line.startswith("{") and isinstance(_parse(line.strip()), dict):
+    if line.startswith('[{"') or isinstance(_parse(line.strip()), dict):
         return "jsonl"
-    for format, separator in ("csv", ","), ("csv", ";"), ("tsv", "\t"):
+    for format, separator in ("csv", ","), ("csv", ";"), ("csv", "|"), ("tsv", "\t"):
         names = [name.strip('"') for name in line.split(separator) if not name.startswith(" ")]
         if names[1:] and spellings(names, DEFAULT_COLUMN):
             return format
@@ -140,6 +149,13 @@ class Objects(Chunk):
 
     def names_of_each(self) -> Iterable[Iterable[str]]:
         return self.objects
+
+    def add(self, name: str, value: str | None) -> None:
+        self.names = [*self.names, name]
+        for index, fields in enumerate(self.objects):
+            if index not in self.unparsed:
+                fields[name] = value
+                self.lines[index] = joined(self.lines[index], as_json({name: value}))
 
     def json(self) -> list[str]:
         lines = list(self.lines)

@@ -36,10 +36,15 @@ class Batch(Chunk):
     def fields(self) -> list[dict[str, Any]]:
         return self._records(self.batch.columns)
 
+    def add(self, name: str, value: str | None) -> None:
+        field = arrow().field(name, "string")
+        self.names, self.whole = [*self.names, name], self.whole.append(field)
+        self.batch = self.batch.append_column(field, arrow().array([value] * len(self), "string"))
+
     def json(self) -> list[str]:
         """Times are written as text by Arrow, since Python's lack nanoseconds and far years."""
         try:
-            columns = [column.cast(_times_as_text(column.type)) for column in self.batch.columns]
+            columns = list(map(_with_times_as_text, self.batch.columns))
             return list(map(_without_nan, self._records(columns)))
         except (arrow().ArrowException, ValueError) as error:
             raise ValueError(
@@ -65,8 +70,8 @@ class Batch(Chunk):
         try:
             return column.to_pylist()
         except (OverflowError, ValueError) as error:
-            if (kind := _times_as_text(column.type)) != column.type:
-                return self._listed(name, column.cast(kind))
+            if _times_as_text(column.type) != column.type:
+                return self._listed(name, _with_times_as_text(column))
             raise ValueError(f'"{name}" in {self.file} cannot be read: {error}') from error
 
 
@@ -85,7 +90,9 @@ def read_parquet(file: Path, reading: Reading, groups: range | None = None) -> I
             yield Batch(
                 file=str(file), numbers=numbers, names=whole.names, batch=batch, whole=whole
             )
-    except arrow().ArrowException as error:
+    except (arrow().ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # Without one it is a damaged page, and names no file.
+            raise
         raise ValueError(f"{file} cannot be read as Parquet: {error}") from error
 
 
@@ -126,6 +133,16 @@ def _int96_unit(file: Path) -> str:
         if any(a.cast(b.schema, safe=False) != b for a, b in zip(*batches, strict=True)):
             return "us"
     return "ns"
+
+
+def _with_times_as_text(column: Any) -> Any:
+    if (kind := _times_as_text(column.type)) == column.type:
+        return column
+    spelled = column.cast(kind)
+    # What Arrow writes for a year past 32,767, such as a database's "infinity".
+    if "<value out of range" in str(spelled.to_pylist()):
+        raise ValueError("a time is out of range")
+    return spelled
 
 
 def _times_as_text(kind: Any) -> Any:

@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from jaxops.cli.records.arrow import arrow, fitting_parquet, unify
-from jaxops.cli.records.chunk import Chunk, as_json
+from jaxops.cli.records.chunk import Chunk, as_json, joined
 
 
 @dataclasses.dataclass
@@ -54,10 +54,7 @@ class JsonLines(Writer):
     def encode(self, chunk: Chunk, results: Results) -> memoryview:
         rows = zip(*map(results.spread, results.columns), strict=True)
         added = (as_json(dict(zip(self._names, row, strict=True))) for row in rows)
-        lines = (
-            f"{own[:-1]}, {new[1:]}\n" if own[1:-1].strip() else f"{new}\n"
-            for own, new in zip(chunk.json(), added, strict=True)
-        )
+        lines = (f"{joined(own, new)}\n" for own, new in zip(chunk.json(), added, strict=True))
         # A lone surrogate can only stand in a string, where this is its JSON escape.
         return memoryview("".join(lines).encode(errors="backslashreplace"))
 
