@@ -119,6 +119,25 @@ def test_any_change_starts_afresh(command, task, stopped, lines, change):
     assert_holds("out.npy", texts)
 
 
+@pytest.mark.parametrize("second", ["first", "second"])
+def test_another_adapter_of_the_same_base_starts_afresh(command, stopped, lines, second):
+    for name in "first", "second":
+        Path(name).mkdir()
+        Path(name, "adapter_config.json").write_text("{}")
+    stopped("embed", "first", lines, "-o", "out.npy")
+    Path(second, "adapter_model.safetensors").write_text("trained again")
+    assert "starts afresh" in command("embed", second, lines, "-o", "out.npy")[1]
+
+
+def test_a_run_that_fails_at_once_leaves_the_earlier_work(command, task, stopped, lines):
+    stopped("embed", "M", lines, "-o", "out.jsonl")
+    task.before = lambda texts: int("no such prompt")
+    command("embed", "M", lines, "-o", "out.jsonl", "--prompt-name", "mistyped", status=2)
+    task.before = len
+    assert "after the 21 records" in command("embed", "M", lines, "-o", "out.jsonl")[1]
+    assert_holds("out.jsonl", TEXTS)
+
+
 @pytest.mark.parametrize(
     ("texts", "kept"), [([*TEXTS[:10], "new"], 9), (TEXTS[:6], 6), (TEXTS, 21)]
 )

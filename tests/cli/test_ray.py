@@ -1,9 +1,11 @@
 """`--ray` gives every record once and unchanged, even if an actor dies."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 import text_oracles
 from text_checkpoints import AWKWARD, checkpoint
+
+from jaxops.cli.jobs import cluster
 
 PROGRAM = """
 import contextlib, os, pathlib, signal, sys, ray.cluster_utils
@@ -39,6 +43,43 @@ head = {"num_cpus": 2, "num_gpus": 2, "include_dashboard": False}
 local = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=head)
 sys.exit(main([*sys.argv[1:], local.address]))
 """
+
+
+@pytest.fixture
+def without_ray(task, monkeypatch):
+    """One actor, in this process, takes the parts in turn."""
+
+    def reports(ray, parts, *arguments):
+        actor = cluster.Actor(*arguments)
+        return ((number, json.loads(actor({"item": number})["report"])) for number in range(parts))
+
+    monkeypatch.setattr(cluster, "_ray", lambda: None)
+    monkeypatch.setattr(cluster, "_connected", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(cluster, "_reports", reports)
+    monkeypatch.setattr(cluster, "load", task.load)
+    monkeypatch.setattr(cluster, "keep_compiled_programs", lambda: None)
+    Path("a.jsonl").write_text('{"text": "a"}')
+
+
+def test_parts_have_the_same_columns_after_a_shard_has_changed(command, task, without_ray):
+    def interrupt(texts):
+        if "b" in texts:
+            raise KeyboardInterrupt
+
+    arguments = "embed", "M", "a.jsonl", "a.jsonl", "b.jsonl", "-o", "out", "--ray", "auto"
+    Path("b.jsonl").write_text('{"text": "b"}')
+    task.before = interrupt
+    command(*arguments, status=130)
+    Path("b.jsonl").write_text('{"text": "c", "id": 7}')
+    command(*arguments)
+    written = pq.read_table("out").drop_columns("embedding")
+    assert written.to_pydict() == {"text": ["a", "a", "c"], "id": [None, None, 7]}
+
+
+def test_a_folder_of_the_users_own_is_left_alone(command, without_ray):
+    Path("out.partial/notes").mkdir(parents=True)
+    _, err = command("embed", "M", "a.jsonl", "-o", "out", "--ray", "auto", status=2)
+    assert "holds notes" in err and os.listdir("out.partial") == ["notes"]
 
 
 @pytest.mark.full

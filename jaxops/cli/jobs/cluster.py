@@ -21,7 +21,7 @@ from jaxops.cli.arguments import load
 from jaxops.cli.jobs.input import Input, Survey
 from jaxops.cli.jobs.job import Job
 from jaxops.cli.jobs.running import Run, progress, report
-from jaxops.cli.jobs.work import Tally, folder_for
+from jaxops.cli.jobs.work import Tally, claim_folder, folder_for
 from jaxops.cli.records.files import Shard
 from jaxops.cli.records.parquet import row_groups
 
@@ -42,7 +42,8 @@ def run_on_ray(job: Job, options: argparse.Namespace) -> None:
     shards = (part for shard in source.shards for part in _parts(shard, options.format))
     parts = [source.part(shard, survey) for shard in shards]
     work = folder_for(output) / "parts"
-    work.mkdir(parents=True, exist_ok=True)
+    claim_folder(work.parent, "parts", "whole")
+    work.mkdir(exist_ok=True)
     done, arguments = {}, (job, _for_actors(options), survey, parts, work)
     with _connected(ray, options.ray), progress(options, survey.records) as count:
         for number, found in _reports(ray, len(parts), *arguments):
@@ -71,18 +72,19 @@ class Actor:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         """A user's mistake is returned, since Ray would bury it in tracebacks."""
         try:
-            return row | {"report": self._run(self._parts[row["item"]])}
+            return row | {"report": self._run(row["item"])}
         except (OSError, ValueError, ImportError) as error:
             return row | {"report": json.dumps({"error": str(error)})}
 
-    def _run(self, part: Input) -> str:
+    def _run(self, number: int) -> str:
         if not self._work.is_dir():
             raise OSError(f"{self._work} must be on a file system that every machine shares.")
         if self._task is None:
             keep_compiled_programs()
             self._task = load(self._job.class_name, self._options)
-        run = Run(self._job, self._options, self._task, part, self._survey)
-        file = self._work / f"{run.fingerprint()}.parquet"
+        run = Run(self._job, self._options, self._task, self._parts[number], self._survey)
+        # Every part has the columns of all, so it depends on the other shards too.
+        file = self._work / f"{run.fingerprint(number, str(self._survey.schema))}.parquet"
         finished = file.with_suffix(".json")
         if not (file.exists() and finished.exists()):
             tally = run.to_file(file, ".parquet", int)
@@ -130,10 +132,10 @@ def _parts(shard: Shard, format: str | None) -> Iterator[Shard]:
     sizes = row_groups(file) if shard.format(format) == "parquet" else []
     for stop, size in enumerate(sizes, start=1):
         if (rows := rows + size) >= _PART_ROWS or stop == len(sizes):
-            yield Shard(file, range(start, stop))
+            yield Shard(file, range(start, stop), shard.partition)
             start, rows = stop, 0
     if not sizes:
-        yield Shard(file)
+        yield Shard(file, None, shard.partition)
 
 
 def _for_actors(options: argparse.Namespace) -> argparse.Namespace:

@@ -94,11 +94,12 @@ class Run:
             if name != written
         ]
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *more: Any) -> str:
         """It leaves out `--skip-bad`, so that a job which a bad record has stopped can go on."""
         options = self._options
-        settings = options.precision, options.too_long, self._keywords, self._names
-        return fingerprint(self._task, self._job.class_name, settings, self._source.identity())
+        settings = options.precision, options.too_long, self._keywords, self._names, more
+        source = self._source.identity()
+        return fingerprint(self._task, options, self._job.class_name, settings, source)
 
     def to_standard_output(self, count: Callable[[int], Any]) -> Tally:
         def write(encoded: memoryview, *_: Any) -> None:
@@ -117,6 +118,7 @@ class Run:
                     warnings.warn(notice, stacklevel=1)
                 count(tally.records)
                 tally += self._pump(rest, writer, work.keep, count)
+                work.forget_the_rest()
                 finished = writer.finish(work.kept)
             work.kept.close()
             put_in_place(finished, output)
@@ -139,7 +141,6 @@ class Run:
                 return tally, itertools.chain([chunk], chunks)
             writer.add(chunk, found[0])
             tally += found[1]
-        work.forget_the_rest()
         return tally, chunks
 
     def _pump(

@@ -4,6 +4,7 @@ The folder `OUTPUT.partial` holds the chunks' bytes end to end, and a journal. T
 line is the job's fingerprint, and each later one describes a chunk that has been written.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import hashlib
@@ -44,17 +45,31 @@ class Tally:
         )
 
 
-def fingerprint(task: Any, *settings: Any) -> str:
+def fingerprint(task: Any, options: argparse.Namespace, *settings: Any) -> str:
     """Changes if the model does, or anything else on which the output depends."""
-    name, commit = task.origin
-    files = sorted(Path(name).rglob("*")) if name and not commit else []
+    from jaxops._checkpoint.adapters import ADAPTER_CONFIG  # Which needs the models' extra.
+    from jaxops._checkpoint.source import Source
+
+    origins = [task.origin]
+    given = Source(options.model, options.revision, local_files_only=True)
+    if given.available(ADAPTER_CONFIG):  # Then the task's origin is only the base model.
+        origins.append(given.origin)
+    folders = (Path(name) for name, commit in origins if name and not commit)
+    files = sorted(file for folder in folders for file in folder.rglob("*"))
     stamps = [stamp(file) for file in files if file.suffix in _MODEL_FILES and file.is_file()]
-    model = name, commit, stamps, np.dtype(task.dtype).name, task.max_length
+    model = origins, stamps, np.dtype(task.dtype).name, task.max_length
     return hashlib.sha256(ascii((__version__, model, settings)).encode()).hexdigest()
 
 
 def folder_for(output: Path) -> Path:
     return output.with_name(output.name + PARTIAL)
+
+
+def claim_folder(folder: Path, *names: str, mode: int = 0o777) -> None:
+    """Makes the folder for the work. It is removed in the end, so it may hold only these."""
+    folder.mkdir(mode, parents=True, exist_ok=True)
+    if strangers := {x.name for x in folder.iterdir()} - {*names}:
+        raise OSError(f"{folder} is needed for this job's work, but holds {min(strangers)}.")
 
 
 def check_writable(output: Path) -> None:
@@ -67,15 +82,19 @@ def check_writable(output: Path) -> None:
 
 
 class Work:
-    """Chunks are recalled in order for as long as they match, and from then on they are kept."""
+    """Chunks are recalled in order for as long as they match, and from then on they are kept.
 
-    def __init__(self, kept: IO[bytes], journal: IO[bytes]) -> None:
-        self.kept, self._journal = kept, journal
-        self._is_recalling = True
+    What does not match stays until there is something to put in its place, so that a mistyped
+    option loses nothing.
+    """
+
+    def __init__(self, kept: IO[bytes], journal: IO[bytes], first_line: bytes) -> None:
+        self.kept, self._journal, self._first_line = kept, journal, first_line
+        self._has_forgotten = False
 
     def recall(self, records: int, digest: str, skips_bad: bool) -> tuple[memoryview, Tally] | None:
         """The next chunk as an earlier run kept it, if it did, and all of it reached the disk."""
-        if not self._is_recalling:
+        if not self._journal.tell():  # It is another job's.
             return None
         ends = self.kept.tell(), self._journal.tell()
         with contextlib.suppress(ValueError):  # The journal ends here, perhaps in half a line.
@@ -91,15 +110,18 @@ class Work:
                 return encoded, tally
         self.kept.seek(ends[0])
         self._journal.seek(ends[1])
-        self.forget_the_rest()
         return None
 
     def forget_the_rest(self) -> None:
-        self._is_recalling = False
-        self._journal.truncate()
-        self.kept.truncate()
+        if not self._has_forgotten:
+            self._has_forgotten = True
+            self._journal.truncate()
+            self.kept.truncate()
+            if not self._journal.tell():
+                self._journal.write(self._first_line)
 
     def keep(self, encoded: memoryview, digest: str, tally: Tally) -> None:
+        self.forget_the_rest()
         self.kept.write(encoded)
         self.kept.flush()
         entry = len(encoded), _checksum(encoded), digest, vars(tally)
@@ -113,16 +135,13 @@ def open_work(output: Path, job: str, header_size: int) -> Iterator[Work]:
     from filelock import FileLock, Timeout  # Which needs the models' extra.
 
     folder, first_line = folder_for(output), f"{job}\n".encode()
-    folder.mkdir(0o700, exist_ok=True)
-    if strangers := {x.name for x in folder.iterdir()} - {"journal", "kept", "lock", "parquet"}:
-        raise OSError(f"{folder} is needed for this job's work, but holds {min(strangers)}.")
+    claim_folder(folder, "journal", "kept", "lock", "parquet", mode=0o700)
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(FileLock(folder / "lock", timeout=0))
         except Timeout as error:
             raise OSError(f"Another job is writing {output}.") from error
         journal, kept = (stack.enter_context(_open(folder / name)) for name in ("journal", "kept"))
-        work = Work(kept, journal)
         kept.seek(header_size)
         if (earlier := journal.readline()) != first_line:
             if earlier:
@@ -132,11 +151,8 @@ def open_work(output: Path, job: str, header_size: int) -> Iterator[Work]:
                     stacklevel=1,
                 )
             journal.seek(0)
-            work.forget_the_rest()
-            journal.write(first_line)
-            journal.flush()
         try:
-            yield work
+            yield Work(kept, journal, first_line)
         except BaseException:
             if (folder / "journal").stat().st_size <= len(first_line):
                 shutil.rmtree(folder)
