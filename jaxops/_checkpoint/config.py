@@ -93,7 +93,8 @@ class Config:
         except ValueError as error:
             raise ValueError(f"{type(self).__name__}: {error}") from None
         for (ours, theirs), value in unread.items():
-            if value != getattr(self, ours):
+            # Published configs carry stray dropout rates, which change no prediction.
+            if value != getattr(self, ours) and "dropout" not in ours:
                 warn(
                     f"{ours} = {value!r} is ignored, as in transformers: {self.model_type} goes by "
                     f"{theirs}, which is {getattr(self, ours)!r}."

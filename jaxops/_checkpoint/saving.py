@@ -139,7 +139,7 @@ def _save(
 
 def _keeps_its_tokenizer(folder: Path, files: TextFiles, weights: str, has_model: bool) -> bool:
     """One that is there stays if the user may have changed it for this model, and not otherwise."""
-    if not any((folder / name).exists() for name in VOCABULARIES):
+    if files.is_final or not any((folder / name).exists() for name in VOCABULARIES):
         return False
     theirs = {name: (folder / name).read_bytes() for name in TOKENIZER if (folder / name).is_file()}
     if theirs == files.tokenizer:

@@ -66,6 +66,8 @@ class TextFiles:
     # Whether the vocabulary is no longer the source's, and whether the weights include an adapter.
     is_resized: bool = False
     is_merged: bool = False
+    # Whether saving writes this tokenizer even over one that the user may have changed.
+    is_final: bool = False
 
     @classmethod
     def read(cls, source: Source, base: Source, pipelines: Collection[Source]) -> Self:

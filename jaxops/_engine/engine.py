@@ -11,16 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._engine import forks
 from jaxops._engine.ladder import Ladder, Size
 from jaxops._engine.queue import Computation, Entry, Part, Queue, QueueFull, Results, finite_rows
 from jaxops._engine.replica import Replica
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops._engine.transfers import Launch
+from jaxops.core import forks
 
-# One's batch runs while the other collects results and prepares the next. With more, a small call
-# would wait longer.
-_WORKERS_PER_DEVICE = 2
+# While one's batch runs, the others collect results and prepare the next batch. With more, a small
+# call would wait longer.
+_WORKERS_PER_GPU = 3
 # A worker's thread ends after this long without work, so that it keeps nothing alive.
 _IDLE_SECONDS = 0.25
 
@@ -40,8 +40,9 @@ class Engine:
         self._lock, self._inline = threading.RLock(), threading.Lock()
         self._has_room = threading.Condition(self._lock)
         self._replicas = [Replica(weights, device) for device in devices]
-        # Programs that span devices must start in one order on all of them.
-        self._workers = range(len(devices) * (_WORKERS_PER_DEVICE if devices[0] else 1))
+        # A CPU has no idle time to fill, and programs that span devices must start in one order.
+        overlaps = devices[0] and devices[0].platform != "cpu"
+        self._workers = range(len(devices) * (_WORKERS_PER_GPU if overlaps else 1))
         # The workers that have batches, and how to wake each that has a thread.
         self._busy: set[int] = set()
         self._wakes: dict[int, threading.Condition] = {}
@@ -80,13 +81,14 @@ class Engine:
         entry, tokens = self._entry(computation, texts, options), texts.ids.tokens.size
         size = self._ladder.smallest_for(entry.count, tokens, entry.kind)
         is_snug = size and (entry.count == 1 or size.tokens <= tokens + self._ladder.launch_tokens)
-        if size and is_snug and self.is_idle and self._inline.acquire(blocking=False):
+        is_free = self.is_idle and self._replicas[0].device
+        if size and is_snug and is_free and self._inline.acquire(blocking=False):
             try:
                 self._run_batch(self._replicas[0], size, [Part(entry, 0, entry.count)])
                 return entry.results()
             finally:
                 self._inline.release()
-        future = self.submit(computation, texts, **options)
+        future = self.submit(computation, texts, job=object(), **options)
         try:
             return future.result()
         finally:
@@ -104,7 +106,7 @@ class Engine:
 
         # Side by side, and then once more, since compiling may evict other programs' CUDA graphs.
         for replica in self._replicas:
-            for threads in None, 1:
+            for threads in None if replica.device else 1, 1:
                 with ThreadPoolExecutor(threads) as pool:
                     list(pool.map(functools.partial(run, replica), self._ladder.sizes))
 
@@ -116,6 +118,8 @@ class Engine:
     def _remove(self, entry: Any) -> None:
         with self._lock:
             self._queue.remove(entry)
+            if entry.cancelled():  # Only this tells `concurrent.futures.wait`.
+                entry.set_running_or_notify_cancel()
             self._has_room.notify_all()
 
     def _wake_a_worker(self) -> None:
@@ -127,7 +131,7 @@ class Engine:
             self._busy.add(worker)
 
     def _is_needed(self, worker: int) -> bool:
-        """For a few calls, a device's second worker would only make the batches smaller."""
+        """For a few calls, a device's further workers would only make the batches smaller."""
         return worker < len(self._replicas) or self._queue.is_deep
 
     def _work(self, worker: int) -> None:

@@ -35,7 +35,7 @@ def shape_of(size: Size) -> tuple[int, int]:
 
 def write(joined: np.ndarray, size: Size, parts: Sequence[Part]) -> None:
     """Tokens go by memoryview, since NumPy would give up the GIL for each copy."""
-    row, end, text, width = None, 0, 0, size.length
+    row, end, text, width = -1, 0, 0, size.length
     joined[:, 2 * width :] = 0
     for part in parts:
         if part.row != row:

@@ -1,6 +1,7 @@
 """The few sizes that a batch may have, each of which compiles once, and which to take next."""
 
 import collections
+import functools
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Self
 
@@ -43,13 +44,23 @@ class Size(NamedTuple):
 
 
 class Ladder:
-    """`spare` sizes compile only in a warm-up, and the others when they are first needed."""
+    """`usual` sizes compile when they are first needed, and `spare` ones only in a warm-up.
 
-    def __init__(self, sizes: Iterable[Size], platform: str, spare: Iterable[Size] = ()) -> None:
-        self._on_demand = {*sizes}
-        self.sizes = sorted({*self._on_demand, *spare}, key=lambda size: (size.tokens, size.length))
+    The `long` ones are for a text that fits no other.
+    """
+
+    def __init__(
+        self,
+        usual: Iterable[Size],
+        platform: str,
+        spare: Iterable[Size] = (),
+        long: Iterable[Size] = (),
+    ) -> None:
+        self._spare = {*spare}
+        self._choices = sorted({*usual, *self._spare}, key=lambda size: (size.tokens, size.length))
+        self.sizes = [*self._choices, *long]
         self.compiled: dict[Hashable, set[Size]] = collections.defaultdict(set)
-        self.most_tokens = self.sizes[-1].tokens
+        self.most_tokens = self._choices[-1].tokens
         self.most_texts = max(size.rows * size.texts for size in self.sizes)
         # Besides its own tokens, a batch takes as long as this many more would.
         self.launch_tokens = _CPU_LAUNCH_TOKENS if platform == "cpu" else FEW_TOKENS
@@ -58,39 +69,38 @@ class Ladder:
     def flat(
         cls, platform: str, longest_text: int, tokens_per_text: int, most_tokens: int | None = None
     ) -> Self:
-        """Single rows of up to `most_tokens`, and longer ones only if a text may need them."""
+        """Single rows of up to `most_tokens`."""
         usual, spare = (_CPU_SIZES, _CPU_SPARE_SIZES) if platform == "cpu" else (_GPU_SIZES, ())
         top = most_tokens or usual[-1]
-        lengths = [*(length for length in usual if length < top), top]
-        while lengths[-1] < longest_text:
-            lengths.append(2 * lengths[-1])
+        size = functools.partial(Size.packed, 1, tokens_per_text=tokens_per_text)
+        doublings = range(((longest_text - 1) // top).bit_length())
         return cls(
-            (Size.packed(1, length, tokens_per_text) for length in lengths),
+            (size(min(length, top)) for length in (*usual, top)),
             platform,
-            (Size.packed(1, length, tokens_per_text) for length in spare if length < top),
+            (size(length) for length in spare if length < top),
+            (size(top << 1 + doubling) for doubling in doublings),
         )
 
     def choose(self, offsets: np.ndarray, kind: Hashable, is_remainder: bool) -> Size:
         """The size for the next batch, given where the waiting texts start and the last one ends.
 
         Compiling costs far more than padding. So the only size that may compile is the one that
-        holds the most, and for the remainder of a large job not even that.
+        holds the most, and not even that for a large job's remainder that a compiled size holds.
         """
-        compiled, full = self.compiled[kind], self.sizes[-1]
+        compiled, full = self.compiled[kind], self._choices[-1]
         # Deep in a large job, no smaller size need be tried.
-        is_deep = full.rows == 1 and offsets[-1] > 2 * full.tokens
-        usable = (
-            [full] if is_deep else [x for x in self.sizes if x in self._on_demand or x in compiled]
-        )
-        counts = {size: sum(size.fill(offsets)) for size in usable}
-        ready = [size for size, count in counts.items() if count and size in compiled]
-        snug = max(counts, key=counts.__getitem__)
-        may_compile = not (ready and is_remainder) or counts[snug] < offsets.size - 1
+        tried = [full] if full.rows == 1 and offsets[-1] > 2 * full.tokens else self._choices
+        counts = {x: sum(x.fill(offsets)) for x in tried if x not in self._spare or x in compiled}
+        if not (able := [size for size, count in counts.items() if count]):
+            return next(size for size in self.sizes if size.length >= offsets[1])
+        ready, snug = [size for size in able if size in compiled], max(able, key=counts.__getitem__)
+        may_compile = not is_remainder or all(counts[size] < offsets.size - 1 for size in ready)
+        # What a token costs in the best of these batches, and so probably in those that follow.
+        rate = min((size.tokens + self.launch_tokens) / offsets[counts[size]] for size in able)
 
         def cost(size: Size) -> float:
             left = offsets[-1] - offsets[counts[size]]
-            later_batches = left / self.most_tokens + (left > 0)
-            return size.tokens + left + later_batches * self.launch_tokens
+            return size.tokens + (left and rate * left + self.launch_tokens)
 
         compiled.add(best := min(ready + [snug] * may_compile, key=cost))
         return best
@@ -98,4 +108,4 @@ class Ladder:
     def smallest_for(self, texts: int, tokens: int, kind: Hashable) -> Size | None:
         """Of those that hold them in one row."""
         roomy = (size for size in self.sizes if size.length >= tokens and size.texts >= texts)
-        return next((x for x in roomy if x in self._on_demand or x in self.compiled[kind]), None)
+        return next((x for x in roomy if x not in self._spare or x in self.compiled[kind]), None)

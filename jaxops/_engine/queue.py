@@ -42,7 +42,8 @@ class Entry(Future[Results]):
     Args:
         out: the array for the results, if the caller has one.
         on_progress: is told how many more texts are done.
-        continues: whether these are a later chunk of a large job.
+        job: stands for a call that waits for its results, and may come in several chunks.
+        continues: whether this is one of its later chunks.
         is_small: whether they go before bulk work whatever their size, as joined small calls do.
     """
 
@@ -53,6 +54,7 @@ class Entry(Future[Results]):
         mesh: Any,
         out: Any = None,
         on_progress: Callable[[int], object] = int,
+        job: object = None,
         continues: bool = False,
         is_small: bool = False,
     ) -> None:
@@ -61,7 +63,8 @@ class Entry(Future[Results]):
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         self.kind = computation, precision, mesh
         self.texts, self.values, self.on_progress = texts, out, on_progress
-        self.continues, self.is_small, self.offsets = continues, is_small, texts.ids.offsets
+        self.job, self.continues, self.is_small = job, continues, is_small
+        self.offsets = texts.ids.offsets
         self.is_per_text, self.count = computation.is_per_text, texts.ids.lengths.size
         self.is_finite, self.taken, self.finished = np.ones(self.count, bool), 0, 0
         self.arrived = self.started = time.perf_counter()
@@ -104,7 +107,10 @@ def finite_rows(values: np.ndarray, is_per_text: bool) -> np.ndarray:
 
 
 class Queue:
-    """Entries that fit in a quarter of a batch go before bulk ones. It needs a lock around it."""
+    """Entries that fit in a quarter of a batch go first, and bulk jobs take turns.
+
+    It needs a lock around it.
+    """
 
     def __init__(self, ladder: Ladder) -> None:
         self._ladder, self._is_bulks_turn = ladder, False
@@ -123,7 +129,9 @@ class Queue:
     def add(self, entry: Entry) -> bool:
         """Whether there was room. The entry holds that until it is removed."""
         line = self._is_bulk(entry)
-        if has_room := self._tokens[line] < _MOST_BATCHES * self._ladder.most_tokens:
+        has_room = self._tokens[line] < _MOST_BATCHES * self._ladder.most_tokens
+        # A job that waited for room would wait for the end of another, and not just for its turn.
+        if has_room := has_room or bool(entry.job and all(x.job is not entry.job for x in self)):
             self._lines[line][entry] = None
             self._tokens[line] += entry.offsets[-1]
         return has_room
@@ -155,10 +163,12 @@ class Queue:
                 entry.started = entry.started if start else time.perf_counter()
                 if entry.taken == entry.count:
                     del self._lines[self._is_bulk(entry)][entries.pop(0)]
+        served = next((part.entry for part in parts if self._is_bulk(part.entry)), None)
+        bulk = self._lines[1]
+        for entry in [x for x in bulk if served and (x.job or x) is (served.job or served)]:
+            bulk[entry] = bulk.pop(entry)
         # However many small calls come, bulk work gets at least every other batch.
-        self._is_bulks_turn = bool(self._lines[1]) and not any(
-            self._is_bulk(x.entry) for x in parts
-        )
+        self._is_bulks_turn = bool(bulk) and not served
         return size, parts
 
     def _is_bulk(self, entry: Entry) -> bool:

@@ -76,6 +76,14 @@ class TokenLists:
     def __getitem__(self, texts: np.ndarray) -> Self:
         return dataclasses.replace(self, starts=self.starts[texts], lengths=self.lengths[texts])
 
+    def taken(self, texts: np.ndarray) -> Self:
+        """`self[texts]`, laid end to end."""
+        return self.end_to_end(self[texts].joined(), self.lengths[texts])
+
+    def split(self, by_token: np.ndarray) -> list[np.ndarray]:
+        """An array for each text, of lists that lie end to end."""
+        return np.split(by_token, self.starts[1:]) if self.starts.size > 1 else [by_token]
+
     def of(self, text: int) -> np.ndarray:
         return self.tokens[self.starts[text] :][: self.lengths[text]]
 
@@ -102,8 +110,6 @@ class TokenLists:
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
     """Every `arange(start, start + length)`, concatenated."""
-    if lengths.size == 1:  # Framing a single pair comes here four times.
-        return starts + np.arange(lengths[0])
     indices = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
     indices += np.arange(indices.size)
     return indices

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxops._checkpoint.config import C
-from jaxops.core import backend
+from jaxops.core import backend, forks
 from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
 from jaxops.core.spec import FLOAT_DTYPES
@@ -38,6 +38,7 @@ class Settings(Generic[C]):
         implementation: Implementation,
     ) -> Self:
         """From the arguments of a module that users make."""
+        forks.check()
         if not isinstance(config, config_class):
             name = config_class.__name__
             raise TypeError(

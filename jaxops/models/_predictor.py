@@ -13,11 +13,12 @@ from jaxops._engine.ladder import FEW_TOKENS, Ladder, Size
 from jaxops._engine.progress import progress_bar
 from jaxops._engine.queue import Computation
 from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
-from jaxops._engine.token_lists import IdLists, Texts
+from jaxops._engine.token_lists import IdLists, Texts, TokenLists
 from jaxops._layers.encoder import EncoderModel
 from jaxops._layers.heads import MaskedLM
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
+from jaxops.core import forks
 from jaxops.core.arguments import is_count
 from jaxops.models import _user_module
 from jaxops.models._predictor_inputs import read_texts
@@ -63,6 +64,7 @@ class Predictor:
         devices: Devices = None,
         precision: Precision = None,
     ) -> None:
+        forks.check()
         encoders = _encoders_in(model)
         configs = [encoder.config for encoder in encoders]
         self._config = min(configs, key=lambda config: config.longest_text or math.inf)
@@ -103,6 +105,7 @@ class Predictor:
                 for shape in rows
             )
             ladder = Ladder(sizes, platform)
+        self._is_flat = is_flat
         self._engine = Engine(frozen, ladder, devices)
 
     def warmup(self) -> None:
@@ -147,19 +150,27 @@ class Predictor:
 
         if not ids.lengths.size:
             return []
-        with progress_bar(ids.lengths.size, is_shown=self._progress) as count:
-            values, is_finite, *_ = self._engine.run(
-                self._computation, Texts(ids, types), on_progress=count
-            )
+        if self._is_flat:
+            results, is_finite = self._run(ids, types)
+        else:  # Texts of like length share rows, or a long one would pad the short ones round it.
+            order = np.argsort(-ids.lengths, kind="stable")
+            found, is_finite = self._run(ids.taken(order), types and types.taken(order))
+            places = order.argsort()
+            results, is_finite = [found[place] for place in places], is_finite[places]
         if np.count_nonzero(is_finite) < is_finite.size:
             warn(
                 f"Predictor: the results of texts {np.flatnonzero(~is_finite).tolist()} are not "
                 "finite. If float16 has overflowed, use bfloat16.",
                 RuntimeWarning,
             )
-        if self._computation.is_per_text:
-            return list(values)
-        return np.split(values, ids.starts[1:]) if ids.starts.size > 1 else [values]
+        return results
+
+    def _run(self, ids: TokenLists, types: TokenLists | None) -> tuple[list[Any], np.ndarray]:
+        with progress_bar(ids.lengths.size, is_shown=self._progress) as count:
+            values, is_finite, *_ = self._engine.run(
+                self._computation, Texts(ids, types), on_progress=count
+            )
+        return list(values) if self._computation.is_per_text else ids.split(values), is_finite
 
     def _too_long_error(self, lengths: np.ndarray) -> ValueError:
         limit = self._max_length

@@ -26,7 +26,7 @@ _BATCHES_OF_LARGE_REQUESTS = 64
 # Up to this size, the work takes less time than handing it to a thread.
 _INLINE = 4096
 # The loop also tokenises a larger group itself, if the last one says that it takes less than this.
-_INLINE_SECONDS = 0.002
+_INLINE_SECONDS = 0.005
 # The loop itself waits for a text of up to this many tokens, if the last took under this long.
 _FEW_TOKENS, _QUICK_SECONDS = 128, 0.0015
 # Watching a connection takes an asyncio task, so it starts once a request has waited this long.
@@ -65,7 +65,7 @@ class Batcher:
 
     def __init__(self, task: Task) -> None:
         self._task, batch_size = task, task.engine.most_tokens * _CHARACTERS_PER_TOKEN
-        self.small_size, self._group_size = batch_size // 5, batch_size // 2
+        self.small_size, self._group_size = batch_size // 5, 3 * batch_size // 2
         self._seconds_per_character = math.inf
         self._large_room = _BATCHES_OF_LARGE_REQUESTS * batch_size
         self._small_threads, self._large_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(4)

@@ -82,7 +82,7 @@ class _JoinedWrites:
 
 
 class _Protocol(HttpToolsProtocol):
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         super().connection_made(cast(Any, _JoinedWrites(transport)))
 
 

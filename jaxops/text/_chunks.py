@@ -12,9 +12,10 @@ T = TypeVar("T")
 
 # In characters. The devices wait for the first chunk.
 _FIRST_CHUNK, _LARGEST_CHUNK = 2**16, 2**20
-# This many chunks are being tokenised, and as many again are with the engine. More threads would
-# learn the same new words at the same time.
-_AHEAD = 2
+# More threads would only learn the same new words at the same time.
+_THREADS = 2
+# How many chunks may wait for the devices.
+WAITING = 4
 
 
 def cut(items: Sequence[Any], repeats: int, *, is_awaited: bool) -> list[slice]:
@@ -34,17 +35,20 @@ def cut(items: Sequence[Any], repeats: int, *, is_awaited: bool) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
-def ahead(items: Iterable[T]) -> Iterator[T]:
-    """Yields each item only once the next few have been made."""
+def ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Yields each item only once `count` have been made."""
     made: collections.deque[T] = collections.deque()
     for item in items:
         made.append(item)
-        if len(made) == _AHEAD:
+        if len(made) == count:
             yield made.popleft()
     yield from made
 
 
 def in_threads(function: Callable[[slice], T], spans: list[slice]) -> Iterator[T]:
     """`map`, in threads that keep a few results ahead of the caller."""
-    with ThreadPoolExecutor(_AHEAD) as pool:
-        yield from (future.result() for future in ahead(pool.submit(function, x) for x in spans))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        yield from (
+            future.result()
+            for future in ahead((pool.submit(function, x) for x in spans), _THREADS + 1)
+        )

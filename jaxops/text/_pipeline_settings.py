@@ -34,7 +34,7 @@ def kind_of(files: Mapping[str, bytes]) -> str | None:
 def config_overrides(files: Mapping[str, bytes]) -> dict[str, Any]:
     """The fields of config.json that the encoder's settings change."""
     _, fields = encoder_settings(files)
-    changes = fields.get("config_args") or fields.get("config_kwargs") or {}
+    changes = fields.get("config_args", fields.get("config_kwargs")) or {}
     return {name: value for name, value in changes.items() if name not in _HOW}
 
 
@@ -142,7 +142,7 @@ def _read_encoder_settings(files: Mapping[str, bytes], model: Any, task: str) ->
             **dict.fromkeys(("processing_kwargs", "tokenizer_name_or_path"), _NOTHING),
         },
     )
-    for key in (fields.get("model_args") or fields.get("model_kwargs") or {}).keys() - {*_HOW}:
+    for key in (fields.get("model_args", fields.get("model_kwargs")) or {}).keys() - {*_HOW}:
         raise ValueError(f"{name} passes {key} to the model, which is not supported.")
     if overrides := config_overrides(files):
         config = model.config
@@ -151,5 +151,5 @@ def _read_encoder_settings(files: Mapping[str, bytes], model: Any, task: str) ->
                 f"{name} changes the config by {overrides}, but the model was loaded without that. "
                 "Pass those keywords to from_pretrained, or give this class the checkpoint's name."
             )
-    of_tokenizer = fields.get("tokenizer_args") or fields.get("processor_kwargs") or {}
+    of_tokenizer = fields.get("tokenizer_args", fields.get("processor_kwargs")) or {}
     return of_tokenizer.get("model_max_length") or fields.get("max_seq_length")

@@ -22,6 +22,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _FOLLOWED = (
     *(*_ROLES, _EXTRA, _OLD_EXTRA, "model_specific_special_tokens", "added_tokens_decoder"),
     *("tokenizer_class", "model_input_names", "model_max_length", "max_len", "truncation_side"),
+    "jaxops_max_length",
     *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "split_by_punct", "unk_id"),
     *("add_prefix_space", "legacy", "split_special_tokens", "add_bos_token", "add_eos_token"),
     "auto_map",

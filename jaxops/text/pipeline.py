@@ -23,6 +23,7 @@ from jaxops.text._pipeline_settings import EMBEDDER, PipelineSettings
 from jaxops.text.modules.module import SCORES, SENTENCE, TOKENS, Context, Folder, Module
 
 _LIBRARY = "sentence_transformers."
+_TOKENIZER, _SAVED_LENGTH = "tokenizer_config.json", "jaxops_max_length"
 _MEAN = {f"1_Pooling/{CONFIG}": b"{}"}
 
 
@@ -124,7 +125,7 @@ class Pipeline(nnx.Module):
         if max_length:
             files = _with_length(files, max_length)
         model = nnx.clone(self.model)
-        model._encoder._text_files = dataclasses.replace(text_files, contents=files)
+        model._encoder._text_files = dataclasses.replace(text_files, contents=files, is_final=True)
         model.save_pretrained(folder)
 
     def _with_modules(
@@ -157,10 +158,15 @@ def _result_of(model: Any) -> tuple[str, int]:
     return SCORES, model.config.num_labels
 
 
+def saved_length(files: Mapping[str, bytes]) -> int | None:
+    """The `max_length` of the task that saved these files, if one did."""
+    return settings_in(files, _TOKENIZER).get(_SAVED_LENGTH)
+
+
 def _with_length(files: dict[str, bytes], max_length: int) -> dict[str, bytes]:
     """It may stand in three places, each of which overrules the one before."""
-    limit, tokenizer = {"model_max_length": max_length}, "tokenizer_config.json"
-    changed = {tokenizer: settings_in(files, tokenizer) | limit}
+    limit = {"model_max_length": max_length}
+    changed = {_TOKENIZER: settings_in(files, _TOKENIZER) | limit | {_SAVED_LENGTH: max_length}}
     name, fields = encoder_settings(files)
     if fields:
         nested = {

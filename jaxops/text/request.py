@@ -50,7 +50,7 @@ class Request:
         if self.items is not None:
             is_finite = self._by_item(~is_finite) == 0
         if not self.computation.is_per_text:
-            values = np.split(values, self.texts.ids.starts[1:])
+            values = self.texts.ids.split(values)
         return Outcome(self.decode(values), is_finite, self.is_cut, self.token_counts)
 
     def _by_item(self, counts: np.ndarray) -> np.ndarray:

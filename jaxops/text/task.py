@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.warning import warn
-from jaxops._engine import forks
 from jaxops._engine.engine import Engine
 from jaxops._engine.inputs import Inputs
 from jaxops._engine.ladder import Ladder
@@ -21,12 +20,13 @@ from jaxops._engine.queue import Computation, Results
 from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
 from jaxops._engine.token_lists import Texts
 from jaxops._layers.settings import Precision
+from jaxops.core import forks
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
 from jaxops.models import AutoModelForSequenceClassification
 from jaxops.text import _chunks, _loading
 from jaxops.text._inputs import NOT_FINITE, CutWarning, TextError
-from jaxops.text.pipeline import Pipeline
+from jaxops.text.pipeline import Pipeline, saved_length
 from jaxops.text.request import Outcome, Request
 from jaxops.text.tokenizer import Side, Tokenizer
 
@@ -189,6 +189,7 @@ class Task:
                 request,
                 out=answers[span] if is_in_place else None,
                 on_progress=count if request.items is None else int,
+                job=spans,
                 continues=span.start > 0,
             )
             futures.add(future)
@@ -197,7 +198,7 @@ class Task:
         with progress_bar(len(items), is_shown=is_shown) as count:
             try:
                 started = map(start, spans, _chunks.in_threads(prepare, spans))
-                for span, request, future in _chunks.ahead(started):
+                for span, request, future in _chunks.ahead(started, _chunks.WAITING):
                     for whole, part in zip(outcome, request.finish(future.result()), strict=True):
                         whole[span] = part
                     futures.remove(future)
@@ -256,7 +257,10 @@ class Task:
     def _read_max_length(self, given: int | None) -> int:
         longest = self.model.config.longest_text or 2**20
         least = sum(self._tokenizer.special_tokens(2)) + 2
-        length = min(self._usual_length(), longest) if given is None else given
+        # A length that was saved holds even past the model's usual limits.
+        saved = saved_length(self.model._encoder._text_files.contents)
+        usual = saved if saved and saved == self._tokenizer.max_length else self._usual_length()
+        length = min(usual, longest) if given is None else given
         if not is_count(length) or not least <= length <= longest:
             raise ValueError(
                 f"max_length must be from {least} to {longest} for this model, but is {length!r}."

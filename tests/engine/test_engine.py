@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import jax
 import jax.numpy as jnp
@@ -84,6 +84,7 @@ class Gate:
 @pytest.mark.parametrize("sizes", [FLAT, ROWS], ids=["flat", "rows"])
 def test_many_threads_each_get_their_own_results(sizes, devices):
     engine = engine_of(sizes, devices)
+    engine._workers = range(3 * devices)  # As on GPUs.
 
     def call(seed):
         lists = drawn(seed)
@@ -126,6 +127,24 @@ def test_a_small_call_does_not_wait_for_bulk_ones():
     assert seen == [2]
 
 
+def test_a_modest_job_takes_turns_with_a_large_one_that_has_filled_the_queue():
+    gate, large, seen = Gate(engine := engine_of()), object(), []
+    chunks = [engine.submit(BY_TEXT, texts_of([[1] * 8] * n), job=large) for n in (40, 40, 600)]
+    modest = engine.submit(BY_TEXT, texts_of([[2] * 8] * 16), job=object(), block=False)
+    modest.add_done_callback(lambda _: seen.append(len(gate.batches)))
+    gate.opened.set()
+    chunks[-1].result()
+    assert (seen, modest.result().values.tolist()) == ([5], sums_of([[2] * 8] * 16))
+
+
+def test_only_a_text_that_needs_it_gets_a_batch_past_the_largest():
+    engine = Engine(jnp.float32(2), Ladder.flat("cpu", 200, 4, 64), jax.local_devices()[:1])
+    gate, lists = Gate(engine), [[1] * 10] * 30 + [[2] * 200]
+    gate.opened.set()
+    assert engine.run(BY_TEXT, texts_of(lists)).values.tolist() == sums_of(lists)
+    assert gate.batches[1:] == [60] * 5 + [200]
+
+
 def test_small_calls_do_not_starve_a_bulk_one():
     gate = Gate(engine := engine_of())
     small = [engine.submit(BY_TEXT, texts_of([[1] * 8])) for _ in range(200)]
@@ -148,6 +167,7 @@ def test_a_full_queue_refuses_at_once_or_waits_and_cancelling_makes_room():
     with ThreadPoolExecutor() as pool:
         blocked = pool.submit(engine.submit, BY_TEXT, large)
         assert all(future.cancel() for future in futures)
+        assert len(wait(futures, timeout=60).done) == 4
         last = blocked.result()
     gate.opened.set()
     assert (small.result().values[0, 0], len(last.result().values)) == (14, 128)

@@ -71,6 +71,7 @@ def check(folder):
         {},
         {"config_args": {"hidden_act": "relu"}},
         {"config_kwargs": {"layer_norm_eps": 0.5, "trust_remote_code": True}},
+        {"config_args": {}, "config_kwargs": {"hidden_act": "relu"}},
         {"max_seq_length": 20, "tokenizer_args": {"model_max_length": 9}},
         {"max_seq_length": 9, "processor_kwargs": {"truncation_side": "left"}},
         {"model_args": {"attn_implementation": "eager"}, "unpad_inputs": False},

@@ -83,6 +83,18 @@ def test_a_saved_classifier_keeps_its_length(tmp_path):
     text_oracles.assert_same_scores(ours([LONG]), text_oracles.classes(tmp_path, [LONG]))
 
 
+def test_a_saved_length_holds_past_the_usual_one_and_over_an_earlier_tokenizer(tmp_path):
+    folder = checkpoint(family="deberta-v2", position_biased_input=False)
+    pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder).save_pretrained(
+        tmp_path
+    )
+    text.Embedder(folder, max_length=200).save(tmp_path)
+    assert text.Embedder(tmp_path).max_length == 200
+    folder = classifier(*NLI, family="deberta-v2", position_biased_input=False)
+    text.Classifier(folder, max_length=200).save(tmp_path)
+    assert text.Classifier(tmp_path).max_length == 200
+
+
 def test_models_that_do_not_suit_are_refused():
     model = models.AutoModel.from_pretrained(checkpoint())
     with pytest.raises(ValueError, match="no head for this job"):
@@ -134,8 +146,17 @@ def test_the_keywords_that_callers_of_sentence_transformers_pass(capsys):
 
 def test_a_forked_worker_gets_an_error_and_a_spawned_one_its_vectors(tmp_path):
     program = f"""import multiprocessing
+from jaxops.models import AutoModel
 from jaxops.text import Embedder
+def embed():
+    return Embedder(model).encode("red")
 if __name__ == "__main__":
+    model = AutoModel.from_pretrained({str(checkpoint())!r})
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        try:
+            pool.apply_async(embed).get(120)
+        except RuntimeError as error:
+            print(error)
     embedder = Embedder({str(checkpoint())!r}, dtype="float32")
     with multiprocessing.get_context("fork").Pool(1) as pool:
         for call in (embedder.encode, ["red"]), (Embedder, [{str(checkpoint())!r}]):
@@ -148,6 +169,6 @@ if __name__ == "__main__":
 """
     (script := tmp_path / "program.py").write_text(program)
     *errors, vector = subprocess.check_output([sys.executable, script], text=True).splitlines()
-    assert ['get_context("spawn")' in error for error in errors] == [True, True]
+    assert ['get_context("spawn")' in error for error in errors] == [True] * 3
     expected = text_oracles.embeddings(checkpoint(), "red")
     np.testing.assert_allclose(np.float32(vector.split()), expected, 0, 2e-3)

@@ -29,8 +29,8 @@ from jaxops.cli.jobs.work import (
 from jaxops.cli.records.chunk import Chunk
 from jaxops.cli.records.writing import JsonLines, Npy, Parquet, Results, Writer
 
-# While one chunk is on the devices, the next is tokenised.
-_IN_FLIGHT = 2
+# While one chunk is on the devices, the next ones are tokenised.
+_IN_FLIGHT = 4
 _NOT_FINITE = "its result is not finite. If float16 overflowed, pass --dtype bfloat16"
 
 

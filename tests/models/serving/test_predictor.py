@@ -286,6 +286,21 @@ def test_a_users_own_module(load, module):
     assert_all_close(Predictor(module(model), [(2, 16)])(texts), expected)
 
 
+def test_long_texts_do_not_pad_the_short_ones_in_a_users_module(load):
+    shapes = []
+
+    class Recording(Summed):
+        def __call__(self, ids, mask):
+            jax.debug.callback(lambda ids: shapes.append(ids.shape), ids)
+            return super().__call__(ids, mask)
+
+    (model, alone), texts = load("Model"), random_lists([3, 3, 3, 3, 40] * 4)
+    found = Predictor(Recording(model), [(16, 4), (4, 40)])(texts)
+    assert_all_close(found, [3 * alone(text).sum(0) for text in texts])
+    jax.effects_barrier()
+    assert sorted(shapes) == [(4, 40), (16, 4)]
+
+
 @pytest.mark.parametrize("count", [1, 5])
 def test_a_program_that_fails_raises_and_the_next_is_served(load, count):
     def checked(ids):
