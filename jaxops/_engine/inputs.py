@@ -61,6 +61,9 @@ def read(joined: jax.Array, size: Size) -> Inputs:
     offsets, columns = jnp.pad(ends, ((0, 0), (1, 0))), jnp.arange(size.length, dtype=jnp.int32)
     texts = jax.vmap(lambda row: row.searchsorted(columns, "right", method="scan_unrolled"))(ends)
     positions = columns[None] - jnp.take_along_axis(offsets, texts, axis=1, mode="clip")
-    by_token = (jnp.where(texts < size.texts, x, 0) for x in (ids, type_ids, texts + 1, positions))
+    ids, type_ids, segments, positions = (
+        jnp.where(texts < size.texts, x, 0) for x in (ids, type_ids, texts + 1, positions)
+    )
+    inputs = Inputs(ids, type_ids, segments, positions, offsets, prompt_lengths)
     # Or XLA would repeat the search in each kernel that reads them.
-    return jax.lax.optimization_barrier(Inputs(*by_token, offsets, prompt_lengths))
+    return jax.lax.optimization_barrier(inputs)
