@@ -13,7 +13,8 @@ FEW_TOKENS = 1024
 _CPU_LAUNCH_TOKENS = 32
 _GPU_SIZES = (128, 512, 1024, 2048, 4096, 8192, 16384)
 _CPU_SIZES = (32, 64, 128, 256, 512, 1024, 2048)
-# On a CPU padding costs as much as tokens do, so a warm-up adds sizes between those.
+# Padding costs as much as tokens do, so a warm-up adds sizes between those.
+_GPU_SPARE_SIZES = (3072, 6144, 10240, 12288)
 _CPU_SPARE_SIZES = (16, 48, 80, 96, 160, 192, 224, 288, 320, 384, 448, 640, 768, 1280, 1536)
 
 
@@ -70,7 +71,8 @@ class Ladder:
         cls, platform: str, longest_text: int, tokens_per_text: int, most_tokens: int | None = None
     ) -> Self:
         """Single rows of up to `most_tokens`."""
-        usual, spare = (_CPU_SIZES, _CPU_SPARE_SIZES) if platform == "cpu" else (_GPU_SIZES, ())
+        usual = _CPU_SIZES if platform == "cpu" else _GPU_SIZES
+        spare = _CPU_SPARE_SIZES if platform == "cpu" else _GPU_SPARE_SIZES
         top = most_tokens or usual[-1]
         size = functools.partial(Size.packed, 1, tokens_per_text=tokens_per_text)
         doublings = range(((longest_text - 1) // top).bit_length())
@@ -100,7 +102,8 @@ class Ladder:
 
         def cost(size: Size) -> float:
             left = offsets[-1] - offsets[counts[size]]
-            return size.tokens + (left and rate * left + self.launch_tokens)
+            # What is left needs a launch of its own, and is padded too.
+            return size.tokens + (left and rate * left + 2 * self.launch_tokens)
 
         compiled.add(best := min(ready + [snug] * may_compile, key=cost))
         return best
