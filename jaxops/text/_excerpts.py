@@ -10,6 +10,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxops.text._tokenizer_steps import (
     LLAMA_WORDS,
     Step,
@@ -44,6 +46,7 @@ class Excerpts:
         ]
         self._reach = 2 * max(map(len, self._added + self._normalized), default=0)
         self._longest = _longest_tokens(definition["model"])
+        self._rounds_scores = _rounds_scores(definition["model"])
 
     def encode(
         self, texts: Sequence[str], limit: int, *, from_end: bool = False, offsets: bool = False
@@ -89,7 +92,7 @@ class Excerpts:
         last, margin = (count - limit, _MARGIN) if from_end else (limit - 1, count - _MARGIN - 1)
         if encoding.token_to_word(last) != encoding.token_to_word(margin):
             return True
-        if not self._longest:
+        if not self._longest or (from_end and self._rounds_scores):
             return False
         tokens = encoding.tokens[_MARGIN:] if from_end else encoding.tokens[:-_MARGIN]
         first, step = (len(tokens) - limit, -1) if from_end else (limit, 1)
@@ -125,6 +128,18 @@ def _longest_tokens(model: Step) -> dict[str, int]:
     else:
         tokens = []
     return {token[:1]: len(token) for token in sorted(tokens, key=len)}
+
+
+def _rounds_scores(model: Step) -> bool:
+    """Whether rounding may break a tie between tokens by all that comes before them in their word.
+
+    Unigram adds up a word's scores in float64, which is exact for SentencePiece's float32 ones.
+    """
+    if model_kind(model) != "Unigram":
+        return False
+    scores = np.array([score for _, score in model["vocab"]], np.float64)
+    # A trip through JSON may change the last bit, which the sums lose within the margin.
+    return not np.allclose(scores, scores.astype(np.float32), rtol=2**-51, atol=0)
 
 
 def _spans(tokens: list[str], before: str, after: str) -> bool:

@@ -134,6 +134,17 @@ def test_runs_whose_tokens_depend_on_their_far_end(build, side):
     assert_same(build(folder), theirs(folder), texts, 9, side=side)
 
 
+@each_side
+def test_a_tie_between_tokens_that_rounding_breaks(build, side):
+    """Whether "aaa" starts or ends with "aa" depends on the sum of all the scores before it."""
+    folder = new_folder("xlm-roberta")
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    kept = [[token, score] for token, score in model["vocab"] if score == 0]
+    model["vocab"] = [*kept, ["▁", -2.1], ["a", -3.39], ["aa", -4.62], ["b", -2.9]]
+    edit(folder, "tokenizer.json", model=model)
+    assert_same(build(folder), theirs(folder), ["aaab" * 755], 21, side=side)
+
+
 def test_punctuation_that_composes_with_a_mark_stays_in_its_word(build):
     folder = new_folder("bert")
     edit(folder, tokenizer_class="PreTrainedTokenizerFast")
