@@ -1,6 +1,8 @@
 // Tokenises texts by looking their words up, and asks Python for the ids of those that are new.
+#include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <unistd.h>
 
 #include <mutex>
 #include <numeric>
@@ -31,6 +33,27 @@ template <typename T>
 nb::bytearray to_bytes(const std::vector<T>& values) {
   return nb::bytearray(values.data(), values.size() * sizeof(T));
 }
+
+// At exit, Python before 3.14 ends a daemon thread that asks for the GIL by unwinding its stack,
+// which aborts the process from C++. So the thread waits for the end instead, as 3.14 has it do.
+template <typename Step>
+auto waiting_at_exit(Step step) {
+  try {
+    return step();
+  } catch (abi::__forced_unwind&) {
+    while (true) pause();
+  }
+}
+
+class ReleasedGil {
+ public:
+  ~ReleasedGil() {
+    waiting_at_exit([&] { PyEval_RestoreThread(state_); });
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
 
 // The steps of one call. Only `read` and `learn` need the GIL.
 class Call {
@@ -97,7 +120,9 @@ class Call {
   void learn(const nb::callable& tokenize) {
     nb::list words;
     for (const std::string_view word : new_words_) words.append(nb::str(word.data(), word.size()));
-    const nb::object found = tokenize(words);
+    const auto found = nb::steal(waiting_at_exit(
+        [&] { return PyObject_CallFunctionObjArgs(tokenize.ptr(), words.ptr(), nullptr); }));
+    if (!found) throw nb::python_error();
     const auto ids = nb::cast<Array<int32_t>>(found[0]);
     const auto counts = nb::cast<Array<int64_t>>(found[1]);
     new_ids_.assign(ids.data(), ids.data() + ids.size());
@@ -180,7 +205,7 @@ class WordTable {
                    const nb::callable& tokenize) {
     Call call(limit, from_end);
     const auto without_gil = [&](auto step) {
-      std::optional<nb::gil_scoped_release> release;
+      std::optional<ReleasedGil> release;
       if (!call.is_small()) release.emplace();
       step();
     };
@@ -241,6 +266,7 @@ nb::bytearray gather(const Array<int32_t>& source, const Array<int64_t>& starts,
 
 NB_MODULE(_word_table, module) {
   using jaxops::WordSplitter, jaxops::WordTable;
+  nb::set_leak_warnings(false);  // A daemon thread may hold a table to the end.
   module.attr("MAY_END") = WordSplitter::kMayEnd;
   module.attr("STARTS") = WordSplitter::kStarts;
   module.attr("UNSPACED") = WordSplitter::kUnspaced;
