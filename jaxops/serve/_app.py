@@ -96,7 +96,7 @@ class App:
                 answer = await route.answer(call, values)
                 self.metrics.on_success(call)
                 if call.is_large:
-                    await stream_json(send, headers + call.headers(), answer)
+                    await stream_json(receive, send, headers + call.headers(), answer)
                 else:
                     await send_json(send, 200, headers + call.headers(), answer)
             finally:

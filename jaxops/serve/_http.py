@@ -50,17 +50,20 @@ def send_json(send: Send, status: int, headers: Headers, value: Any) -> Awaitabl
     return send_bytes(send, status, headers, _dumps(value), _JSON)
 
 
-async def stream_json(send: Send, headers: Headers, value: Any) -> None:
-    """Writes a large value in chunks, no faster than the client reads them."""
+async def stream_json(receive: Receive, send: Send, headers: Headers, value: Any) -> None:
+    """Writes a large value in chunks, no faster than the client reads them, and until it leaves."""
     headers = [*headers, (b"content-type", _JSON)]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    chunk = bytearray()
+    # It ends by itself, since a finished answer reads as a disconnection too.
+    chunk, gone = bytearray(), asyncio.create_task(until_gone(receive))
     for piece in _pieces(value, splits_dict=True):
         chunk += piece
         if len(chunk) >= _CHUNK:
             await send({"type": "http.response.body", "body": bytes(chunk), "more_body": True})
             chunk.clear()
             await asyncio.sleep(0)
+            if gone.done():
+                return
     await send({"type": "http.response.body", "body": bytes(chunk)})
 
 

@@ -21,6 +21,8 @@ from jaxops.serve._tei import OWN_PATHS
 
 # Longer than the 60 s for which load balancers keep an idle connection, so they close it first.
 _KEEP_ALIVE_SECONDS = 75
+# A client that sends or reads nothing for this long, in mid-request, loses its connection.
+_STALL_SECONDS = 60
 # How long the loop may keep the GIL from a device's worker. Python's 5 ms are several batches.
 _SWITCH_SECONDS = 2e-4
 
@@ -82,8 +84,42 @@ class _JoinedWrites:
 
 
 class _Protocol(HttpToolsProtocol):
+    """uvicorn waits for ever for a stalled client, which keeps its room and holds up SIGTERM."""
+
+    _stall: asyncio.TimerHandle | None = None
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(cast(Any, _JoinedWrites(transport)))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._stall:
+            self._stall.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        # Java's client offers HTTP/2 by default, and httptools drops the body of any such request.
+        if data.startswith(b"POST "):
+            data = data.replace(b"\r\nUpgrade: h2c\r\n", b"\r\n", 1)
+        super().data_received(data)
+        self._watch_for_stall()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_for_stall()
+
+    def _watch_for_stall(self) -> None:
+        if self._stall:
+            self._stall.cancel()
+        if self._waits_for_client():
+            self._stall = self.loop.call_later(_STALL_SECONDS, self._end_stall)
+
+    def _end_stall(self) -> None:
+        if self._waits_for_client():
+            self.transport.abort()
+
+    def _waits_for_client(self) -> bool:
+        is_reading = self.cycle and self.cycle.more_body and not self.cycle.response_complete
+        return bool(is_reading or self.flow.write_paused)
 
 
 def http_server(app: App) -> uvicorn.Server:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxops.serve._call import PER_TOKEN, Call, Route
 from jaxops.serve._errors import Refusal
 from jaxops.serve._fields import (
+    COUNT,
     DIMENSIONS,
     FLAG,
     IDS,
@@ -20,6 +21,7 @@ from jaxops.serve._fields import (
     as_list,
     either,
     list_of,
+    one_of,
 )
 from jaxops.serve._models import KINDS
 
@@ -111,6 +113,13 @@ async def _predict(call: Call, values: Json) -> Any:
         answers = [{label: score} for score in answers]
     lists = ([{"label": label, "score": x} for label, x in each.items()] for each in answers)
     return lists if is_batch else next(lists)
+
+
+async def _predict_for_the_hub(call: Call, values: Json) -> Any:
+    given = values["parameters"]
+    if given["function_to_apply"]:
+        values["raw_scores"] = True
+    return [(await _predict(call, values))[: given["top_k"]]]
 
 
 async def _tag(call: Call, values: Json) -> Any:
@@ -256,10 +265,25 @@ OWN_PATHS = {
 }
 # Hugging Face's client expects one text's entities with no list around them.
 _HUB_TAG = Route("", ["tagger"], _STRINGS, _tag_for_the_hub, _EXAMPLE)
+# But it expects a list around one text's labels. Unlike TEI's clients, it always sends parameters.
+_HUB_PARAMETERS = {
+    "top_k": Field(COUNT, "How many of the best labels to return. Null: all.", None),
+    "function_to_apply": Field(one_of("none"), "none gives logits. Null: the model's own.", None),
+}
+_HUB_PREDICT = Route(
+    "",
+    ["classifier", "reranker"],
+    {"inputs": Field(TEXT, "One text."), "parameters": Field(_HUB_PARAMETERS, ""), **_CUT, **_RAW},
+    _predict_for_the_hub,
+    _EXAMPLE,
+)
 
 
 def root_route(kind: str, body: Any) -> Route:
     """What `/` stands for. Hugging Face's `InferenceClient` posts every task there."""
-    if kind == "embedder" and type(body) is dict and type(body.get("inputs")) is dict:
+    inputs = body.get("inputs") if type(body) is dict else None
+    if kind == "embedder" and type(inputs) is dict:
         return ROUTES["/similarity"]
+    if kind == "classifier" and type(inputs) is str and "parameters" in body:
+        return _HUB_PREDICT
     return _HUB_TAG if kind == "tagger" else ROUTES[OWN_PATHS[kind]]

@@ -40,6 +40,26 @@ def test_hugging_face(server):
     assert [entity.word for entity in found] == [entity["word"] for entity in expected] != []
 
 
+def test_hugging_face_gets_a_list_of_labels():
+    (expected,) = text_oracles.classes(FOLDERS["classifier"](), TEXTS[:1])
+    with serving("classifier") as own:
+        classify = InferenceClient(own.address, token="unused").text_classification
+        found = {each.label: each.score for each in classify(TEXTS[0])}
+        text_oracles.assert_same_scores([found], [expected], TOLERANCE)
+        assert [each.label for each in classify(TEXTS[0], top_k=2)] == [*expected][:2]
+        powers = np.exp([each.score for each in classify(TEXTS[0], function_to_apply="none")])
+        np.testing.assert_allclose(powers / powers.sum(), [*expected.values()], 0, TOLERANCE)
+        assert [each["label"] for each in own.post("/", inputs=TEXTS[0])] == [*expected]
+
+
+def test_an_offer_of_http_2_is_passed_over():
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    with serving("embedder") as own:
+        status, _, body = own.ask("/embed", {"inputs": TEXTS}, **offer)
+    assert status == 200, body
+    assert_right(body)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("version", ["Client", "ClientV2"])
 def test_cohere(server, version):

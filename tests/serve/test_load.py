@@ -1,6 +1,7 @@
 """Many requests at once. A gate holds the device, so nothing here depends on speed."""
 
 import asyncio
+import contextlib
 import json
 import threading
 
@@ -10,6 +11,9 @@ import pytest
 import text_oracles
 from servers import DEVICES, TOLERANCE, embedder, receive, serving, stalled, task, wait_until
 from text_checkpoints import LONG, MAX_LENGTH
+
+from jaxops.serve import _server
+from jaxops.serve._http import stream_json
 
 WORDS = [a + b for a in "abcde" for b in "ilnrstcd"]
 
@@ -104,6 +108,29 @@ def test_a_request_whose_client_has_gone_leaves_the_queue(inputs):
             wait_until(lambda: engine.waiting == 0)
         assert server.ask("/embed", {"inputs": inputs}).status == 200
         assert server.metrics()['te_request_failure{err="dropped"}'] == 1
+
+
+def test_a_client_that_stalls_in_its_body_is_cut_off(monkeypatch):
+    monkeypatch.setattr(_server, "_STALL_SECONDS", 0.2)
+    with serving("embedder") as server, pytest.raises(ConnectionError):
+        receive(server.send("/embed", b"{", **{"Content-Length": "9"}))
+
+
+def test_a_client_that_stalls_in_its_answer_gives_up_its_room(monkeypatch):
+    monkeypatch.setattr(_server, "_STALL_SECONDS", 2)
+    with serving("embedder") as server:
+        connection = server.send("/tokenize", {"inputs": "a " * 300_000})
+        with contextlib.closing(connection), contextlib.closing(connection.getresponse()):
+            wait_until(lambda: server.ask("/embed", {"inputs": [LONG] * 2}).status == 200)
+
+
+def test_no_more_of_an_answer_is_written_once_its_client_has_gone():
+    async def gone(*_):
+        return {"type": "http.disconnect"}
+
+    records = iter(["a" * 1000] * 1000)
+    asyncio.run(stream_json(gone, gone, [], records))
+    assert len([*records]) > 500
 
 
 def test_no_request_waits_for_the_compiler(server):
