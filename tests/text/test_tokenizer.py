@@ -275,3 +275,22 @@ for start in range(0, 10**7, 50_000):
     sizes = list(map(int, subprocess.check_output(command, env=variables).split()))
     # Ten million entries would take over 300 MB.
     assert len(sizes) == 200 and max(sizes) - sizes[1] < 100 * 2**20
+
+
+@needs_table
+def test_a_process_ends_cleanly_while_a_daemon_thread_tokenises():
+    program = f"""import itertools, pathlib, threading, tokenizer_cases
+tokenizer = tokenizer_cases.ours(pathlib.Path({str(new_folder("bert"))!r}))
+started = threading.Barrier(3)
+def work(step):
+    started.wait()
+    for number in itertools.count(0, step):
+        tokenizer.pieces([f"the cat{{number}} sat " * 20] * 300)
+for step in 0, 1:
+    threading.Thread(target=work, args=[step], daemon=True).start()
+started.wait()
+threading.Event().wait(0.2)"""
+    paths = os.pathsep.join([str(Path(__file__).parent), *map(os.path.abspath, sys.path)])
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": paths}, check=True
+    )
