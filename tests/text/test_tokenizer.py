@@ -259,6 +259,13 @@ def test_ids_that_the_model_lacks_are_refused(build):
         build(new_folder("bert"), vocab_size=12).encode(["cat"], 8)
 
 
+def output_of(program):
+    """Runs it in a new process, which must end with status 0."""
+    paths = os.pathsep.join([str(Path(__file__).parent), *map(os.path.abspath, sys.path)])
+    variables = os.environ | {"PYTHONPATH": paths}
+    return subprocess.check_output([sys.executable, "-c", program], env=variables)
+
+
 @needs_table
 @pytest.mark.full
 def test_memory_stays_bounded_over_ten_million_distinct_words():
@@ -270,9 +277,7 @@ for start in range(0, 10**7, 50_000):
     found = tokenizer.pieces(texts).of(499).tolist()
     assert found == tokenizer.library.encode(texts[499], add_special_tokens=False).ids
     print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())"""
-    paths = os.pathsep.join([str(Path(__file__).parent), *map(os.path.abspath, sys.path)])
-    command, variables = [sys.executable, "-c", program], os.environ | {"PYTHONPATH": paths}
-    sizes = list(map(int, subprocess.check_output(command, env=variables).split()))
+    sizes = list(map(int, output_of(program).split()))
     # Ten million entries would take over 300 MB.
     assert len(sizes) == 200 and max(sizes) - sizes[1] < 100 * 2**20
 
@@ -290,7 +295,4 @@ for step in 0, 1:
     threading.Thread(target=work, args=[step], daemon=True).start()
 started.wait()
 threading.Event().wait(0.2)"""
-    paths = os.pathsep.join([str(Path(__file__).parent), *map(os.path.abspath, sys.path)])
-    subprocess.run(
-        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": paths}, check=True
-    )
+    output_of(program)
