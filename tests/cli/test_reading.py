@@ -95,7 +95,7 @@ def test_the_column_is_found(tmp_path, name, contents, column):
         ("a.jsonl", '{"id": "r1"}\n{"id": "r2", "text": "hi"}', 'line 1: no column "text"'),
         ("a.json", '[{"text": "a"}]', "starts a JSON array. Save the file as JSON Lines"),
         ("a.json", '[\n{"text": "a"}\n]', "starts a JSON array"),
-        ("a.txt.gz", gzip.compress(b"a\n" * 99)[:-9], "cannot be decompressed"),
+        ("a.txt.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "cannot be decompressed"),
         ("a.txt.gz", "plain", "cannot be decompressed"),
         ("a.csv", 'text\na\n""\nb\n', 'line 3: "text" must be some text'),
         ("a.csv", "text\na\nb,c\n", "line 3: it has 2 fields.*Put quotes"),
