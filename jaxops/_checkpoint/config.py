@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -20,10 +20,9 @@ MAX_WIDTH = 2**16
 MAX_COUNT = 2**10
 MAX_VOCABULARY = 2**24
 MAX_POSITION = 2**20
-_MAX_PARAMETERS = 2**34
 
 # These describe a file and not the model in it. Saving writes them anew.
-_FILE_FIELDS = ("architectures", "dtype", "torch_dtype", "transformers_version")
+_FILE_FIELDS = ("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version")
 
 # Fields of transformers that are kept, though no model here reads them.
 _KEPT_FIELDS = (
@@ -56,6 +55,7 @@ class Config:
     _aliases: ClassVar[tuple[str, ...]] = ()
     # The 16-bit type that suits the family. float16 is the more exact, where it has the range.
     _half_dtype: ClassVar[str] = "bfloat16"
+    _most_parameters: ClassVar[int] = 2**34
 
     model_type: str
     vocab_size: int
@@ -168,13 +168,26 @@ class Config:
 
     @property
     def longest_text(self) -> int | None:
-        """How many tokens the table of absolute positions serves, if there is one."""
+        """How many tokens the model has positions for, if there is a limit."""
         return None
 
     @property
+    def has_absolute_positions(self) -> bool:
+        return self.longest_text is not None
+
+    @property
     def first_position(self) -> int:
-        """Where in that table a text starts. Above 0, positions count real tokens only."""
+        """Where in their table a text starts. Above 0, positions count real tokens only."""
         return 0
+
+    def _stated(self, name: str) -> Any:
+        """A field of config.json that is kept as it came, or None."""
+        return json.loads(self._other_fields).get(name)
+
+    @classmethod
+    def _equal_code(cls, fields: Mapping[str, Any]) -> Collection[str]:
+        """The classes, as `module.Class`, that an `auto_map` may name, since they equal ours."""
+        return ()
 
     def _initializer(self, deviation: float) -> jax.nn.initializers.Initializer:
         return jax.nn.initializers.normal(deviation)
@@ -221,27 +234,31 @@ class Config:
                 "pad_token_id must be below vocab_size, "
                 f"but got {self.pad_token_id} and {self.vocab_size}."
             )
+        self._check_heads()
+        parameters = self._parameter_counts()
+        if (total := sum(parameters.values())) > self._most_parameters:
+            raise ValueError(
+                f"a model may have at most {self._most_parameters:,} parameters, but this one "
+                f"would have about {total:,}. Check hidden_size, embedding_size, "
+                f"{max(parameters, key=parameters.__getitem__)}."
+            )
+
+    def _check_heads(self) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 "hidden_size must be a multiple of num_attention_heads, "
                 f"but got {self.hidden_size} and {self.num_attention_heads}."
-            )
-        parameters = self._parameter_counts()
-        if (total := sum(parameters.values())) > _MAX_PARAMETERS:
-            raise ValueError(
-                f"a model may have at most {_MAX_PARAMETERS:,} parameters, but this one would have "
-                f"about {total:,}. Check hidden_size, embedding_size, "
-                f"{max(parameters, key=parameters.__getitem__)}."
             )
 
     def _parameter_counts(self) -> dict[str, int]:
         """Roughly how many parameters the model has, by the fields that are to blame."""
         hidden, embedding = self.hidden_size, self.embedding_width
         layer = hidden * (4 * self.num_attention_heads * self.head_dim + 2 * self.intermediate_size)
+        positions = self.max_position_embeddings * self.has_absolute_positions
         return {
             "vocab_size": self.vocab_size * embedding,
             "type_vocab_size": self.token_types * embedding,
-            "max_position_embeddings": (self.longest_text or 0) * embedding,
+            "max_position_embeddings": positions * embedding,
             "num_hidden_layers and intermediate_size": self.num_hidden_layers * layer,
             "num_labels": (self.num_labels + hidden) * hidden,
         }

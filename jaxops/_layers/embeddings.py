@@ -31,7 +31,7 @@ class Embeddings(nnx.Module):
     def __init__(self, settings: Settings[Any], rngs: nnx.Rngs, *, projects: bool) -> None:
         config, width = settings.config, settings.config.embedding_width
         self.word_embeddings = settings.words(rngs)
-        if config.longest_text:
+        if config.has_absolute_positions:
             self.position_embeddings = settings.embed(config.max_position_embeddings, width, rngs)
         if config.token_types:
             self.token_type_embeddings = settings.embed(config.token_types, width, rngs)

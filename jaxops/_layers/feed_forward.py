@@ -1,4 +1,4 @@
-"""The two halves of a post-norm feed-forward network. The second also ends attention."""
+"""The first halves of feed-forward networks, and the end of each post-norm sublayer."""
 
 from typing import Any
 
@@ -15,10 +15,12 @@ from jaxops._layers.projections import (
     fusable_weights,
     project,
     project_before_bias,
+    project_in_turn,
 )
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.dense_gelu import dense_gelu
 from jaxops.ops._gemm.feed_forward import feed_forward
+from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
 
@@ -48,6 +50,29 @@ class Intermediate(nnx.Module):
         return (weights[0], self.settings.readable(weights[1])) if weights else None
 
 
+class GatedIntermediate(nnx.Module):
+    """`hidden_act(gate_proj(x)) * up_proj(x)`: SwiGLU with SiLU, and GEGLU with either GELU."""
+
+    def __init__(
+        self, width: int, settings: Settings[Any], rngs: nnx.Rngs, *, use_bias: bool = False
+    ) -> None:
+        self.activation = settings.config.hidden_act
+        self.gate_proj, self.up_proj = (
+            settings.linear(settings.config.hidden_size, width, rngs, use_bias=use_bias)
+            for _ in range(2)
+        )
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return gated(
+            self.activation, *project_in_turn((self.gate_proj, hidden), (self.up_proj, hidden))
+        )
+
+
+def gated(activation: str, gates: jax.Array, values: jax.Array) -> jax.Array:
+    """In at least float32, and rounded once."""
+    return (activate(activation, widen(gates)) * widen(values)).astype(values.dtype)
+
+
 class OutputProjection(nnx.Module):
     """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
 
@@ -71,7 +96,7 @@ class OutputProjection(nnx.Module):
 
 
 def feed_forward_sublayer(
-    first: Intermediate, second: OutputProjection, hidden: jax.Array, mode: DropoutMode
+    first: Any, second: OutputProjection, hidden: jax.Array, mode: DropoutMode
 ) -> jax.Array:
     """Both projections as one op, unless a user has replaced any of their parts."""
     if (

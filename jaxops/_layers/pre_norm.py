@@ -12,19 +12,18 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.activations import ERF_GELUS, activate
+from jaxops._layers.activations import ERF_GELUS
 from jaxops._layers.attention import attend
-from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.encoder import Request, run_layer
+from jaxops._layers.feed_forward import gated
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.projections import fusable_kernel, project
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.gated_gelu import dense_gated_gelu
-from jaxops.ops._gemm.rotary import dense_rotary, rotate, rotation_of
-from jaxops.ops._numerics import widen
+from jaxops.ops._gemm.rotary import dense_rotary, rotate
 
 
 class SublayerOutput(NamedTuple):
@@ -74,13 +73,6 @@ class RotaryAttention(nnx.Module):
         return SublayerOutput(context, self.Wo), weights
 
 
-def rotation(batch: Batch, base: float, head_dim: int) -> jax.Array:
-    """A `Pattern`'s. Each text starts at 0, since float32 has exact angles only near there."""
-    positions = batch.columns_in_text if batch.position_ids is None else batch.position_ids
-    shape = *batch.ids.shape[:2], head_dim
-    return jnp.broadcast_to(rotation_of(positions, base, head_dim), shape)
-
-
 class GatedFeedForward(nnx.Module):
     """`Wo(activation(a) * b)`, where `Wi` gives `a` and then `b`."""
 
@@ -102,11 +94,10 @@ class GatedFeedForward(nnx.Module):
     def __call__(self, hidden: jax.Array, mode: DropoutMode) -> SublayerOutput:
         activation, kernel = self.settings.config.hidden_act, fusable_kernel(self.Wi, hidden.dtype)
         if kernel is not None and activation in ERF_GELUS:
-            gated = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
+            inner = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
         else:
-            values, gates = jnp.split(widen(project(self.Wi, hidden)), 2, axis=-1)
-            gated = (activate(activation, values) * gates).astype(hidden.dtype)
-        return SublayerOutput(mode.apply(self.drop, gated), self.Wo)
+            inner = gated(activation, *jnp.split(project(self.Wi, hidden), 2, axis=-1))
+        return SublayerOutput(mode.apply(self.drop, inner), self.Wo)
 
 
 class PreNormBlock(nnx.Module):

@@ -11,14 +11,19 @@ from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.projections import add_bias, all_gather, is_fusable_in, join, project
 from jaxops._layers.settings import Settings
+from jaxops.ops._gemm.rotary import rotate
 
 M = TypeVar("M", bound=nnx.Module)
 
 
 class SelfAttention(nnx.Module):
-    """From the hidden states to the context. The output projection is the block's."""
+    """From the hidden states to the context. The output projection is the block's.
+
+    Queries and keys turn if the pattern has a `rotation`.
+    """
 
     projection_names: ClassVar[tuple[str, ...]] = ("query", "key", "value")
+    has_biases: ClassVar[bool] = True
     joined: nnx.Dict | None = None
 
     def __init__(self, settings: Settings[Any], rngs: nnx.Rngs) -> None:
@@ -29,7 +34,7 @@ class SelfAttention(nnx.Module):
     def _build_projections(self, rngs: nnx.Rngs) -> None:
         width = self.settings.config.hidden_size
         self.query, self.key, self.value = (
-            self.settings.linear(width, width, rngs) for _ in range(3)
+            self.settings.linear(width, width, rngs, use_bias=self.has_biases) for _ in range(3)
         )
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
@@ -39,6 +44,8 @@ class SelfAttention(nnx.Module):
         else:
             qkv = jnp.concatenate([project(each, hidden) for each in self.projections()], axis=2)
         qkv = qkv.reshape(*hidden.shape[:2], 3, config.num_attention_heads, config.head_dim)
+        if pattern.rotation is not None:
+            qkv = rotate(qkv, pattern.rotation)
         return attend(qkv, pattern, self.dropout, mode, self.settings)
 
     def projections(self) -> list[Any]:

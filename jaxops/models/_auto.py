@@ -93,15 +93,31 @@ class _Auto:
     @classmethod
     def _class_for(cls, fields: Mapping[str, Any]) -> Any:
         model_type, known = fields.get("model_type"), f"The families are {', '.join(_FAMILIES)}."
-        remote = [name for name in fields.get("auto_map") or () if name.startswith("AutoModel")]
-        if remote:
+        family = _FAMILIES.get(model_type, ()) if isinstance(model_type, str) else ()
+        equal = family[0]._checkpoint_class.config_class._equal_code(fields) if family else ()
+        if remote := [name for name in _remote_code(fields) if name not in equal]:
             raise ValueError(
-                f"The checkpoint needs code of its own (auto_map has {', '.join(remote)}), so a "
-                f"plain {model_type} would give other results. {known}"
+                f"The checkpoint needs code of its own (auto_map names {', '.join(remote)}), so a "
+                f"plain {model_type} might give other results. {known}"
             )
-        if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        if not family:
             raise ValueError(f"The model_type {model_type!r} is not supported. {known}")
-        return next(m for m in _FAMILIES[model_type] if m._architecture == cls._architecture)
+        by_head = {model._architecture: model for model in family}
+        if cls._architecture not in by_head:
+            raise ValueError(
+                f"There is no {cls.__name__} for {model_type}. It has "
+                f"{', '.join('AutoModel' + head.removeprefix('Model') for head in by_head)}."
+            )
+        return by_head[cls._architecture]
+
+
+def _remote_code(fields: Mapping[str, Any]) -> list[str]:
+    """The models that an `auto_map` names, each as `module.Class` without its repository."""
+    if not isinstance(classes := fields.get("auto_map") or {}, Mapping):
+        raise ValueError(f"auto_map must be an object, but is {classes!r}.")
+    return [
+        str(x).rpartition("--")[2] for auto, x in classes.items() if auto.startswith("AutoModel")
+    ]
 
 
 class AutoModel(_Auto):

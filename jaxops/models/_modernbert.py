@@ -15,6 +15,7 @@ from flax import nnx
 
 from jaxops._checkpoint.config import MAX_COUNT, MAX_POSITION, MAX_VOCABULARY, MAX_WIDTH, Config
 from jaxops._checkpoint.fields import flag, fraction, integer, list_of, one_of, or_null, positive
+from jaxops._checkpoint.rope import Rope
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
 from jaxops._layers import heads, pooling
 from jaxops._layers.activations import ACTIVATIONS, activate
@@ -25,14 +26,9 @@ from jaxops._layers.encoder import EncoderModel, Request, make_layers
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
-from jaxops._layers.pre_norm import (
-    GatedFeedForward,
-    PreNormBlock,
-    RotaryAttention,
-    rotation,
-    run_blocks,
-)
+from jaxops._layers.pre_norm import GatedFeedForward, PreNormBlock, RotaryAttention, run_blocks
 from jaxops._layers.projections import add_bias, all_gather, project
+from jaxops._layers.rotary import rotation
 from jaxops._layers.settings import Settings
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -210,7 +206,7 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
         config, shared = self.config, Pattern.of(batch, request.output_attentions)
 
         def pattern(base: float, window: int | None) -> Pattern:
-            turns = rotation(batch, base, config.head_dim)
+            turns = rotation(batch, Rope.plain(base, config.head_dim))
             return dataclasses.replace(shared, rotation=turns, window=window)
 
         by_kind = {

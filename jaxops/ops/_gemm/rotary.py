@@ -10,9 +10,8 @@ from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, fuse, may_fuse
 from jaxops.ops._numerics import widen
 
 
-def rotation_of(positions: jax.Array, base: float, head_dim: int) -> jax.Array:
+def rotation_of(positions: jax.Array, frequencies: jax.Array) -> jax.Array:
     """`[..., head_dim]` in float32: the cosine and the sine of each of a position's angles."""
-    frequencies = 1 / base ** (jnp.arange(0, head_dim, 2, dtype=jnp.float32) / head_dim)
     angles = positions[..., None] * jax.lax.expand_dims(frequencies, range(positions.ndim))
     return jax.lax.collapse(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -1), positions.ndim)
 

@@ -55,7 +55,7 @@ def test_rotary(implementation, dtype, rows, depth, heads, width):
 
     @jax.jit
     def run(x, kernel, positions):
-        rotation = rotation_of(positions, 1e4, width)
+        rotation = rotation_of(positions, np.float32(1e4 ** -(np.arange(0, width, 2) / width)))
         return dense_rotary(x, kernel, rotation, implementation=implementation)
 
     angles = positions[..., None] * 1e4 ** -(np.arange(0, width, 2) / width)
