@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops._engine.token_lists import IdLists
 from jaxops.core.arguments import is_count
-from jaxops.models._packing import Layout, Packed, read_for_rows
+from jaxops.models._packing import Packed, first_fit, lay_out, read_for_rows
 
 
 class Epoch(Sequence[Any]):
@@ -47,13 +47,11 @@ class Epoch(Sequence[Any]):
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
         self._indices = [order[i : i + batch_size] for i in range(0, order.size, batch_size)]
-        self._layouts = [Layout.first_fit(self._ids.lengths[i], length) for i in self._indices]
-        rows = max((layout.row_count for layout in self._layouts), default=0)
-        self.rows = -(-rows // row_multiple) * row_multiple
+        self._places = [first_fit(self._ids.lengths[i], length) for i in self._indices]
+        last_row, _, last_rank = np.vstack([(-1, 0, 0), *self._places]).max(0).tolist()
+        self.rows = -(-(last_row + 1) // row_multiple) * row_multiple
         # A power of two, so that the next epoch probably has the same.
-        self.max_texts = (
-            1 << max((int(x.ranks.max()) for x in self._layouts), default=0).bit_length()
-        )
+        self.max_texts = 1 << last_rank.bit_length()
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -65,4 +63,4 @@ class Epoch(Sequence[Any]):
 
     def _batch(self, step: int) -> tuple[np.ndarray, Packed]:
         indices = self._indices[step]
-        return indices, self._layouts[step].packed(self._ids[indices], (self.rows, self._length))
+        return indices, lay_out(self._ids[indices], self._places[step], (self.rows, self._length))

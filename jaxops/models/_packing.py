@@ -1,8 +1,8 @@
 """Several texts to a row, so that little of a batch is padding."""
 
-import dataclasses
+import heapq
 from collections.abc import Iterable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,6 @@ import numpy as np
 
 from jaxops._engine.token_lists import IdLists, TokenLists, ranges
 from jaxops.core.arguments import is_count
-
-# Up to here plain Python packs sooner than NumPy, which spends 2,000 steps on each length.
-_FEW_STEPS = 4096
 
 
 class Packed(NamedTuple):
@@ -101,15 +98,16 @@ def pack(texts: IdLists, length: int, rows: int | None = None) -> Packed:
             all padding. Texts that need more are an error.
     """
     ids = read_for_rows("pack", texts, length)
-    layout = Layout.first_fit(ids.lengths, length)
+    places = first_fit(ids.lengths, length)
+    needed = int(places[:, 0].max(initial=-1)) + 1
     if rows is not None and not is_count(rows):
         raise ValueError(f"pack: rows must be a positive integer, but got {rows!r}.")
-    if rows is not None and layout.row_count > rows:
+    if rows is not None and needed > rows:
         raise ValueError(
-            f"pack: the texts need {layout.row_count} rows of {length} tokens, but rows is {rows}. "
+            f"pack: the texts need {needed} rows of {length} tokens, but rows is {rows}. "
             "Pass fewer texts, or raise either."
         )
-    return layout.packed(ids, (rows or layout.row_count, length))
+    return lay_out(ids, places, (rows or needed, length))
 
 
 def read_for_rows(subject: str, texts: IdLists, length: int) -> TokenLists:
@@ -125,74 +123,30 @@ def read_for_rows(subject: str, texts: IdLists, length: int) -> TokenLists:
     return ids
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """For each text: its row, its first column, its length and how many texts precede it there."""
+def first_fit(lengths: np.ndarray, row_length: int) -> np.ndarray:
+    """From the longest text to the shortest, puts each in the first row that has room.
 
-    rows: np.ndarray
-    starts: np.ndarray
-    lengths: np.ndarray
-    ranks: np.ndarray
+    That takes at most 11/9 of the fewest rows possible, plus one. For each text it gives the row,
+    the first column, and how many texts precede it in the row.
+    """
+    sizes, places = lengths.tolist(), [(0, 0, 0)] * lengths.size
+    # Two heaps: the rows with room for the next text by their number, and the rest by their tokens.
+    roomy: list[tuple[int, int, int]] = []
+    rest: list[tuple[int, tuple[int, int, int]]] = []
+    for text in np.argsort(-lengths, kind="stable").tolist():
+        while rest and rest[0][0] + sizes[text] <= row_length:
+            heapq.heappush(roomy, heapq.heappop(rest)[1])
+        row, start, rank = places[text] = heapq.heappop(roomy) if roomy else (len(rest), 0, 0)
+        stop = start + sizes[text]
+        heapq.heappush(rest, (stop, (row, stop, rank + 1)))
+    return np.array(places, np.int64).reshape(-1, 3)
 
-    @classmethod
-    def first_fit(cls, lengths: np.ndarray, row_length: int) -> Self:
-        """From the longest text to the shortest, puts each in the first row that has room.
 
-        That takes at most 11/9 of the fewest rows possible, plus one.
-        """
-        fewest_rows = int(lengths.sum()) // row_length
-        is_quick = lengths.size * (4 + fewest_rows) <= _FEW_STEPS
-        place = cls._text_by_text if is_quick else cls._length_by_length
-        return place(lengths, row_length)
-
-    @classmethod
-    def _text_by_text(cls, lengths: np.ndarray, row_length: int) -> Self:
-        sizes = lengths.tolist()
-        used, held, places = [0] * len(sizes), [0] * len(sizes), [(0, 0, 0)] * len(sizes)
-        for text in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
-            row, latest = 0, row_length - sizes[text]
-            while used[row] > latest:
-                row += 1
-            places[text] = row, used[row], held[row]
-            used[row] += sizes[text]
-            held[row] += 1
-        rows, starts, ranks = np.array(places, np.int64).reshape(-1, 3).T
-        return cls(rows, starts, lengths, ranks)
-
-    @classmethod
-    def _length_by_length(cls, lengths: np.ndarray, row_length: int) -> Self:
-        """Texts of one length are placed together, so Python loops over lengths and not texts."""
-        rows, starts, ranks = np.empty((3, lengths.size), np.int64)
-        used, held = np.zeros((2, lengths.size), np.int32)
-        waiting, opened = np.argsort(-lengths, kind="stable"), 0
-        sizes, counts = np.unique(lengths, return_counts=True)
-        for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
-            texts, waiting = waiting[:count], waiting[count:]
-            hosts = np.flatnonzero(used[: opened + count] <= row_length - size)[:count]
-            room = (row_length - used[hosts]) // size
-            taken = np.diff(np.minimum(room.cumsum(), count), prepend=0)
-
-            row, earlier = np.repeat(hosts, taken), ranges(0, taken)
-            rows[texts] = row
-            starts[texts] = used[row] + earlier * size
-            ranks[texts] = held[row] + earlier
-            used[hosts] += taken * size
-            held[hosts] += taken
-            opened = max(opened, row[-1] + 1)
-        return cls(rows, starts, lengths, ranks)
-
-    @property
-    def row_count(self) -> int:
-        return int(self.rows.max(initial=-1)) + 1
-
-    def packed(self, ids: TokenLists, shape: tuple[int, int]) -> Packed:
-        spans = np.stack([self.rows, self.starts, self.starts + self.lengths], axis=1)
-        return Packed(self.fill(shape, ids.joined()), self.mask(shape), spans.astype(np.int32))
-
-    def fill(self, shape: tuple[int, int], tokens: np.ndarray) -> np.ndarray:
-        filled = np.zeros(shape, np.int32)
-        filled.reshape(-1)[ranges(self.rows * shape[1] + self.starts, self.lengths)] = tokens
-        return filled
-
-    def mask(self, shape: tuple[int, int]) -> np.ndarray:
-        return self.fill(shape, np.repeat(self.ranks.astype(np.int32) + 1, self.lengths))
+def lay_out(ids: TokenLists, places: np.ndarray, shape: tuple[int, int]) -> Packed:
+    (rows, starts, ranks), (input_ids, mask) = places.T, np.zeros((2, *shape), np.int32)
+    cells = ranges(rows * shape[1] + starts, ids.lengths)
+    input_ids.put(cells, ids.joined())
+    mask.put(cells, np.repeat(ranks + 1, ids.lengths))
+    return Packed(
+        input_ids, mask, np.stack([rows, starts, starts + ids.lengths], 1, dtype=np.int32)
+    )
