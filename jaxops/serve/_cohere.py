@@ -1,11 +1,13 @@
 """Cohere's routes."""
 
+import functools
 import uuid
 from typing import Any
 
 from jaxops.serve._call import Call, Route
-from jaxops.serve._fields import COUNT, TEXT, Field, Json, Shape, either, list_of
-from jaxops.serve._tei import ranked
+from jaxops.serve._fields import COUNT, TEXT, Field, Json, Shape, either, list_of, one_of
+from jaxops.serve._models import Model
+from jaxops.serve._tei import CUT, cutting, ranked
 
 _WITH_TEXT = Shape(
     "an object with a text",
@@ -15,9 +17,20 @@ _WITH_TEXT = Shape(
 _DOCUMENTS = list_of(either(TEXT, _WITH_TEXT), 'a list of strings or of objects with a "text"')
 
 
+async def _beginnings(model: Model, texts: list[str], tokens: int | None) -> list[str]:
+    """Each text, up to the end of that many tokens."""
+    if tokens is None or tokens >= model.task.max_length or not texts:
+        return texts
+    locate = functools.partial(model.task.tokenizer.located, texts, tokens + 1)
+    _, offsets = await model.batcher.compute(sum(map(len, texts)), locate)
+    pairs = zip(texts, offsets, strict=True)
+    return [text[: spans[tokens - 1, 1]] if len(spans) > tokens else text for text, spans in pairs]
+
+
 async def _rerank(call: Call, values: Json) -> Any:
     texts = [each if type(each) is str else each["text"] for each in values["documents"]]
-    order, logits = await ranked(call, values["query"], texts, {})
+    read = await _beginnings(call.model, texts, values["max_tokens_per_doc"])
+    order, logits = await ranked(call, values["query"], read, cutting(values))
     count = min(values["top_n"] or len(texts), len(texts))
     scores = call.model.task.activation(logits[:count])
     return {
@@ -38,6 +51,9 @@ RERANK = Route(
         "query": Field(TEXT, "What the documents should answer."),
         "documents": Field(_DOCUMENTS, "The texts to rank."),
         "top_n": Field(COUNT, "How many of the best to return. Null: all.", None),
+        "max_tokens_per_doc": Field(COUNT, "How many of each document's tokens to read.", None),
+        "rank_fields": Field(list_of(one_of("text"), '["text"]'), "Only the text counts.", None),
+        **CUT,
     },
     _rerank,
     {"query": "weather", "documents": ["Hello", "It rained."]},

@@ -34,7 +34,9 @@ def serve(settings: Settings, load: Callable[[], Sequence[Model]]) -> None:
 
     def start() -> None:
         try:
-            app.start(load())
+            models = load()
+            print("Compiling each size of batch. Later starts are quicker.", file=sys.stderr)
+            app.start(models)
         except BaseException as error:
             errors.append(error)
             server.should_exit = True

@@ -35,18 +35,18 @@ _TEXT_OR_PAIR = Shape(
     TEXTS.schema | {"minItems": 1, "maxItems": 2},
     lambda value: TEXTS.accepts(value) and 1 <= len(value) <= 2,
 )
-_CUT = {
+CUT = {
     "truncate": Field(FLAG, "Whether a long text is cut or refused. Null: --auto-truncate.", None),
     "truncation_direction": Field(_SIDE, "The end at which a long text is cut.", None),
 }
 _PROMPT = {"prompt_name": Field(TEXT, "Which of the model's prompts goes before each text.", None)}
 _RAW = {"raw_scores": Field(FLAG, "Whether scores are logits.", False)}
-_EMBEDDED = {"inputs": Field(INPUT, "Ids are used as they are, with no prompt."), **_CUT, **_PROMPT}
+_EMBEDDED = {"inputs": Field(INPUT, "Ids are used as they are, with no prompt."), **CUT, **_PROMPT}
 _STRINGS = {"inputs": Field(either(TEXT, TEXTS), "One text or several.")}
 _EXAMPLE = {"inputs": "Ada went to Paris."}
 
 
-def _cut(values: Json) -> Json:
+def cutting(values: Json) -> Json:
     side = values["truncation_direction"]
     return {"truncate": values["truncate"], "side": side and side.lower()}
 
@@ -54,7 +54,7 @@ def _cut(values: Json) -> Json:
 def _embedding_options(call: Call, values: Json, items: list[Any]) -> Json:
     if values["prompt_name"] is not None and list in map(type, items):
         raise Refusal(422, "Ids are used as they are, so they take no prompt_name.")
-    return _cut(values) | {"prompt": call.model.prompt(values["prompt_name"])}
+    return cutting(values) | {"prompt": call.model.prompt(values["prompt_name"])}
 
 
 def kept_dimensions(call: Call, dimensions: int | None) -> int | None:
@@ -94,7 +94,7 @@ async def _similarity(call: Call, values: Json) -> Any:
 
 
 async def _rerank(call: Call, values: Json) -> Any:
-    order, logits = await ranked(call, values["query"], values["texts"], _cut(values))
+    order, logits = await ranked(call, values["query"], values["texts"], cutting(values))
     scores = logits if values["raw_scores"] else call.model.task.activation(logits)
     texts = values["texts"] if values["return_text"] else None
     return [
@@ -107,7 +107,7 @@ async def _predict(call: Call, values: Json) -> Any:
     given = as_list(values["inputs"])
     is_batch = not given or type(given[0]) is list
     items = [tuple(each) if each[1:] else each[0] for each in (given if is_batch else [given])]
-    answers = await call.run(items, _cut(values) | {"raw_scores": values["raw_scores"]})
+    answers = await call.run(items, cutting(values) | {"raw_scores": values["raw_scores"]})
     if call.model.kind == "reranker":
         (label,) = call.model.labels
         answers = [{label: score} for score in answers]
@@ -203,7 +203,7 @@ ROUTES = {
         ["embedder"],
         {
             "inputs": Field(_COMPARED, "The texts."),
-            "parameters": Field(_CUT | _PROMPT, "As for /embed.", {}),
+            "parameters": Field(CUT | _PROMPT, "As for /embed.", {}),
         },
         _similarity,
         {"inputs": {"source_sentence": "It rained.", "sentences": ["It was wet.", "Hello"]}},
@@ -215,7 +215,7 @@ ROUTES = {
             "query": Field(TEXT, "What the texts should answer."),
             "texts": Field(TEXTS, "The texts to rank."),
             "return_text": Field(FLAG, "Whether each result has its text.", False),
-            **_CUT,
+            **CUT,
             **_RAW,
         },
         _rerank,
@@ -225,7 +225,7 @@ ROUTES = {
         "{label, score} for all labels, best first. A batch gets a list of such lists",
         ["classifier", "reranker"],
         {"inputs": Field(_PREDICTED, '["a", "b"] is a pair, and [["a"], ["b"]] a batch.')}
-        | _CUT
+        | CUT
         | _RAW,
         _predict,
         _EXAMPLE,
@@ -273,7 +273,7 @@ _HUB_PARAMETERS = {
 _HUB_PREDICT = Route(
     "",
     ["classifier", "reranker"],
-    {"inputs": Field(TEXT, "One text."), "parameters": Field(_HUB_PARAMETERS, ""), **_CUT, **_RAW},
+    {"inputs": Field(TEXT, "One text."), "parameters": Field(_HUB_PARAMETERS, ""), **CUT, **_RAW},
     _predict_for_the_hub,
     _EXAMPLE,
 )

@@ -39,6 +39,8 @@ SECRET = "hunter2"
         ("/embed", {"inputs": [True]}, 422, "inputs must be"),
         ("/embed", {"inputs": ["a"] * 2049}, 422, "2048 inputs"),
         ("/embed", {"inputs": [[5], "a", LONG], "truncate": False}, 422, "index 2 is longer"),
+        ("/rerank", {"query": "a", "documents": [LONG], "truncate": False}, 422, "is longer"),
+        ("/v1/rerank", {"query": "a", "documents": ["b"], "rank_fields": ["id"]}, 422, '["text"]'),
         ("/embed", {"inputs": "a", "truncation_direction": "up"}, 422, "left or right"),
         ("/embed", {"inputs": "a", "dimensions": 0}, 422, "above 0"),
         ("/embed", {"inputs": "a", "dimensions": 33}, 422, "vectors have 32"),

@@ -118,6 +118,14 @@ def test_rerank(server):
         ]
 
 
+def test_coheres_limit_on_a_documents_tokens_is_followed(server):
+    documents, kept = ["red cat red cat red", "cat", ""], ["red cat", "cat", ""]
+    scores = text_oracles.relevance(FOLDERS["reranker"](), [("Who?", x) for x in kept])
+    hits = server.post("/v2/rerank", query="Who?", documents=documents, max_tokens_per_doc=2)
+    found = {hit["document"]["text"]: hit["relevance_score"] for hit in hits["results"]}
+    assert_close([found[document] for document in documents], scores)
+
+
 def test_predict(server):
     def predict(inputs, **fields):
         return server.post("/predict", inputs=inputs, model="classifier", **fields)
