@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import stand_in
+from processes import child_environment
 from stand_in import NOT_FINITE, vector
 
 TEXTS = [f"text {index}" for index in range(30)]
@@ -79,8 +80,7 @@ def test_a_stopped_job_goes_on(command, task, stopped, lines, output):
 def test_so_does_one_that_was_killed(command, task, lines, stop, status):
     arguments = "embed", "M", "in.txt", "-o", "out.parquet"
     journal = Path("out.parquet.partial/journal")
-    environment = os.environ | {"HANG_AT": TEXTS[21], "CHUNK_RECORDS": "3"}
-    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = child_environment(HANG_AT=TEXTS[21], CHUNK_RECORDS="3")
     with subprocess.Popen([*PROGRAM, *arguments], env=environment) as process:
         try:
             while not journal.exists() or journal.read_text().count("\n") < 8:

@@ -1,16 +1,15 @@
 """Whether by the table of words or from an excerpt, a text's ids are those of the whole text."""
 
 import json
-import os
 import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import tokenizers
 from packaging.version import Version
+from processes import child_environment
 from tokenizer_cases import (
     CHINESE,
     as_lists,
@@ -261,9 +260,7 @@ def test_ids_that_the_model_lacks_are_refused(build):
 
 def output_of(program):
     """Runs it in a new process, which must end with status 0."""
-    paths = os.pathsep.join([str(Path(__file__).parent), *map(os.path.abspath, sys.path)])
-    variables = os.environ | {"PYTHONPATH": paths}
-    return subprocess.check_output([sys.executable, "-c", program], env=variables)
+    return subprocess.check_output([sys.executable, "-c", program], env=child_environment())
 
 
 @needs_table

@@ -1,6 +1,5 @@
 """Programs that outlive their process: `jax.export` and the persistent compilation cache."""
 
-import os
 import subprocess
 import sys
 
@@ -10,6 +9,7 @@ import toy_op
 from checks import needs_kernels
 from oracle_checks import assert_with_gradient, with_gradient
 from placement import AUTO, Layout, auto_and_explicit, collectives, place
+from processes import child_environment
 from spec_cases import TOY, every_op, for_each
 
 import jaxops
@@ -105,11 +105,9 @@ for case, result, x in zip(FIRST_CASES, results, inputs):
 
 
 def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
+    environment = child_environment(
+        JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+    )
 
     def hits_and_misses():
         command = [sys.executable, "-c", COUNT_CACHE_HITS]

@@ -1,11 +1,12 @@
 """A ring of four devices in two processes, which `jax.distributed` joins on loopback."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import sys
 from pathlib import Path
+
+from processes import child_environment
 
 HERE = Path(__file__).parent
 TIMEOUT_SECONDS = 240
@@ -19,8 +20,8 @@ def free_port():
 
 def test_results_and_gradients_across_two_processes(tmp_path):
     # gRPC would send even loopback traffic to a proxy.
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = child_environment(JAX_PLATFORMS="cpu").items()
+    environment = {k: v for k, v in variables if not k.lower().endswith("_proxy")}
     command = [sys.executable, HERE / "ring_process.py", str(free_port())]
     logs = [tmp_path / f"{number}.log" for number in range(2)]
     with contextlib.ExitStack() as stack:
