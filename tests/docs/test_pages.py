@@ -1,5 +1,6 @@
 """The README and every page in docs/: their Python runs, and their links lead somewhere."""
 
+import pickle
 import re
 from pathlib import Path
 from unittest import mock
@@ -12,7 +13,7 @@ from jaxops.core.op import OPS
 
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
-SERVING = ROOT / "docs" / "serving.md"
+SERVING, RECIPES = ROOT / "docs" / "serving.md", ROOT / "docs" / "recipes.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 CHECKPOINT = re.compile(r'"((?:cross-encoder|microsoft|sentence-transformers)/[\w.-]+)"')
@@ -56,7 +57,7 @@ def run_examples(page):
 @each(
     pytest.param(page, marks=needs_its_checkpoints(page))
     for page in PAGES
-    if examples(page) and page != SERVING
+    if examples(page) and page not in (SERVING, RECIPES)
 )
 def test_the_examples_run_in_order(page):
     run_examples(page)
@@ -67,6 +68,47 @@ def test_both_ways_of_serving_give_the_right_labels():
     names = run_examples(SERVING)
     assert names["labels"] == ["contradiction", "entailment"]
     np.testing.assert_allclose(names["in_input_order"], names["logits"], atol=1e-3)
+
+
+def run_recipe(module):
+    """The page's first block, and then the one that imports `module`."""
+    pytest.importorskip(module)
+    start, *recipes = examples(RECIPES)
+    (recipe,) = (x for x in recipes if any(name.startswith(module) for name in x.co_names))
+    exec(start, names := {})
+    exec(recipe, names)
+    return names
+
+
+@needs_its_checkpoints(RECIPES)
+def test_the_scikit_learn_pipeline_can_be_cloned_and_pickled():
+    names = run_recipe("sklearn")
+    from sklearn.base import clone
+
+    fitted = clone(names["classifier"]).fit(names["texts"], [0, 0, 1, 1])
+    found = pickle.loads(pickle.dumps(fitted)).predict(["Fog at dawn.", "Profits rose."])
+    assert found.tolist() == [0, 1]
+
+
+@pytest.mark.full
+@needs_its_checkpoints(RECIPES)
+def test_the_langchain_store_finds_its_texts():
+    (found,) = run_recipe("langchain_core")["store"].similarity_search("a tired kitten", k=1)
+    assert found.page_content == "Cats sleep all day."
+
+
+@pytest.mark.full
+@needs_its_checkpoints(RECIPES)
+def test_mteb_gives_the_scores_that_it_gives_sentence_transformers(monkeypatch):
+    mteb, oracle = map(pytest.importorskip, ("mteb", "sentence_transformers"))
+    from mteb.mocks.mock_tasks import MockRetrievalTask, MockSTSTask
+
+    # These hold their own data, where the real tasks would download theirs.
+    monkeypatch.setattr(mteb, "get_tasks", lambda names: [MockSTSTask(), MockRetrievalTask()])
+    names = run_recipe("mteb")
+    theirs = oracle.SentenceTransformer(names["embedder"].origin[0])
+    expected = mteb.evaluate(theirs, mteb.get_tasks([]), cache=None).task_results
+    assert names["scores"] == pytest.approx([result.get_score() for result in expected])
 
 
 @each(PAGES)
