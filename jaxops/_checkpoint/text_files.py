@@ -17,11 +17,12 @@ VOCABULARIES = (
     *("spm.model", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model"),
     *("vocab.txt", "vocab.json", _DEFINITION),
 )
+CHAT_TEMPLATE = "chat_template.jinja"
 _MERGES = ("merges.txt", "bpe.codes")
 TOKENIZER = (
     *VOCABULARIES,
     *_MERGES,
-    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+    *("added_tokens.json", "special_tokens_map.json", CHAT_TEMPLATE, "chat_template.json"),
     _TOKENIZER_SETTINGS,
 )
 MODULES = "modules.json"

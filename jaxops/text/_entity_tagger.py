@@ -56,7 +56,7 @@ class EntityTagger(Task):
                 is_marker = self._find_markers(texts[item], ids, spans)
                 yield list(_entities(texts[item], spans, is_marker, scores, tags))
 
-        framed = self._tokenizer.framed(windows.pieces)
+        framed = self._tokenizer.framed(windows.pieces, items=windows.items)
         return Request(
             framed, lambda x: list(decode(x)), pieces.lengths > room, windows.items, is_cut
         )

@@ -70,7 +70,9 @@ class QuestionAnswerer(Task):
                 yield _answer(pairs[item][1], offsets[item][: seams[-1]], own_logits, starts, seams)
 
         framed = tokenizer.framed(
-            tokenizer.shortened(asked, kept, side)[windows.items], windows.pieces
+            tokenizer.shortened(asked, kept, side)[windows.items],
+            windows.pieces,
+            items=windows.items,
         )
         is_cut = self._too_long == "truncate" or kept < asked.lengths
         return Request(framed, lambda x: list(decode(x)), is_long, windows.items, is_cut)

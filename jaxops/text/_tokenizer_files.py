@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, processors
 
 from jaxops._checkpoint.known_settings import check_settings, encoder_settings, settings_in
+from jaxops._checkpoint.text_files import CHAT_TEMPLATE
 from jaxops.text._tokenizer_classes import find_class
 from jaxops.text._tokenizer_steps import Step, steps_of
 
@@ -15,17 +16,17 @@ Files = Mapping[str, bytes]
 Side = Literal["left", "right"]
 
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _EXTRA, _OLD_EXTRA = "extra_special_tokens", "additional_special_tokens"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 _FOLLOWED = (
-    *(*_ROLES, _EXTRA, _OLD_EXTRA, "model_specific_special_tokens", "added_tokens_decoder"),
+    *(*ROLES, _EXTRA, _OLD_EXTRA, "model_specific_special_tokens", "added_tokens_decoder"),
     *("tokenizer_class", "model_input_names", "model_max_length", "max_len", "truncation_side"),
     "jaxops_max_length",
     *("do_lower_case", "strip_accents", "tokenize_chinese_chars", "split_by_punct", "unk_id"),
     *("add_prefix_space", "legacy", "split_special_tokens", "add_bos_token", "add_eos_token"),
-    "auto_map",
+    *("auto_map", "chat_template", "sanitize_control_tokens"),
 )
 _HARMLESS = (
     # Where the tokenizer came from, and how it was loaded.
@@ -39,8 +40,7 @@ _HARMLESS = (
     # Decoding, offsets and chats.
     *("clean_up_tokenization_spaces", "spaces_between_special_tokens", "errors", "trim_offsets"),
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
-    *("chat_template", "use_default_system_prompt", "response_template", "response_schema"),
-    *("chat_control_tokens", "sanitize_control_tokens"),
+    *("use_default_system_prompt", "response_template", "response_schema", "chat_control_tokens"),
     # Only the tokenizers that transformers once had in Python read these.
     *("do_basic_tokenize", "never_split", "sp_model_kwargs", "keep_accents", "do_lowercase"),
 )
@@ -60,6 +60,8 @@ class Loaded(NamedTuple):
     max_length: int | None
     truncation_side: Side
     gives_types: bool
+    # The special tokens that have a name, such as `bos_token`.
+    named_tokens: dict[str, str]
 
 
 def load(files: Files, config: Any) -> Loaded:
@@ -96,7 +98,20 @@ def load(files: Files, config: Any) -> Loaded:
     direction = (file.get("truncation") or {}).get("direction", "right")
     side = settings.get("truncation_side", direction.lower())
     gives_types = "token_type_ids" in (settings.get("model_input_names") or ())
-    return Loaded(library, definition, _max_length(settings), side, gives_types)
+    named = {name: str(token) for name, token in _named_tokens(settings).items() if token}
+    return Loaded(library, definition, _max_length(settings), side, gives_types, named)
+
+
+def chat_settings(files: Files) -> tuple[str | None, bool]:
+    """The chat template, and whether special tokens in its messages are to be read as text."""
+    in_file = {"chat_template": files[CHAT_TEMPLATE].decode()} if CHAT_TEMPLATE in files else {}
+    settings = settings_in(files, _CONFIG) | in_file | _read_overrides(files)
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}.get("default", template)
+    if not isinstance(template, str | None):
+        raise ValueError(f'chat_template in {_CONFIG} must be a str, or list one named "default".')
+    return template, bool(settings.get("sanitize_control_tokens"))
 
 
 def _read_settings(files: Files) -> dict[str, Any]:
@@ -129,8 +144,8 @@ def _check(name: str, settings: dict[str, Any], *refused: str) -> None:
 
 def _token_keys(settings: Mapping[str, Any]) -> list[str]:
     """Beside the usual roles, any key such as `image_token` names a special token."""
-    named = (key for key in settings if key.endswith("_token") and key not in (*_ROLES, *_HARMLESS))
-    return [*_ROLES, *(key for key in named if isinstance(settings[key], str | dict | AddedToken))]
+    named = (key for key in settings if key.endswith("_token") and key not in (*ROLES, *_HARMLESS))
+    return [*ROLES, *(key for key in named if isinstance(settings[key], str | dict | AddedToken))]
 
 
 def _read_vocabulary(files: Files) -> Step:
@@ -177,7 +192,7 @@ def _with_tokens(
     if listed is not None:
         return settings, {int(index): _token(token) for index, token in listed.items()}
 
-    named = [*map(settings.get, _ROLES), *map(_special, settings.get(_EXTRA) or ())]
+    named = [*map(settings.get, ROLES), *map(_special, settings.get(_EXTRA) or ())]
     specials, added = {str(token) for token in named if token}, {}
     for content, index in settings_in(files, _ADDED).items():
         if not isinstance(index, int):
@@ -208,12 +223,17 @@ def _special(token: Any) -> Any:
     return _token(token | {"special": True} if isinstance(token, dict) else token)
 
 
+def _named_tokens(settings: dict[str, Any]) -> dict[str, Any]:
+    of_model = settings.get("model_specific_special_tokens") or {}
+    named = {key: settings.get(key) for key in _token_keys(settings)}
+    return named | {key: _special(token) for key, token in of_model.items()}
+
+
 def _add_tokens(
     library: Any, class_name: str, settings: dict[str, Any], added: dict[int, AddedToken]
 ) -> None:
     """A token that the vocabulary lacks gets the next free id, so their order matters."""
-    named = [settings.get(key) for key in _token_keys(settings)]
-    named += map(_special, (settings.get("model_specific_special_tokens") or {}).values())
+    named = list(_named_tokens(settings).values())
     extra = map(_special, settings.get(_EXTRA, settings.get(_OLD_EXTRA)) or ())
     specials = [token for token in (*named, *extra) if token]
     tokens, names = [added[index] for index in sorted(added)], {str(x) for x in named if x}

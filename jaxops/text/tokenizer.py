@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxops._engine.token_lists import Texts, TokenLists
+from jaxops.text._chat import Chat
 from jaxops.text._excerpts import Excerpts
+from jaxops.text._inputs import TextError
 from jaxops.text._tokenizer_files import Side, load
 from jaxops.text._word_table import gather, make_word_table
 
@@ -29,7 +31,7 @@ class _Frame(NamedTuple):
 class Tokenizer:
     """The tokenizer of a checkpoint's `files`, by relative name, for a model with this `config`.
 
-    Any number of threads may call it at once.
+    With a `chat`, `encode` goes through that template. Any number of threads may call it at once.
 
     Attributes:
         library: the `tokenizers.Tokenizer` that defines the ids. It neither pads nor cuts.
@@ -37,8 +39,9 @@ class Tokenizer:
             own, or None.
     """
 
-    def __init__(self, files: Mapping[str, bytes], config: Any) -> None:
+    def __init__(self, files: Mapping[str, bytes], config: Any, chat: Chat | None = None) -> None:
         loaded = load(files, config)
+        self.chat, self._named_tokens = chat, loaded.named_tokens
         self.library, self.max_length = loaded.library, loaded.max_length
         self._side, self._vocab_size = loaded.truncation_side, config.vocab_size
         self._excerpts = Excerpts(self.library, loaded.definition)
@@ -52,8 +55,11 @@ class Tokenizer:
         """Texts or pairs, and which were cut. Of a pair, the longer text loses tokens first.
 
         `prefix` goes before each text, or before the first of a pair. `side` is the end that loses
-        tokens, by default the files'.
+        tokens, by default the files'. In a chat the prefix is a message of its own, and the whole
+        conversation is cut as one text.
         """
+        if self.chat:
+            return self._encode_chats(self.chat, items, max_length, prefix, side)
         if not isinstance(items[0], str):
             return self._encode_pairs(items, self.room(max_length, 2), prefix, side)
         room = self.room(max_length, 1)
@@ -114,8 +120,8 @@ class Tokenizer:
         starts = part.starts + part.lengths - lengths if is_left else part.starts
         return TokenLists(part.tokens, starts, lengths)
 
-    def framed(self, *parts: TokenLists) -> Texts:
-        """Texts or pairs as the model takes them."""
+    def framed(self, *parts: TokenLists, items: np.ndarray | None = None) -> Texts:
+        """Texts or pairs as the model takes them. An error names one by its entry in `items`."""
         frame = self._frames[len(parts)]
         # Each entry of each item's frame is a range of `source`.
         source = np.concatenate([frame.ids, *(part.tokens for part in parts)], dtype=np.int32)
@@ -125,7 +131,7 @@ class Tokenizer:
             starts[:, place], sizes[:, place] = part.starts + offset, part.lengths
             offset += part.tokens.size
         ids = TokenLists.end_to_end(gather(source, starts.ravel(), sizes.ravel()), sizes.sum(1))
-        self._check(ids)
+        self._check(ids, items)
         if not frame.types.any():
             return Texts(ids)
         types = np.tile(frame.types, len(sizes)).repeat(sizes.ravel())
@@ -154,18 +160,53 @@ class Tokenizer:
         framed = self.framed(*map(self.shortened, (first, second), lengths, (side, side)))
         return framed, first.lengths + second.lengths > room
 
+    def _encode_chats(
+        self, chat: Chat, items: Sequence[Any], max_length: int, prompt: str, side: Side | None
+    ) -> tuple[Texts, np.ndarray]:
+        """The template writes the special tokens itself."""
+        parts = 1 if isinstance(items[0], str) else 2
+        chat.check(parts, prompt)
+        pieces = self.pieces(chat.render(items, prompt, self._named_tokens), max_length + 1, side)
+        kept = self.shortened(pieces, np.minimum(pieces.lengths, max_length), side)
+        ids = TokenLists.end_to_end(gather(kept.tokens, kept.starts, kept.lengths), kept.lengths)
+        if (is_full := ids.lengths == max_length).any():
+            opening, ending = self._template_ends(chat, parts, prompt)
+            ending = ending if chat.keeps_ending else []
+            if (fixed := len(ending) + opening * ((side or self._side) != "left")) >= max_length:
+                raise ValueError(
+                    f"The chat template and the prompt take {fixed} tokens, so a max_length of "
+                    f"{max_length} leaves none for the text."
+                )
+            places = ids.starts[is_full, None] + np.arange(max_length - len(ending), max_length)
+            ids.tokens[places] = ending
+        self._check(ids)
+        return Texts(ids), pieces.lengths > max_length
+
+    def _template_ends(self, chat: Chat, parts: int, prompt: str) -> tuple[int, list[int]]:
+        """How many tokens come before the texts, and those after them: what two samples share."""
+        samples = chat.render([("0",) * parts, ("1 2 3 4",) * parts], prompt, self._named_tokens)
+        pieces = self.pieces(samples)
+        a, b = pieces.of(0).tolist(), pieces.of(1).tolist()
+        return len(_shared_start(a, b)), _shared_start(a[::-1], b[::-1])[::-1]
+
     def _from_library(self, texts: Sequence[str], limit: int, from_end: bool) -> TokenLists:
         kept = slice(-limit, None) if from_end else slice(limit)
         encodings = self._excerpts.encode(texts, limit, from_end=from_end)
         return TokenLists.of_lists([each.ids[kept] for each in encodings])
 
-    def _check(self, ids: TokenLists) -> None:
+    def _check(self, ids: TokenLists, items: np.ndarray | None = None) -> None:
+        def error(index: Any, cause: str) -> TextError:
+            return TextError(int(index if items is None else items[index]), cause)
+
         if not ids.lengths.all():
-            raise ValueError("A text is empty, and this tokenizer adds no special token to it.")
-        if ids.tokens.size and ids.tokens[ids.tokens.argmax()] >= self._vocab_size:
-            raise ValueError(
-                f"The tokenizer gave the id {ids.tokens.max()}, but the model has "
-                f"{self._vocab_size} words. They do not belong together."
+            raise error(ids.lengths.argmin(), "is empty, and this tokenizer adds no special token.")
+        # As Gemma's for images, some tokenizers have tokens that their own model lacks.
+        if ids.tokens.size and ids.tokens[place := ids.tokens.argmax()] >= self._vocab_size:
+            token = int(ids.tokens[place])
+            raise error(
+                ids.starts.searchsorted(place, "right") - 1,
+                f"has the token {self.library.id_to_token(token)!r} with the id {token}, but the "
+                f"model has {self._vocab_size} words.",
             )
 
     def _find_frame(self, count: int, has_types: bool) -> _Frame:
@@ -178,6 +219,11 @@ class Tokenizer:
             raise ValueError('The tokenizer gives no token for the text "a", so it cannot be used.')
         ids, types = np.array([sample.ids, sample.type_ids], np.int32)[:, entries]
         return _Frame(ids, types * has_types, places)
+
+
+def _shared_start(a: list[int], b: list[int]) -> list[int]:
+    pairs = zip(a, b, strict=False)
+    return [x for x, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 def _prefixed(prefix: str, texts: Sequence[str]) -> Sequence[str]:

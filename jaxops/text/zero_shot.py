@@ -72,7 +72,7 @@ class ZeroShotClassifier(Task):
         kept = tokenizer.shortened(
             pieces[text], np.minimum(pieces.lengths[text], rooms[label]), side
         )
-        framed = tokenizer.framed(kept, hypotheses[label])
+        framed = tokenizer.framed(kept, hypotheses[label], items=text)
         return Request(framed, decode, pieces.lengths > rooms.min(), text)
 
     def _repeats(self, **options: Any) -> int:

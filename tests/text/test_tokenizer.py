@@ -1,5 +1,6 @@
 """Whether by the table of words or from an excerpt, a text's ids are those of the whole text."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
+from layouts import LAYOUTS, tokenizer_folder
 from packaging.version import Version
 from processes import child_environment
 from tokenizer_cases import (
@@ -59,10 +61,10 @@ def build(request, monkeypatch):
     return ours
 
 
-def check_random_texts(folder, count, monkeypatch):
+def check_random_texts(folder, count, monkeypatch, has_table=True):
     """With the table and without, and from eight threads that meet the same new words at once."""
     oracle, with_table = theirs(folder), ours(folder)
-    assert bool(with_table._table) == bool(_word_table.extension)
+    assert bool(with_table._table) == bool(_word_table.extension and has_table)
     monkeypatch.setattr(_word_table, "extension", None)
     both, tokens = [with_table, ours(folder)], sorted(oracle.get_added_vocab())
 
@@ -111,6 +113,19 @@ def test_random_texts_for_published_tokenizers(name, request, monkeypatch):
     folder = published_folder(name)
     assert_same(ours(folder), theirs(folder), [("Who is  1?", CHINESE), ("a", "b c")])
     check_random_texts(folder, request.config.getoption("texts"), monkeypatch)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tokenizers_laid_out_as_the_newer_families_publish_them(layout, request, monkeypatch):
+    folder = tokenizer_folder(layout)
+    tokenizer, oracle = ours(folder), theirs(folder)
+    texts = ["a", " The cat,\n\nit's  1887 ", f"{CHINESE} " * 300, "the cat " * 900]
+    for max_length, side in itertools.product([4096, 9], ["left", "right"]):
+        assert_same(tokenizer, oracle, texts, max_length, prefix="New:", side=side)
+        assert_same(tokenizer, oracle, [("a b", text) for text in texts], max_length, side=side)
+    # The space that Mistral's normalizer puts first would go before each word.
+    count, has_table = request.config.getoption("texts") // 3, layout != "e5-mistral"
+    check_random_texts(folder, count, monkeypatch, has_table=has_table)
 
 
 def test_random_texts_with_digits_in_threes(request, monkeypatch):
@@ -256,6 +271,15 @@ def test_what_is_no_text_is_an_error_and_not_a_crash():
 def test_ids_that_the_model_lacks_are_refused(build):
     with pytest.raises(ValueError, match="the model has 12 words"):
         build(new_folder("bert"), vocab_size=12).encode(["cat"], 8)
+
+
+def test_a_text_that_the_model_cannot_take_is_named():
+    gemma = tokenizer_folder("embeddinggemma")
+    tokenizer = ours(gemma, vocab_size=len(theirs(gemma)) - 1)
+    with pytest.raises(ValueError, match="index 1 has the token '<image_soft_token>'"):
+        tokenizer.encode(["cat", "<image_soft_token>", "a"], 8)
+    with pytest.raises(ValueError, match="index 2 is empty"):
+        ours(tokenizer_folder("qwen3-reranker")).encode(["cat", "a", ""], 8)
 
 
 def output_of(program):

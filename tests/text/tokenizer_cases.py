@@ -14,6 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer as Library
 from tokenizers import models, pre_tokenizers, trainers
 
+from jaxops.text._chat import Chat
 from jaxops.text.tokenizer import Tokenizer
 
 # For each model_type, its tokenizer's class and kind of vocabulary.
@@ -92,7 +93,7 @@ def random_texts(count, tokens=(), seed=0):
 
 
 @functools.cache
-def _vocabulary(kind):
+def vocabulary(kind):
     library = Library(models.BPE())
     alphabet = pre_tokenizers.ByteLevel.alphabet() if kind == "bytes" else []
     if kind == "bytes":  # Unsplit, so that tokens span whatever a wrong split would part.
@@ -121,12 +122,16 @@ def _vocabulary(kind):
     return {"vocab": {token: index for index, token in enumerate(tokens)}, "merges": merges}
 
 
+def empty_folder():
+    return Path(tempfile.mkdtemp(dir=_scratch.name))
+
+
 def new_folder(family, added=(), **options):
     transformers = pytest.importorskip("transformers")
     name, kind = FAMILIES[family]
-    tokenizer = getattr(transformers, name)(**_vocabulary(kind), **options)
+    tokenizer = getattr(transformers, name)(**vocabulary(kind), **options)
     tokenizer.add_tokens(list(added))
-    folder = Path(tempfile.mkdtemp(dir=_scratch.name))
+    folder = empty_folder()
     tokenizer.save_pretrained(folder)
     edit(folder, "config.json", model_type=family)
     if family == "modernbert":
@@ -149,15 +154,15 @@ def edit(folder, name="tokenizer_config.json", /, **fields):
     file.write_text(json.dumps({key: value for key, value in merged.items() if value is not ...}))
 
 
-def ours(folder, vocab_size=2**20):
+def ours(folder, vocab_size=2**20, *, chats=False):
     """It needs no weights, and only a little of a config."""
-    paths = [*folder.glob("*.json"), *folder.glob("vocab.txt")]
+    paths = [*folder.glob("*.json"), *folder.glob("vocab.txt"), *folder.glob("*.jinja")]
     files = {path.name: path.read_bytes() for path in paths}
     fields = json.loads(files["config.json"])
     config = SimpleNamespace(
         model_type=fields["model_type"], vocab_size=vocab_size, token_types=2, to_dict=fields.copy
     )
-    return Tokenizer(files, config)
+    return Tokenizer(files, config, Chat.read(files) if chats else None)
 
 
 def theirs(folder):
