@@ -31,6 +31,7 @@ SUITES = (
     "memory_bound",
     "attention",
     "plain_attention",
+    "grouped_attention",
     "long_sequences",
     "sweep",
     "peers",

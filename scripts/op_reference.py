@@ -25,7 +25,7 @@ _INTRODUCTION = """\
 [ops.md](ops.md) has the rules that all ops share. In shapes, `...` is any number of dims, and a
 name is one size throughout a call. In conditions, an input's name is true when it is given. An
 input in italics is not an argument itself: the function makes it from one. float64 runs on the
-portable path alone."""
+portable path alone. `has_wgmma` is true on an H100 or H200, with a build for it."""
 
 _INTERNAL = """\
 The models run these too, so their names show in profiles. They may change in any release.
@@ -77,6 +77,9 @@ def _section(op: Any) -> Iterator[str]:
     yield _table(["Where", "Is"], _definitions(spec))
     yield _conditions("A call needs", "Or the error says", spec.constraints)
     yield _conditions("The kernel needs", "Or the warning says", spec.kernel_limits)
+    if spec.backward:
+        limits = spec.backward.kernel_limits
+        yield _conditions("The backward kernel also needs", "Or the warning says", limits)
     yield _facts(spec)
 
 
@@ -102,7 +105,8 @@ def _tensor(tensor: Tensor) -> list[str]:
 
 
 def _attribute(attribute: Attribute) -> list[str]:
-    kind = ", ".join(filter(None, [attribute.type, str(attribute.range)]))
+    kind = attribute.type + " or a pair" * attribute.pair
+    kind = ", ".join(filter(None, [kind, str(attribute.range)]))
     return [kind, "required" if attribute.required else f"`{attribute.default}`", attribute.doc]
 
 

@@ -58,6 +58,7 @@ class Attention:
         pos_q=None,
         pos_k=None,
         *,
+        is_causal=False,
         window=None,
         distance_bias=None,
         mask=None,
@@ -72,6 +73,8 @@ class Attention:
         **_,
     ):
         self._dtype = working_dtype
+        self._key_heads, self._group = k.shape[2], q.shape[2] // max(k.shape[2], 1)
+        k, v = (np.repeat(x, self._group, 2) for x in (k, v))
         self._inputs = q, k, v, pos_q, pos_k = [_heads_first(x) for x in (q, k, v, pos_q, pos_k)]
         (batch, heads, queries, width), keys = q.shape, k.shape[2]
         tables = [table for table in (pos_q, pos_k) if table is not None]
@@ -95,7 +98,10 @@ class Attention:
             scores = self._round(scores + as_float64(distance_bias)[:, self._columns])
         self.allowed = allowed_pairs(mask, batch, queries, keys)
         if window is not None:
-            self.allowed = self.allowed & (np.abs(distances) <= window)
+            left, right = np.broadcast_to(window, 2)
+            self.allowed = self.allowed & (-right <= distances) & (distances <= left)
+        if is_causal:
+            self.allowed = self.allowed & (distances >= 0)
         allowed = self.allowed[:, None]
         scores = np.where(allowed, scores, -np.inf)
 
@@ -123,8 +129,8 @@ class Attention:
         d_scores = self._round(self._scale * self._softmax * (d_softmax + shared))
         found = {
             "q": self._round(d_scores @ k),
-            "k": self._round(d_scores.mT @ q),
-            "v": self._weights.mT @ d_out,
+            "k": self._round(self._sum_groups(d_scores.mT @ q)),
+            "v": self._sum_groups(self._weights.mT @ d_out),
         }
         if pos_k is not None:
             d_c2p = self._sum_by_slot(d_scores, self._slots, pos_k.shape[1])
@@ -143,6 +149,10 @@ class Attention:
                 np.reshape(sums, (-1, count)).astype(self._bias.dtype)
             )
         return found
+
+    def _sum_groups(self, by_head):
+        batch, _, *rest = by_head.shape
+        return by_head.reshape(batch, self._key_heads, self._group, *rest).sum(2)
 
     def _sum_by_slot(self, terms, slots, count):
         rows = np.arange(math.prod(terms.shape[:-1])).reshape(*terms.shape[:-1], 1)

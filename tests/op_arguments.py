@@ -145,11 +145,18 @@ def flash_disentangled_attention(shape=(2, 9, 11, 2, 32), dtype="bfloat16", *, s
 
 
 def flash_attention(
-    shape=(2, 9, 11, 2, 32), dtype="bfloat16", *, reach=None, bias_dtype="float32", **overrides
+    shape=(2, 9, 11, 2, 32),
+    dtype="bfloat16",
+    *,
+    key_heads=None,
+    reach=None,
+    bias_dtype="float32",
+    **overrides,
 ):
     """With a `reach`, there is a bias by distance."""
     arguments = flash_disentangled_attention(shape, dtype)
     del arguments["pos_q"], arguments["pos_k"]
+    arguments |= {name: arguments[name][:, :, :key_heads] for name in "kv"}
     if reach is not None:
         rng = np.random.default_rng(3)
         arguments["distance_bias"] = _random(rng, (shape[3], 2 * reach + 1), bias_dtype)

@@ -115,7 +115,7 @@ def test_describe_says_which_fusions_will_run(monkeypatch, capsys, is_on_hopper,
 def test_importing_jaxops_registers_and_describes_the_op_of_every_spec():
     program = [sys.executable, "-P", "-c", "import jaxops; jaxops.describe()"]
     described = subprocess.run(program, capture_output=True, text=True, check=True).stdout
-    specs = {file.stem for file in SPEC_FOLDER.iterdir()}
+    specs = {file.stem for file in SPEC_FOLDER.glob("*.yaml")}
     assert "dense_gelu_backward" in specs
     assert specs <= set(re.findall(r"^\w+", described, re.MULTILINE))
 

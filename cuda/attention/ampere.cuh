@@ -17,11 +17,11 @@ struct Ampere {
     unsigned stride;
 
     Tensor() = default;
-    Tensor(const Problem& problem, Array array, int length, int joined, int = kTile)
-        : data(array.as<uint16_t>()),
-          length(length),
+    Tensor(const Problem& problem, const Tokens& tokens, int = kTile)
+        : data(tokens.as<uint16_t>()),
+          length(tokens.length),
           head_dim(problem.head_dim),
-          stride(joined * problem.heads * head_dim) {}
+          stride(tokens.stride * head_dim) {}
 
     __device__ uint16_t* at(int entry, int token, int head, int channel) const {
       return data + (int64_t{entry} * length + token) * stride + head * head_dim + channel;

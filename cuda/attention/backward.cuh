@@ -4,6 +4,7 @@
 //   d_v   = P^T d_out, when the keys are the own side
 //
 // Running it for each side computes the scores twice, but no token's gradient needs an atomic.
+// Keys that several heads of queries share meet one after another, and keep their sums meanwhile.
 #pragma once
 
 #include "attention/launch.cuh"
@@ -74,6 +75,9 @@ class Backward : C::Bias::template Gradient<C> {
   __device__ __forceinline__ void take_step(Rows& d_own, Rows& d_values) {
     // Addresses that were kept from step to step would crowd out the sums.
     if constexpr (!C::kSizes.own_in_registers) thread_.forget_lane(), find_operands();
+    // Each head of queries starts a run, and has a dropout of its own.
+    if (C::kSumsHeads && this->has(Step::kDrops) && this->has(Step::kStartsRun))
+      this->read_hashes();
     Accumulator weights, d_scores;
     const Floats<2> of_rows = this->template find_scores<1>(weights, own_, [&] {
       Engine::template multiply_transposed<T, C::kWidth>(d_scores, companion_, other_tile(1),
@@ -114,15 +118,12 @@ class Backward : C::Bias::template Gradient<C> {
 template <class Engine, class Bias>
 void backward(const Problem& problem, const Gradients& gradients, cudaStream_t stream) {
   using Tensor = typename Engine::Tensor;
-  const int queries = problem.sides[kQueries].length, keys = problem.sides[kKeys].length;
-  const int joined = problem.joined;
-  const Tensor q(problem, problem.sides[kQueries].tokens, queries, joined),
-      k(problem, problem.sides[kKeys].tokens, keys, joined),
-      v(problem, problem.values, keys, joined), d_out(problem, gradients.rounded_d_out, queries, 1);
-  const Tensor d_q(problem, gradients.sides[kQueries].d_tokens, queries, joined, kWarpRows),
-      d_k(problem, gradients.sides[kKeys].d_tokens, keys, joined, kWarpRows),
-      d_v(problem, gradients.d_values, keys, joined, kWarpRows);
-  with_tile_type<Bias>(problem, [&]<class T, int kWidth>() {
+  const Tensor q(problem, problem.sides[kQueries].tokens), k(problem, problem.sides[kKeys].tokens),
+      v(problem, problem.values), d_out(problem, problem.like_out(gradients.rounded_d_out));
+  const Tensor d_q(problem, gradients.sides[kQueries].d_tokens, kWarpRows),
+      d_k(problem, gradients.sides[kKeys].d_tokens, kWarpRows),
+      d_v(problem, gradients.d_values, kWarpRows);
+  with_tile_type<Bias::kNarrowest, kMaxHeadDim>(problem, [&]<class T, int kWidth>() {
     const auto for_queries = [&]<Sizes kSizes>(Choice<kSizes>) {
       using C = Config<Engine, Bias, T, kWidth, kQueryGradients, kSizes>;
       launch_pass<C, Backward<C>>({{q, d_out}, {k, v}, {d_q}, problem, gradients}, stream);

@@ -70,7 +70,8 @@ class Consumer {
   }
 
   __device__ const TokenStatistics& own_statistics() const {
-    return *statistics_of(problem_, args_.own_side(), entry_, head_,
+    const int head = C::kSumsHeads ? stage().item.head : head_;
+    return *statistics_of(problem_, args_.own_side(), entry_, head,
                           min(tile_, args_.own_side().tiles - 1));
   }
 
@@ -136,16 +137,16 @@ class Consumer {
   const Problem& problem_;
   Shared<C>& shared_;
   ThreadPosition thread_;
-  Step step_;  // with this warpgroup's flags
-  int entry_, head_, tile_;
-  int32_t text_id_[2];  // of the thread's two rows
+  Step step_;                // with this warpgroup's flags
+  int entry_, head_, tile_;  // of the own tokens
+  int32_t text_id_[2];       // of the thread's two rows
 
  private:
   __device__ __forceinline__ void begin_item() {
     thread_.forget_lane();
     const Item item = stage().item;
     const Place place = args_.place(item, item.first_tile + thread_.group);
-    entry_ = place.entry, head_ = item.head, tile_ = place.tile;
+    entry_ = place.entry, head_ = item.head_of<C>(C::kOwn), tile_ = place.tile;
   }
 
   __device__ __forceinline__ void wait_for_step() {

@@ -170,16 +170,16 @@ class Forward : Scorer<C> {
 
 template <class Engine, class Bias>
 void forward(const Problem& problem, cudaStream_t stream) {
-  const Side &queries = problem.sides[kQueries], &keys = problem.sides[kKeys];
-  with_tile_type<Bias>(problem, [&]<class T, int kWidth>() {
+  constexpr int kWidest = Engine::kIsHopper && !Bias::kHasTables ? kMaxForwardHeadDim : kMaxHeadDim;
+  const bool is_rounded = problem.out.dtype == problem.values.dtype;
+  const Tokens out = problem.like_out(is_rounded ? problem.out : Array{});
+  with_tile_type<Bias::kNarrowest, kWidest>(problem, [&]<class T, int kWidth>() {
     const auto run = [&]<Sizes kSizes>(Choice<kSizes>) {
       using C = Config<Engine, Bias, T, kWidth, kForward, kSizes>;
       launch_pass<C, Forward<C>>(
-          {.own = {{problem, queries.tokens, queries.length, problem.joined}},
-           .other = {{problem, keys.tokens, keys.length, problem.joined},
-                     {problem, problem.values, keys.length, problem.joined}},
-           .outputs = {{problem, problem.out.dtype == kDtypeOf<T> ? problem.out : Array{},
-                        queries.length, 1, kWarpRows}},
+          {.own = {{problem, problem.sides[kQueries].tokens}},
+           .other = {{problem, problem.sides[kKeys].tokens}, {problem, problem.values}},
+           .outputs = {{problem, out, kWarpRows}},
            .problem = problem},
           stream);
     };

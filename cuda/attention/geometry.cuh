@@ -31,9 +31,9 @@ struct Window {
   int lowest, highest;
 
   __device__ static Window of(const Problem& problem, SideIndex side, int64_t group) {
-    if (problem.window == kNoWindow) return {within_sight(INT_MIN), within_sight(INT_MAX)};
     const int64_t centre = centre_of(problem, side, group);
-    return {within_sight(centre - problem.window), within_sight(centre + problem.window)};
+    return {within_sight(centre - problem.sides[side].behind),
+            within_sight(centre + problem.sides[side].ahead)};
   }
 
   __device__ bool meets(int ahead) const {
@@ -92,7 +92,7 @@ __device__ __forceinline__ TileSummary summarise(const Side& side, int64_t entry
   return {lowest, highest, is_one_text, has_padding};
 }
 
-// The index of the first element of a token's row in `out`, or in any array that is not joined.
+// The index of the first element of a token's row in `out`, or in any array laid out like it.
 __device__ __forceinline__ int64_t row_index(const Problem& problem, int length, int64_t entry,
                                              int token, int head) {
   return ((entry * length + token) * problem.heads + head) * problem.head_dim;

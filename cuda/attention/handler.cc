@@ -19,40 +19,29 @@ Item* scratch(const Call& call, const char* name, Dtype dtype, int64_t before, i
   return call[name].array(elements, dtype).template as<Item>() + before;
 }
 
-// q, k and v, or their gradients, whether they are three buffers or one. Batch and head come first
-// among a buffer's dims, so q has [..., B, H, Q, D], and qkv [..., B, H, S, 3, D].
-class Tokens {
- public:
-  explicit Tokens(const Call& call) : call_(call), joined_(call.has("qkv") ? 3 : 1) {}
+enum Part { kQ, kK, kV };
 
-  int joined() const { return joined_; }
-  const Buffer& buffer(SideIndex side) const { return call_[name(side, "")]; }
-  int64_t heads() const { return buffer(kQueries).dim(length_axis() - 1); }
+// Each part is a buffer, or lies in the one buffer qkv. Batch and head come first among a buffer's
+// dims, so q has [..., B, H, Q, D], and qkv [..., B, H, S, 3, D].
+std::string name_of(const Call& call, Part part) {
+  return call.has("qkv") ? "qkv" : std::string(1, "qkv"[part]);
+}
 
-  int length(SideIndex side) const {
-    const int64_t length = buffer(side).dim(length_axis());
-    require(length <= kMaxLength, buffer(side).name(), " is longer than ", kMaxLength);
-    return length;
-  }
-
-  // Part 0 is q, 1 is k and 2 is v. A gradient may be absent.
-  Array read(const Problem& problem, int part, bool is_gradient = false) const {
-    const std::string named = name(part, is_gradient ? "d_" : "");
-    if (is_gradient && !call_.has(named)) return {};
-    const int64_t row = problem.heads * problem.head_dim;
-    const int64_t size = problem.entries.size() * length(part ? kKeys : kQueries) * joined_ * row;
-    return call_[named].exactly(size, buffer(kQueries).dtype()) + (joined_ > 1) * part * row;
-  }
-
- private:
-  int length_axis() const { return joined_ > 1 ? -3 : -2; }
-  std::string name(int part, const std::string& prefix) const {
-    return prefix + (joined_ > 1 ? "qkv" : std::string(1, "qkv"[part]));
-  }
-
-  const Call& call_;
-  const int joined_;
-};
+// With the prefix "d_" it is the part's gradient, which may be absent.
+Tokens read_tokens(const Call& call, const Problem& problem, Part part,
+                   const std::string& prefix = "") {
+  const std::string name = prefix + name_of(call, part);
+  if (!prefix.empty() && !call.has(name)) return {};
+  const bool is_joined = call.has("qkv");
+  const Buffer& like = call[name_of(call, std::min(part, kK))];
+  const int64_t length = like.dim(-2 - is_joined), heads = like.dim(-3 - is_joined);
+  require(length <= kMaxLength, like.name(), " is longer than ", kMaxLength);
+  require(heads <= 1 << 16, like.name(), " has too many heads");
+  const int64_t stride = is_joined ? 3 * heads : heads;
+  const Array all = call[name].exactly(problem.entries.size() * length * stride * problem.head_dim,
+                                       call[name_of(call, kQ)].dtype());
+  return {all + is_joined * part * heads * problem.head_dim, int(length), int(heads), int(stride)};
+}
 
 int64_t size_of(const Problem& problem, int length) {
   return problem.entries.size() * length * problem.heads * problem.head_dim;
@@ -72,15 +61,14 @@ struct SideNames {
 
 const SideNames kNames[] = {{"pos_k", "q_offset", "query_mask"}, {"pos_q", "k_offset", "key_mask"}};
 
-Side read_side(const Call& call, const Problem& problem, SideIndex index) {
+Side read_side(const Call& call, const Problem& problem, SideIndex index, const Tokens& tokens) {
   const SideNames& names = kNames[index];
   const Batch& entries = problem.entries;
-  const Tokens tokens(call);
-  const int length = tokens.length(index), tiles = ceil_div(length, kTile);
+  const int length = tokens.length, tiles = ceil_div(length, kTile);
   const int64_t before = index == kKeys ? entries.size() * problem.sides[kQueries].tiles : 0;
   const int64_t count = entries.size() * tiles, of_all_heads = (before + count) * problem.heads;
   require(of_all_heads < 1 << 30, "q and k have too many tiles: ", of_all_heads);
-  return {.tokens = tokens.read(problem, index),
+  return {.tokens = tokens,
           .length = length,
           .tiles = tiles,
           .offset = call.has(names.offset) ? call.weight(names.offset, entries, 1, Dtype::kInt32)
@@ -90,6 +78,16 @@ Side read_side(const Call& call, const Problem& problem, SideIndex index) {
           .statistics = scratch<TokenStatistics>(call, "token_statistics", Dtype::kFloat32,
                                                  before * problem.heads, count * problem.heads),
           .work_counter = scratch<int32_t>(call, "work_counters", Dtype::kInt32, index, 1)};
+}
+
+void read_window(const Call& call, Problem& problem) {
+  const int64_t left = call.attribute<int64_t>("window_0", kUnlimited),
+                right = call.attribute<int64_t>("window_1", kUnlimited);
+  require(0 <= std::min(left, right) && std::max(left, right) <= kUnlimited,
+          "each side of window must be from 0 to ", kUnlimited);
+  Side &queries = problem.sides[kQueries], &keys = problem.sides[kKeys];
+  queries.behind = keys.ahead = left;
+  queries.ahead = keys.behind = call.attribute<bool>("is_causal", false) ? 0 : right;
 }
 
 const TileRange* read_key_tiles(const Call& call, const Problem& problem) {
@@ -114,6 +112,9 @@ void read_distance_bias(const Call& call, Problem& problem) {
 
 void read_tables(const Call& call, Problem& problem) {
   const Dtype dtype = problem.values.dtype;
+  require(problem.head_dim % 32 == 0 && problem.head_dim <= kMaxHeadDim,
+          "with tables, the head dim must be a multiple of 32, and at most ", kMaxHeadDim);
+  require(problem.heads_per_key == 1, "with tables, k must have as many heads as q");
   read_reach(call["slot_table"], problem);
   problem.slot_table = call["slot_table"].array(2 * problem.reach + 1, Dtype::kInt32).as<int32_t>();
   problem.slots = call[call.has("pos_q") ? "pos_q" : "pos_k"].dim(-2);
@@ -142,25 +143,24 @@ int64_t lse_size(const Problem& problem) {
 
 // `is_fp8` is for the op that has no options but for the bias.
 Problem read_problem(const Call& call, bool is_fp8 = false) {
-  const Tokens tokens(call);
-  const Buffer& q = tokens.buffer(kQueries);
-  require(q.dim(-1) == 32 || q.dim(-1) == 64 || q.dim(-1) == 128,
-          "the head dim must be 32, 64 or 128");
-  require(tokens.heads() <= 1 << 16, q.name(), " has too many heads");
+  const Buffer& q = call[name_of(call, kQ)];
+  require(q.dim(-1) % 8 == 0 && q.dim(-1) <= kMaxForwardHeadDim,
+          "the head dim must be a multiple of 8, and at most ", kMaxForwardHeadDim);
   const int tables = call.has("pos_q") + call.has("pos_k");
   const float rate = is_fp8 ? 0 : call.attribute<float>("dropout_rate");
   require(0 <= rate && rate < 1, "dropout_rate must be at least 0 and below 1");
-  const int64_t window = call.attribute<int64_t>("window", kNoWindow);
-  require(kNoWindow <= window && window <= INT32_MAX, "window must be an int32 of at least 0");
 
   Problem problem{};
   problem.entries = call.batch(q, /*skipped=*/1);
-  problem.heads = tokens.heads();
   problem.head_dim = q.dim(-1);
-  problem.joined = tokens.joined();
-  problem.window = window;
-  for (SideIndex side : {kQueries, kKeys}) problem.sides[side] = read_side(call, problem, side);
-  problem.values = tokens.read(problem, 2);
+  const Tokens queries = read_tokens(call, problem, kQ), keys = read_tokens(call, problem, kK);
+  require(queries.heads % keys.heads == 0, "the heads of k must divide those of q");
+  problem.heads = queries.heads;
+  problem.heads_per_key = queries.heads / keys.heads;
+  problem.sides[kQueries] = read_side(call, problem, kQueries, queries);
+  problem.sides[kKeys] = read_side(call, problem, kKeys, keys);
+  problem.values = read_tokens(call, problem, kV);
+  read_window(call, problem);
   problem.key_tiles = read_key_tiles(call, problem);
   if (tables) {
     read_tables(call, problem);
@@ -181,12 +181,15 @@ Problem read_problem(const Call& call, bool is_fp8 = false) {
   problem.use_wgmma =
       (is_fp8 || call.attribute<bool>("use_wgmma")) && JAXOPS_SM90A && is_on_hopper();
   require(problem.use_wgmma || !is_fp8, "FP8 needs a Hopper, and a build for it");
+  require(!is_fp8 || problem.head_dim % 16 == 0, "FP8 needs a head dim that is a multiple of 16");
+  require(problem.use_wgmma || problem.head_dim <= kMaxHeadDim, "a head dim above ", kMaxHeadDim,
+          " needs a Hopper, and a build for it");
   return problem;
 }
 
 Gradients read_gradients(const Call& call, const Problem& problem) {
   const Dtype dtype = problem.values.dtype;
-  const Tokens tokens(call);
+  require(problem.head_dim <= kMaxHeadDim, "the head dim must be at most ", kMaxHeadDim);
   Gradients gradients{.d_out = read_output(call, problem, "d_out")};
   const bool is_rounded = gradients.d_out.dtype == dtype;
   gradients.rounded_d_out =
@@ -195,7 +198,7 @@ Gradients read_gradients(const Call& call, const Problem& problem) {
           : call.optional("rounded_d_out", size_of(problem, problem.sides[kQueries].length), dtype);
   require(bool(gradients.rounded_d_out), "the buffer rounded_d_out is missing");
   gradients.d_lse = call.optional("d_lse", lse_size(problem), Dtype::kFloat32).as<float>();
-  gradients.d_values = tokens.read(problem, 2, /*is_gradient=*/true);
+  gradients.d_values = read_tokens(call, problem, kV, "d_");
   if (problem.distance_bias) {
     gradients.d_distance_bias =
         call.gradient("d_distance_bias", problem.entries, bias_size(problem));
@@ -207,7 +210,7 @@ Gradients read_gradients(const Call& call, const Problem& problem) {
                        (problem.blocks + 1) * problem.block_size();
   for (SideIndex side : {kQueries, kKeys}) {
     SideGradients& to = gradients.sides[side];
-    to.d_tokens = tokens.read(problem, side, /*is_gradient=*/true);
+    to.d_tokens = read_tokens(call, problem, side == kQueries ? kQ : kK, "d_");
     if (!problem.sides[side].table) continue;
     to.d_table = call.gradient("d_" + kNames[side].table, problem.entries, table_size(problem));
     if (to.d_table)

@@ -11,17 +11,16 @@ struct Hopper {
   // Its matmuls run while the warps go on, and read their right operand from shared memory only.
   static constexpr bool kIsHopper = true;
 
-  // An array of the shape [entries, length, heads, head_dim] to copy `rows` rows of at a time.
-  // It may be one of `joined` that lie side by side.
+  // Tokens to copy `rows` rows of at a time.
   struct Tensor {
     CUtensorMap map;
 
     Tensor() = default;
-    Tensor(const Problem& problem, Array array, int length, int joined, int rows = kTile) {
-      if (!array) return;
+    Tensor(const Problem& problem, const Tokens& tokens, int rows = kTile) {
+      if (!tokens) return;
       map = tma::tensor_map(
-          array.data, {problem.head_dim, problem.heads, length, problem.entries.size()},
-          {problem.head_dim, joined * problem.heads, length, problem.entries.size()},
+          tokens.data, {problem.head_dim, tokens.heads, tokens.length, problem.entries.size()},
+          {problem.head_dim, tokens.stride, tokens.length, problem.entries.size()},
           {kTile, 1, rows, 1});
     }
   };

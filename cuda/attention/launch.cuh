@@ -41,21 +41,20 @@ void launch_pass(Arguments<C> arguments, cudaStream_t stream) {
   const int copies = arguments.gradients.copies;
   const int blocks = copies > 1 ? problem.heads * (copies / C::kGroups)
                                 : multiprocessors() * C::kSizes.blocks_per_multiprocessor;
-  // Masks and tables make items unequal.
-  arguments.shares_work = (problem.has_masks() || C::Bias::kHasTables) && copies <= 1 &&
-                          problem.sides[C::kOwn].work_counter;
+  const bool are_unequal = problem.has_masks() || C::Bias::kHasTables || problem.is_lopsided();
+  arguments.shares_work = are_unequal && copies <= 1 && problem.sides[C::kOwn].work_counter;
   launch(attend<C, Worker>,
          {std::min(blocks, arguments.items.count), C::kThreads, sizeof(Shared<C>)}, stream,
          arguments);
 }
 
-// Calls `body.operator()<T, width>()`.
-template <class Bias, class Body>
+// Calls `body.operator()<T, width>()`, with the first of kWidth's doublings that holds a head.
+template <int kWidth, int kWidest, class Body>
 void with_tile_type(const Problem& problem, Body body) {
-  with_half_type(problem.values.dtype, [&]<class T>() {
-    if (problem.head_dim == 32) return body.template operator()<T, Bias::kNarrowest>();
-    problem.head_dim == 64 ? body.template operator()<T, 64>() : body.template operator()<T, 128>();
-  });
+  if constexpr (kWidth < kWidest) {
+    if (problem.head_dim > kWidth) return with_tile_type<2 * kWidth, kWidest>(problem, body);
+  }
+  with_half_type(problem.values.dtype, [&]<class T>() { body.template operator()<T, kWidth>(); });
 }
 
 }  // namespace jaxops::attention

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "attention/tiles.cuh"
+#include "common/divisor.cuh"
 
 namespace jaxops::attention {
 
@@ -40,6 +41,8 @@ struct Config {
                              kOther = opposite(kOwn);
   static constexpr Sizes kSizes = kSizes_;
   static constexpr int kGroups = kSizes.groups;
+  // Whether an item is a head of keys, with all the heads of queries that share it.
+  static constexpr bool kSumsHeads = kOwn == kKeys && !Bias::kHasTables;
   // The backward pass keeps a companion beside each own tile: d_out for q, and v for k.
   static constexpr int kOwnArrays = kPass == kForward ? 1 : 2;
   static constexpr int kOwnSlots = ceil_div(kGroups * kOwnArrays, 2);
@@ -73,14 +76,26 @@ struct Config {
 };
 
 struct alignas(16) Item {
-  int first_tile, entry, head;
+  int first_tile, entry;
+  int head, key_head;  // of the step's queries and keys
+
+  template <class C>
+  __device__ int head_of(SideIndex side) const {
+    return side == kKeys && !C::Bias::kHasTables ? key_head : head;
+  }
 };
 
 struct Items {
   int count;
-  int in_row;     // of one entry and head
-  int stacked;    // entries in each
-  int tile_bits;  // if that is more than 1, the logarithm of an entry's tiles
+  Divisor heads;   // of the own side
+  Divisor in_row;  // of one entry and head
+  int stacked;     // entries in each
+  int tile_bits;   // if that is more than 1, the logarithm of an entry's tiles
+  Divisor heads_per_key;
+  // In a lopsided problem each row starts with its longest item, and so do the last rows together.
+  bool runs_backwards;
+  int early_rows;
+  Divisor last_rows;
 };
 
 struct Place {
@@ -151,9 +166,19 @@ struct Arguments {
 
   // Heads vary fastest: their rows are neighbours in memory, and their tables' sums are apart.
   __device__ Item item(int index) const {
-    return {.first_tile = index / problem.heads % items.in_row * C::kGroups,
-            .entry = index / problem.heads / items.in_row * items.stacked,
-            .head = index % problem.heads};
+    const int head = index % items.heads, turn = index / items.heads;
+    int row = turn / items.in_row, along = turn % items.in_row;
+    if constexpr (!C::Bias::kHasTables) {
+      if (row >= items.early_rows) {
+        const int late = turn - items.early_rows * items.in_row.value();
+        row = items.early_rows + late % items.last_rows, along = late / items.last_rows;
+      }
+      if (items.runs_backwards) along = items.in_row.value() - 1 - along;
+    }
+    return {.first_tile = along * C::kGroups,
+            .entry = row * items.stacked,
+            .head = C::kSumsHeads ? head * problem.heads_per_key : head,
+            .key_head = C::kOwn == kKeys ? head : int(head / items.heads_per_key)};
   }
 
   __device__ bool stacks_entries() const {

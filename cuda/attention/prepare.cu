@@ -90,11 +90,10 @@ __device__ uint32_t position_hash(uint32_t position, const uint32_t* seeds) {
 
 // A warp multiplies a tile's tokens by the two last rows of their table.
 template <class T>
-__device__ __forceinline__ void find_far_bias(const Problem& problem, const T* tokens, int rows,
-                                              const T* before, const T* after,
+__device__ __forceinline__ void find_far_bias(const Problem& problem, const T* tokens, int stride,
+                                              int rows, const T* before, const T* after,
                                               TokenStatistics& to) {
   const int g = threadIdx.x % kWarpSize / 4, t = threadIdx.x % 4;
-  const int stride = problem.joined * problem.heads * problem.head_dim;
   float sums[4][4] = {};
   // Channels may be in any order, so each lane loads whole chunks.
 #pragma unroll 2
@@ -191,9 +190,10 @@ __device__ void describe_tile(const Problem& problem, const Gradients& gradients
     const auto last_row = [&](Edge edge) {
       return last_row_of<T>(problem, index, group, head, edge);
     };
-    const T* tokens = side.tokens.as<T>() + row_index(problem, problem.joined * side.length, entry,
-                                                      problem.joined * first_token, head);
-    find_far_bias(problem, tokens, rows, last_row(kBefore), last_row(kAfter), to);
+    const int stride = side.tokens.stride * problem.head_dim;
+    const T* tokens = side.tokens.as<T>() + (entry * side.length + first_token) * stride +
+                      head * problem.head_dim;
+    find_far_bias(problem, tokens, stride, rows, last_row(kBefore), last_row(kAfter), to);
   }
   const bool has_cotangent = gradients.d_out && index == kQueries;
   if (has_cotangent)
@@ -251,7 +251,9 @@ bool is_small(const Problem& problem) {
 
 bool is_unprepared(const Problem& problem) {
   if (problem.seeds) return false;
-  if (!problem.has_tables() && !problem.has_masks()) return true;
+  // Blocks that share unequal items out need the counter that `prepare` zeroes.
+  if (!problem.has_tables() && !problem.has_masks())
+    return !problem.is_lopsided() || fits_one_wave(problem);
   return problem.use_wgmma && problem.sides[kKeys].tiles <= kFewKeyTiles &&
          fits_one_wave(problem) && (problem.panels() == 1 || !problem.has_tables());
 }
@@ -275,9 +277,10 @@ void prepare(const Problem& problem, const Gradients* gradients, cudaStream_t st
       .expand = problem.has_tables() ? unsigned(tables * shares) : 0,
       .summarise = problem.has_masks() ? unsigned(ceil_div(tiles, kWarps)) : 0,
       .shares = unsigned(shares)};
+  const int64_t blocks = int64_t{jobs.describe} + jobs.expand + jobs.summarise;
   with_half_type(problem.values.dtype, [&]<class T>() {
     launch(needs_statistics ? run_jobs<T, true> : run_jobs<T, false>,
-           {int64_t{jobs.describe} + jobs.expand + jobs.summarise, kThreads}, stream, problem,
+           {std::max<int64_t>(blocks, 1), kThreads}, stream, problem,
            gradients ? *gradients : Gradients{}, jobs);
   });
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "common/arrays.h"
 
@@ -17,7 +18,10 @@ constexpr int kMaxGroups = 3;  // own tiles in a block with tables; some may lie
 constexpr int kMaxLength = 1 << 28;
 constexpr int kMaxReach = 1 << 22;
 
-constexpr int kNoWindow = -1;
+// Only the forward pass on Hopper has room for a head of more than two panels.
+constexpr int kMaxHeadDim = 2 * kTile, kMaxForwardHeadDim = 4 * kTile;
+
+constexpr int64_t kUnlimited = int64_t{1} << 40;  // a side of a window that reaches any token
 
 constexpr float kLog2E = 1.44269504089f;
 
@@ -47,10 +51,17 @@ struct alignas(16) TokenStatistics {
   float delta[kTile];        // likewise: d_out . out - d_lse, as in FlashAttention
 };
 
+// An array of the shape [entries, length, heads, head_dim]. Others may lie between its tokens.
+struct Tokens : Array {
+  int length, heads;
+  int stride;  // from one token to the next, in heads
+};
+
 struct Side {
-  Array tokens;  // q or k, [entries, length, heads, head_dim]
+  Tokens tokens;  // q or k
   int length;
   int tiles;
+  int64_t behind, ahead;  // how far the window reaches from each of these tokens
   // The table that these tokens are multiplied by: pos_k for queries, and pos_q for keys.
   Weight table;
   Weight offset;        // absent if it is 0
@@ -73,12 +84,10 @@ struct Side {
 
 struct Problem {
   Batch entries;
-  int heads, head_dim;
+  int heads, head_dim;  // of the queries; all that belongs to a pair of tokens has these heads
+  int heads_per_key;    // how many neighbours among them share a head of keys and values
   Side sides[2];
-  Array values;
-  // 3 if q, k and v lie side by side in one array, as their gradients then do, and otherwise 1.
-  int joined;
-  int window;  // the farthest distance that a query attends to, or kNoWindow
+  Tokens values;
   // [entries, tiles], or null. It is for self-attention, where it holds for both sides.
   const TileRange* key_tiles;
 
@@ -99,6 +108,12 @@ struct Problem {
 
   __host__ __device__ bool has_tables() const { return sides[0].table || sides[1].table; }
   __host__ __device__ bool has_masks() const { return sides[0].mask || sides[1].mask; }
+  // Whether the tiles at one end of a row have much more to do than those at the other.
+  bool is_lopsided() const {
+    const Side& queries = sides[kQueries];
+    return queries.tiles > 2 && std::abs(queries.behind - queries.ahead) > 2 * kTile;
+  }
+  Tokens like_out(Array array) const { return {array, sides[kQueries].length, heads, heads}; }
   // Rows are padded with zeros to whole panels of 64 columns.
   __host__ __device__ int panels() const { return ceil_div(head_dim, kTile); }
   __host__ __device__ int block_size() const { return panels() * kPanelSize; }
@@ -111,7 +126,7 @@ struct Problem {
 
 // The gradients that one side's pass gives. Each may be absent.
 struct SideGradients {
-  Array d_tokens;
+  Tokens d_tokens;
   Weight d_table;
   // Zeroed scratch, [groups, heads, copies, blocks + 1, panels, 64, 64]: the table's gradient by
   // distance, then a block with that of its two last rows.
@@ -123,7 +138,7 @@ struct Gradients {
   Array rounded_d_out;  // in the tokens' dtype: `d_out` itself, or scratch
   const float* d_lse;   // may be null
   SideGradients sides[2];
-  Array d_values;
+  Tokens d_values;
   Weight d_distance_bias;  // float32, and zeroed
   // With more than one copy of the sums, each has a single writer, so they repeat bit for bit.
   int copies;

@@ -93,8 +93,17 @@ class Producer {
       first = max(first, __reduce_min_sync(kWholeWarp, range.first));
       end = min(end, __reduce_max_sync(kWholeWarp, range.last) + 1);
     }
-    Loader loader(args_, item_, group);
     has_own_tiles_ = false;
+    do {
+      feed_head(first, end, group, distances);
+    } while (C::kSumsHeads && ++item_.head < (item_.key_head + 1) * problem_.heads_per_key);
+    begin_step();
+    commit({.tile = Step::kEndOfItem, .own_slots = own_slots_});
+  }
+
+  __device__ __forceinline__ void feed_head(int first, int end, int64_t group,
+                                            const Distances& distances) {
+    Loader loader(args_, item_, group);
     for (; first < end; first += kWarpSize) {
       const TileSummary summary = other_summary(args_, item_, first + lane_);
       const uint32_t flags = plan(args_, item_, first + lane_, summary, distances, window_);
@@ -105,8 +114,6 @@ class Producer {
         feed_step({.tile = first + index, .flags = __shfl_sync(kWholeWarp, flags, index)}, loader);
       }
     }
-    begin_step();
-    commit({.tile = Step::kEndOfItem, .own_slots = own_slots_});
   }
 
   __device__ __forceinline__ void feed_step(Step step, Loader& loader) {
@@ -118,7 +125,7 @@ class Producer {
     const int slot = take_slot();
     const Place place = args_.place(item_, step.tile);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], place);
+    for (int i = 0; i < 2; ++i) copy_tile(shared_.pool[slot][i], args_.other[i], C::kOther, place);
     if (flags & Step::kMasked) copy_text_ids(place);
     copy_statistics(place, flags);
     step.slots = loader.load(*this, step.tile, flags);
@@ -137,7 +144,7 @@ class Producer {
 #pragma unroll
     for (int i = C::kGroups * C::kOwnArrays - 1; i >= 0; --i) {
       if (i % 2 || i == C::kGroups * C::kOwnArrays - 1) own_slots_.push(take_slot());
-      copy_tile(shared_.pool[own_slots_[0]][i % 2], args_.own[i / C::kGroups],
+      copy_tile(shared_.pool[own_slots_[0]][i % 2], args_.own[i / C::kGroups], C::kOwn,
                 args_.place(item_, item_.first_tile + i % C::kGroups));
     }
     has_own_tiles_ = true;
@@ -197,10 +204,10 @@ class Producer {
   }
 
   __device__ __forceinline__ void copy_tile(Tile& to, const typename Engine::Tensor& from,
-                                            Place place) {
+                                            SideIndex side, Place place) {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
-      Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head,
+      Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head_of<C>(side),
                          panel * kTile, arrivals());
     }
     bytes_ += sizeof to;

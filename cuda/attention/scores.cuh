@@ -21,8 +21,14 @@ class Scorer : protected C::Bias::template Scores<C> {
     for (int row = 0; row < 2; ++row) {
       const int at = thread_.row(row);
       text_id_[row] = args_.own_side().text_id(this->entry_, this->tile_ * kTile + at);
-      hash_[row] = problem_.seeds ? this->own_statistics().hash[at] : 0;
+      hash_[row] = !C::kSumsHeads && problem_.seeds ? this->own_statistics().hash[at] : 0;
     }
+  }
+
+  // Where an item has several heads of queries, this comes before the first step of each.
+  __device__ __forceinline__ void read_hashes() {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) hash_[row] = this->own_statistics().hash[thread_.row(row)];
   }
 
   // Replaces the elements whose query may not attend to their key. They may hold NaN.

@@ -9,6 +9,7 @@ namespace jaxops {
 // It must be above 0. Both it and what it divides must be below 2^31.
 class Divisor {
  public:
+  Divisor() : Divisor(1) {}
   explicit Divisor(uint64_t value)
       : value_(value),
         shift_(std::bit_width(value_ - 1)),

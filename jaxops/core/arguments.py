@@ -1,5 +1,6 @@
 """Turns what a user passed into arrays and hashable attributes, or says what is wrong with it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -101,6 +102,12 @@ def _read_attribute(subject: str, attribute: Attribute, value: Any) -> Any:
             "Pass a Python value, or make it a static argument of the jitted function."
         )
     match attribute.type:
+        case "int" if attribute.pair:
+            sides = value if isinstance(value, tuple | list) else (value, value)
+            if len(sides) != 2:
+                raise ValueError(f"{subject} must be an integer or a pair, but got {value!r}.")
+            single = dataclasses.replace(attribute, pair=False, required=True)
+            return tuple(_read_attribute(subject, single, side) for side in sides)
         case "int":
             return _read_int(subject, attribute.range, value)
         case "float":

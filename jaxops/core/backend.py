@@ -75,6 +75,12 @@ def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def has_wgmma() -> bool:
+    """Whether neither the build nor any GPU here rules Hopper's kernels out."""
+    is_built = not extension or 90 in extension.cubins
+    return is_built and all(gpu.compute_capability == "9.0" for gpu in nvidia_gpus())
+
+
 def obstacle(frame: Frame, devices: int = 1) -> Exception | None:
     """Why no kernel serves this call, if none does, when XLA may split it over `devices`."""
     # GSPMD ignores the sharding rule, and would hand a kernel padded shards.
@@ -82,7 +88,11 @@ def obstacle(frame: Frame, devices: int = 1) -> Exception | None:
         return RuntimeError("only Shardy can shard the kernels. Set jax_use_shardy_partitioner.")
     if any(t.dtype == "float64" for t in (*frame.types.values(), *frame.result_types)):
         return TypeError("the kernels do not compute in float64. Cast to float32 or narrower.")
-    return frame.scope.first_broken(frame.call.spec.kernel_limits) or machine_obstacle()
+    spec, limits = frame.call.spec, frame.call.spec.kernel_limits
+    if spec.backward and any(slot.derivative for slot in frame.call.results):
+        limits += spec.backward.kernel_limits
+    frame.scope["has_wgmma"] = has_wgmma()
+    return frame.scope.first_broken(limits) or machine_obstacle()
 
 
 def refusal(op: str, error: Exception) -> Exception:

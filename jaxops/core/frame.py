@@ -29,9 +29,9 @@ class Frame:
         self.batch_shape = list(self._data.shape[: call.group_dims + call.row_dims])
         self._spec_labels: dict[str, range] = {}
         for name in call.spec.batch:
-            start = len(self.batch_shape)
-            self.batch_shape += self.scope[name] if name == ANY_DIMS else [self.scope[name]]
-            self._spec_labels[name] = range(start, len(self.batch_shape))
+            start, unit = len(self.batch_shape), call.spec.split_by.get(name, name)
+            self.batch_shape += self.scope[name] if name == ANY_DIMS else [self.scope[unit]]
+            self._spec_labels[name] = self._spec_labels[unit] = range(start, len(self.batch_shape))
         self.operand_labels = [
             self.labels(call.tensor(slot), slot.part, call.mapped_dims(slot, t.ndim))
             for slot, t in self.types.items()

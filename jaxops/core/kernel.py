@@ -1,7 +1,7 @@
 """The CUDA lowering: from a primitive's operands to its handler's buffers, and back."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -47,11 +47,8 @@ def kernel_function(
         for name, tensor in kernel.scratch.items()
         if tensor.when(scope)
     ]
-    attributes = {
-        name: np.float32(value) if isinstance(value, float) else value
-        for name, value in call.options.attributes.items()
-        if isinstance(value, int | float)
-    } | {"group_dims": call.group_dims, "row_dims": call.row_dims}
+    attributes = dict(_numbers(call.options.attributes))
+    attributes |= {"group_dims": call.group_dims, "row_dims": call.row_dims}
 
     def run(*operands: jax.Array) -> list[jax.Array]:
         arrays = [*operands, *(jnp.asarray(tables[name]) for name in kernel.constants)]
@@ -73,6 +70,15 @@ def automatic_devices(ctx: mlir.LoweringRuleContext) -> int:
             n for axis, n in context.mesh.shape.items() if axis not in context.manual_axes
         )
     return context.num_devices
+
+
+def _numbers(attributes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The attributes that a handler can read. A pair is `NAME_0` and `NAME_1`."""
+    for name, value in attributes.items():
+        if isinstance(value, tuple):
+            yield from ((f"{name}_{index}", side) for index, side in enumerate(value))
+        elif isinstance(value, int | float):
+            yield name, np.float32(value) if isinstance(value, float) else value
 
 
 def _result_buffer(frame: Frame, kernel: Kernel, batch: Batch, slot: Slot) -> Buffer:

@@ -1,5 +1,6 @@
 """An op's contract as data, read from `specs/OP.yaml`. docs/adding-an-op.md has the format."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,8 @@ class Attribute:
     range: Range = Range()
     default: Any = None
     required: bool = False
+    # Whether an int is a pair, for which one number may stand.
+    pair: bool = False
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -119,6 +122,8 @@ class Kernel:
     gradients: Mapping[str, str]
     # Weights whose gradient it adds up in place, and so needs in float32.
     accumulates: tuple[str, ...]
+    # What this direction needs beyond the spec's own limits.
+    kernel_limits: tuple[Constraint, ...]
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -129,6 +134,7 @@ class Kernel:
             saves=tuple(fields.get("saves", ())),
             gradients=own | fields.get("same_gradient", {}),
             accumulates=tuple(fields.get("accumulates", ())),
+            kernel_limits=tuple(map(Constraint.parse, fields.get("kernel_limits", ()))),
         )
 
 
@@ -152,6 +158,8 @@ class Spec:
     tolerances: Mapping[str, float] = field(repr=False)
     cases: tuple[Mapping[str, Any], ...] = field(repr=False)
     answers_to: Mapping[str, Any] | None = field(default=None, repr=False)
+    # For a batch dim, a dim that divides it. Both are sharded alike, and only as finely as that.
+    split_by: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
@@ -165,17 +173,39 @@ class Spec:
             "constraints": tuple(map(Constraint.parse, fields.get("constraints", ()))),
             "kernel_limits": tuple(map(Constraint.parse, fields.get("kernel_limits", ()))),
             "forward": Kernel.parse(fields.get("forward", {})),
-            "backward": Kernel.parse(fields["backward"]) if "backward" in fields else None,
+            "backward": Kernel.parse(fields["backward"]) if fields.get("backward") else None,
             "cases": tuple(fields["cases"]),
         }
         return cls(**fields | parsed)
 
     @classmethod
     def load(cls, name: str) -> Self:
-        return cls.parse(yaml.safe_load((SPEC_FOLDER / f"{name}.yaml").read_bytes()))
+        fields = dict(_read(name))
+        for file, parts in fields.pop("includes", {}).items():
+            for part in parts:
+                fields = _including(fields, _read(f"parts/{file}")[part])
+        return cls.parse(fields)
 
     def is_weight(self, tensor: Tensor) -> bool:
         return Expression(self.batch[0]) not in tensor.shape
+
+
+@functools.cache
+def _read(name: str) -> Mapping[str, Any]:
+    return yaml.safe_load((SPEC_FOLDER / f"{name}.yaml").read_bytes())
+
+
+def _including(own: Mapping[str, Any], part: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings are merged and conditions add up. Of anything else, `own` has the last word."""
+    merged = dict(own)
+    for key, value in part.items():
+        if key in ("constraints", "kernel_limits"):
+            merged[key] = [*own.get(key, ()), *value]
+        elif isinstance(own.get(key), Mapping):
+            merged[key] = _including(own[key], value)
+        else:
+            merged.setdefault(key, value)
+    return merged
 
 
 def _parse_each(kind: Any, entries: Mapping[str, dict[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
-"""Attention for any encoder: plain, in a window, or with a bias by distance."""
+"""Attention for any transformer: plain, causal, in a window, or with a bias by distance."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -30,8 +31,10 @@ def flash_attention(
     v: ArrayLike,
     *,
     mask: Mask = None,
+    key_tiles: ArrayLike | None = None,
     scale: float | None = None,
-    window: int | None = None,
+    is_causal: bool = False,
+    window: int | tuple[int, int] | None = None,
     distance_bias: ArrayLike | None = None,
     q_offset: ArrayLike = 0,
     k_offset: ArrayLike = 0,
@@ -47,20 +50,27 @@ def flash_attention(
 
         r = (q_offset + i) - (k_offset + j)
         score[i, j] = scale * q_i . k_j + distance_bias[h, clip(r, -R, R) + R]
-        out = dropout(softmax(score over the allowed keys with |r| <= window)) @ v
+        out = dropout(softmax(score over the allowed keys with -right <= r <= left)) @ v
 
     A query with no allowed key gives an output of 0, an lse of -inf and zero gradients. Gradients
     flow to q, k, v and the bias, from the output and from the lse.
 
     Args:
-        q: `[B, Q, H, D]`. The kernels take bfloat16 and float16, with D of 32, 64 or 128.
-        k: `[B, K, H, D]`, in the dtype of `q`, as is `v`.
-        v: `[B, K, H, D]`.
+        q: `[B, Q, H, D]`. The kernels take bfloat16 and float16, with D a multiple of 8 up to 128,
+            or up to 256 for the forward pass on an H100 or H200.
+        k: `[B, K, Hk, D]`, in the dtype of `q`, as is `v`. Hk divides H, and head h of the queries
+            uses head `h // (H // Hk)`.
+        v: `[B, K, Hk, D]`.
         mask: bool or integer `[B, S]`, or a pair `(query mask, key mask)` in which None stands for
             ones. 0 is padding. A query attends to the keys that have its own value, so the values
             1, 2, 3, ... pack several texts into a row.
+        key_tiles: int32 `[B, ceil(Q / 64), 2]`, for self-attention over a long row of texts. For
+            each tile of 64 tokens it holds the first and the last tile that share a text with it,
+            and makes time linear in the row. A wider range changes no result; a narrower one does.
         scale: a positive number, by default `1 / sqrt(D)`.
-        window: the farthest distance, either way, that a query attends to. It is static.
+        is_causal: whether to allow only `r >= 0`, which leaves out every later key.
+        window: `(left, right)`, how far before and after itself a query attends, or one number for
+            both. It is static.
         distance_bias: `[H, 2R + 1]`, in float32 or the dtype of `q`. It is not scaled.
         q_offset: the position of the first query, within ±2^29. It may be traced.
         k_offset: the position of the first key.
@@ -87,10 +97,12 @@ def flash_attention(
         distance_bias=distance_bias,
         query_mask=query_mask,
         key_mask=key_mask,
+        key_tiles=key_tiles,
         q_offset=unless_zero(q_offset),
         k_offset=unless_zero(k_offset),
         seeds=draw_seeds(_NAME, q, dropout_rate, dropout_key),
         scale=scale,
+        is_causal=is_causal,
         window=window,
         dropout_rate=dropout_rate,
         out_dtype=out_dtype,
@@ -101,8 +113,28 @@ def flash_attention(
     bias, dtype = inputs.get("distance_bias"), inputs["q"].dtype
     if bias is not None and bias.dtype == dtype and dtype in _HALVES:
         inputs["distance_bias"] = bias.astype(jnp.float32)
-    out, lse = _attend(options, inputs)
+    out, lse = _attend(options, _with_keys_on_every_shard(inputs))
     return (out, lse) if return_lse else out
+
+
+def _with_keys_on_every_shard(inputs: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Copies each head of keys to the shards that need it, if Explicit axes outnumber them."""
+    q, k, v = (inputs[name] for name in "qkv")
+    # The op itself reports other shapes.
+    if not isinstance(q, jax.Array) or q.ndim != 4 or k.ndim != 4 or k.shape != v.shape:
+        return inputs
+    sharding = jax.typeof(q).sharding
+    shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec[2]))
+    if shards == 1 or k.shape[2] % shards == 0 or q.shape[2] % k.shape[2]:
+        return inputs
+    copies = shards // math.gcd(shards, k.shape[2])
+
+    def repeated(x: jax.Array) -> jax.Array:
+        x = jax.reshard(x, sharding.update(spec=jax.P(sharding.spec[0])))
+        spread = jnp.broadcast_to(x[:, :, :, None], (*x.shape[:3], copies, x.shape[3]))
+        return jax.lax.collapse(spread, 2, 4)
+
+    return inputs | {"k": repeated(k), "v": repeated(v)}
 
 
 def _attend(options: Options, inputs: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -116,7 +148,8 @@ def _attend(options: Options, inputs: dict[str, jax.Array]) -> tuple[jax.Array, 
         out, lse = _attend(options, {name: x for name, x in inputs.items() if x is not bias})
         return out, jnp.where(jnp.isneginf(lse), lse, lse + bias.T[None])
     # A query with one key gives its value, which is exact unless dropout scales it.
-    is_scaled_value = options["window"] == 0 and options["dropout_rate"]
+    has_one_key = blockwise.sides(options["window"], options["is_causal"]) == (0, 0)
+    is_scaled_value = has_one_key and options["dropout_rate"]
     if is_scaled_value and q.dtype in _HALVES and not options["out_dtype"]:
         out, lse = _attend(options.updated(out_dtype="float32"), inputs)
         return out.astype(q.dtype), lse

@@ -13,6 +13,7 @@ import numpy as np
 from op_arguments import FLOATS
 from trials import Trial
 
+from jaxops.core import backend
 from jaxops.core.expression import Expression
 from jaxops.core.spec import ANY_DIMS
 
@@ -43,7 +44,7 @@ class _Scope(dict):
         super().__init__(
             {name: name for name in (*FLOATS, E4M3, "float64", "int8", "int32", "uint32")}
         )
-        self.update(bool="bool")
+        self.update(bool="bool", has_wgmma=backend.has_wgmma())
         self._derived = spec.derived
 
     def __missing__(self, name):
@@ -75,11 +76,13 @@ class _Drawing:
         return self.scope[name]
 
     def settle_dims(self, inputs, empty):
-        names = sorted({name for t in inputs for dim in _dims(t) for name in _names(dim)})
+        used = {name for t in inputs for dim in _dims(t) for name in _names(dim)}
+        names = sorted(used - self.spec.derived.keys())
         rooms = _rooms(inputs, self.spec.outputs.values(), names)
         # Each dim leaves this much to each later one, or most of those would be 1.
         reserve = self.choose("reserve", [4, 4, 8, 1])
-        sizes = dict.fromkeys(names, reserve)
+        sizes = _Scope(self.spec)
+        sizes.update(dict.fromkeys(names, reserve))
         small = self.choose("small dims", [self.spec.batch] * 3 + [()])
 
         def fitting(name):
@@ -202,6 +205,8 @@ class _Drawing:
 def draw(spec, choose, *, for_kernels=True, gradients=False, empty=False, lawful=True):
     """A trial that obeys the spec's shapes, dtypes and ranges, and if `lawful` its constraints."""
     rules = spec.constraints * lawful + spec.kernel_limits * for_kernels
+    if for_kernels and gradients and spec.backward:
+        rules += spec.backward.kernel_limits
     drawing = _Drawing(spec, choose, rules, for_kernels)
     for name, tensor in spec.inputs.items():
         drawing.settle(name, [("given",), ()] if tensor.optional else [("given",)])

@@ -77,7 +77,8 @@ class Case:
         """The name of each axis of an input, of one of its parts, or of an output."""
         tensor = self.spec.inputs.get(name) or self.spec.outputs[name]
         stacked = [tensor.repeated] if tensor.repeated and self.fields.get("stacked") else []
-        texts = [*stacked, *map(str, tensor.shape)]
+        batch_dim_of = {unit: dim for dim, unit in self.spec.split_by.items()}
+        texts = [*stacked, *(batch_dim_of.get(dim.text, dim.text) for dim in tensor.shape)]
         # A dim that comes again, as in [E, 1, 1], gets a prime each time.
         return self._expand(text + "'" * texts[:i].count(text) for i, text in enumerate(texts))
 

@@ -9,7 +9,7 @@ namespace jaxops::attention {
 struct NoBias {
   static constexpr bool kHasReach = false;   // whether some tiles are near, and not far
   static constexpr bool kHasTables = false;  // whether it multiplies tokens by tables, in runs
-  static constexpr int kNarrowest = 32;      // what a head dim of 32 is computed as
+  static constexpr int kNarrowest = 32;      // the least width that a head is computed at
 
   // Calls `with(Choice<sizes>())` for those that suit the problem.
   template <class Engine, int kWidth, Pass kPass, class Run>
@@ -30,6 +30,11 @@ struct NoBias {
           return with(Choice<kThree>());
       }
       with(Choice<kTwo>());
+    } else if constexpr (kWidth > kMaxHeadDim) {
+      // The sums take half of the registers, so the queries keep one of the three slots that fit.
+      constexpr Sizes kOne{.groups = 1, .slots = 3, .steps = 4, .own_in_registers = false};
+      constexpr Sizes kTwo{.groups = 2, .slots = 3, .steps = 4, .own_in_registers = false};
+      is_small(problem) ? with(Choice<kOne>()) : with(Choice<kTwo>());
     } else if constexpr (kIsWide) {
       is_small(problem) ? with(Choice<Sizes{1, 5, 8}>()) : with(Choice<Sizes{2, 5, 8}>());
     } else {

@@ -1,7 +1,7 @@
 """The portable path of attention: each block of queries against the keys that it may need.
 
-Those are all keys, or its window's, in one step. With `key_tiles` they are its texts', in as many
-steps as that takes.
+Those are all keys, or its window's, in one step. With `key_tiles` they are its texts', and with a
+causal mask the earlier ones, in as many steps as that takes.
 
 Arrays are `[H, B, tokens, D]`, since a table multiplies all of a head's tokens at once. Keys are in
 reverse order, which makes the distance from key j to query i a function of `i + j`.
@@ -36,6 +36,14 @@ _BLOCK = 512
 _BLOCK_IN_WINDOW = 128
 # Small steps score few pairs in vain, and stay in a CPU's cache. An accelerator needs large ones.
 _CPU_STEP, _ACCELERATOR_STEP = _Step(64, 128), _Step(512, 1024)
+_UNLIMITED = 2**31 - 1
+# The axis of heads, in each array that has the queries'.
+_HEAD_AXES = dict.fromkeys(("q", "out", "lse", "d_out", "d_lse"), 2) | {"seeds": 1, "distance_bias": 0}
+
+
+def sides(window: tuple[int, int] | None, is_causal: bool) -> tuple[int, int] | None:
+    """How far to the left and to the right a query attends, if either has a limit."""
+    return (window[0] if window else _UNLIMITED, 0) if is_causal else window
 
 
 def forward(bias: type[Bias], **arguments: Any) -> Named:
@@ -43,31 +51,58 @@ def forward(bias: type[Bias], **arguments: Any) -> Named:
     if _has_no_pairs(q, k):
         lse = jnp.full_like(widen(q), -jnp.inf, shape=q.shape[:3])
         return {"out": jnp.zeros_like(q), "lse": lse}
-    return _skipping_texts(functools.partial(_forward, bias), **arguments)
+    return _by_groups(functools.partial(_forward, bias), arguments)
 
 
 def gradients(bias: type[Bias], **arguments: Any) -> Named:
     """Trusts `out` and `lse`, so with those of more keys it gives these keys' share."""
     if _has_no_pairs(arguments["q"], arguments["k"]):
         return {n: jnp.zeros_like(x) for n, x in arguments.items() if isinstance(x, jax.Array)}
-    return _skipping_texts(functools.partial(_gradients, bias), **arguments)
+    return _by_groups(functools.partial(_gradients, bias), arguments)
 
 
 def _has_no_pairs(q: jax.Array, k: jax.Array) -> bool:
     return 0 in (*q.shape[:3], k.shape[1])
 
 
-def _skipping_texts(
-    run: Callable[..., Named], *, key_tiles: jax.Array | None = None, **arguments: Any
+def _by_groups(run: Callable[..., Named], arguments: dict[str, Any]) -> Named:
+    """Maps `run` over the heads of queries that share a head of keys, which is not repeated."""
+    heads, key_heads = arguments["q"].shape[2], arguments["k"].shape[2]
+    if heads == key_heads:
+        return _skipping_keys(run, **arguments)
+
+    def apart(x: jax.Array, axis: int) -> jax.Array:
+        return jnp.moveaxis(split(x, axis, key_heads, heads // key_heads), axis + 1, 0)
+
+    def together(x: jax.Array, axis: int | None) -> jax.Array:
+        return x.sum(0) if axis is None else join(jnp.moveaxis(x, 0, axis + 1), axis, heads)
+
+    own = {n: apart(arguments[n], axis) for n, axis in _HEAD_AXES.items() if n in arguments}
+    found = jax.vmap(lambda own: _skipping_keys(run, **arguments | own))(own)
+    return {name: together(x, _HEAD_AXES.get(name)) for name, x in found.items()}
+
+
+def _skipping_keys(
+    run: Callable[..., Named],
+    *,
+    key_tiles: jax.Array | None = None,
+    window: tuple[int, int] | None = None,
+    is_causal: bool = False,
+    **arguments: Any,
 ) -> Named:
-    """Calls `run` with the step that suits the platform, if there are `key_tiles` to follow."""
-    if key_tiles is None or jax.export.is_symbolic_dim(arguments["k"].shape[1]):
+    """Calls `run` with the step that suits the platform, if blocks need unequal numbers of keys."""
+    window = arguments["window"] = sides(window, is_causal)
+    queries, keys = arguments["q"].shape[1], arguments["k"].shape[1]
+    if jax.export.is_symbolic_dim(queries) or jax.export.is_symbolic_dim(keys):
+        return run(**arguments)
+    is_one_sided = window is not None and min(window) < keys <= max(window)
+    if key_tiles is None and not is_one_sided:
         return run(**arguments)
     arrays = {name: x for name, x in arguments.items() if isinstance(x, jax.Array)}
     run = functools.partial(run, **{n: x for n, x in arguments.items() if n not in arrays})
 
     @jax.custom_jvp
-    def skipping(arrays: Named, key_tiles: jax.Array) -> Named:
+    def skipping(arrays: Named, key_tiles: jax.Array | None) -> Named:
         return jax.lax.platform_dependent(
             cpu=lambda: run(**arrays, key_tiles=key_tiles, step=_CPU_STEP),
             default=lambda: run(**arrays, key_tiles=key_tiles, step=_ACCELERATOR_STEP),
@@ -206,7 +241,7 @@ class _Attention:
         q_offset: jax.Array | int = 0,
         k_offset: jax.Array | int = 0,
         seeds: jax.Array | None = None,
-        window: int | None = None,
+        window: tuple[int, int] | None = None,
         key_tiles: jax.Array | None = None,
         step: _Step | None = None,
         dropout_rate: float,
@@ -240,7 +275,8 @@ class _Attention:
             self._size = most if is_symbolic else ceil_div(self._queries, self._count)
             self._width, self.takes_one_step = self._keys_in_reach(most), True
         else:
-            self._count, self._size = ceil_div(self._queries, step.queries), step.queries
+            self._count = ceil_div(self._queries, step.queries)
+            self._size = min(self._queries, step.queries)
             in_reach = self._keys_in_reach(self._size)
             self._width, self.takes_one_step = min(in_reach, step.keys), in_reach <= step.keys
 
@@ -250,7 +286,7 @@ class _Attention:
     def _keys_in_reach(self, queries: int) -> int:
         if self._window is None or jax.export.is_symbolic_dim(self._keys):
             return self._keys
-        return min(self._keys, queries + 2 * self._window)
+        return min(self._keys, queries + sum(self._window))
 
     def _key_ranges(
         self,
@@ -265,10 +301,12 @@ class _Attention:
             texts = query_texts[..., 0, 0], key_texts[..., 0, 0]
             lowest, highest = key_ranges(key_tiles, *texts, self._size)
             first, last = last - highest, last - lowest
-        if self._window is not None and self._window_skips(self._size):
+        if self._window is not None and self._width != self._keys:
+            left, right = self._window
             facing = self._last_key - self._q_offset - starts  # the key at the first query
-            first = jnp.maximum(first, facing + 1 - self._size - self._window)
-            last = jnp.minimum(last, facing + self._window)
+            # In this order, no side of the window makes a sum overflow.
+            first = jnp.maximum(first, jnp.maximum(facing + 1 - self._size, right) - right)
+            last = jnp.minimum(last, jnp.minimum(facing, self._keys - 1 - left) + left)
         return first, last
 
     def _real_tokens(self, x: jax.Array, texts: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -306,7 +344,8 @@ class _Attention:
         if self._window is None:
             return is_allowed
         rows, columns = self._positions(queries, keys)
-        return is_allowed & (abs(rows[:, None] - columns[None]) <= self._window)[None, None]
+        (left, right), distances = self._window, rows[:, None] - columns[None]
+        return is_allowed & ((-right <= distances) & (distances <= left))[None, None]
 
     def scorer(self, queries: _Queries) -> Callable[[_Keys], jax.Array]:
         """Gives `[H, B, queries, keys]`, with -inf where a query may not attend."""

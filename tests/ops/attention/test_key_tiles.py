@@ -65,6 +65,8 @@ def attention_for(row, flash):
     """The op that models call for this row's bias."""
     if "pos_q" in row.arguments:
         return flash
+    if row.arguments["k"].shape != row.arguments["q"].shape:
+        return functools.partial(jaxops.flash_attention, **flash.keywords)
 
     def joined(q, k, v, mask, **options):
         qkv = jnp.stack([q, k, v], axis=2)
@@ -90,6 +92,8 @@ ROWS = [
     case("window_and_bias", plain, MIXED, 1, 2, 32, window=64, reach=40, **DROPOUT),
     case("wide_window", plain, ONE_LONG, 1, 1, 32, window=1030, reach=128, full=True),
     case("widest_window", plain, MIXED, 1, 1, 32, window=2**31 - 1, full=True),
+    case("causal_groups", plain, MIXED, 2, 4, 32, key_heads=2, is_causal=True, sanitize=True),
+    case("causal_long_text", plain, ONE_LONG, 1, 1, 32, is_causal=True, full=True),
     case("tables", tables, MIXED, 2, 1, 32, span=32, sanitize=True),
     case("far_tiles_in_one_text", tables, MIXED, 1, 4, 64, span=128, sanitize=True),
     case("three_warpgroups", tables, MIXED, 1, 10, 64, span=256, full=True),
