@@ -38,7 +38,10 @@ _BLOCK_IN_WINDOW = 128
 _CPU_STEP, _ACCELERATOR_STEP = _Step(64, 128), _Step(512, 1024)
 _UNLIMITED = 2**31 - 1
 # The axis of heads, in each array that has the queries'.
-_HEAD_AXES = dict.fromkeys(("q", "out", "lse", "d_out", "d_lse"), 2) | {"seeds": 1, "distance_bias": 0}
+_HEAD_AXES = dict.fromkeys(("q", "out", "lse", "d_out", "d_lse"), 2) | {
+    "seeds": 1,
+    "distance_bias": 0,
+}
 
 
 def sides(window: tuple[int, int] | None, is_causal: bool) -> tuple[int, int] | None:
