@@ -135,7 +135,7 @@ class Problem:
         return {
             name: x
             for name, x in arguments.items()
-            if isinstance(x, np.ndarray | jax.Array | tuple)
+            if isinstance(x, np.ndarray | jax.Array | tuple) and name != "window"
         }
 
     @property

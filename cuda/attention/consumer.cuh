@@ -146,7 +146,7 @@ class Consumer {
     thread_.forget_lane();
     const Item item = stage().item;
     const Place place = args_.place(item, item.first_tile + thread_.group);
-    entry_ = place.entry, head_ = item.head_of<C>(C::kOwn), tile_ = place.tile;
+    entry_ = place.entry, head_ = args_.head_of(item, C::kOwn), tile_ = place.tile;
   }
 
   __device__ __forceinline__ void wait_for_step() {

@@ -77,12 +77,7 @@ struct Config {
 
 struct alignas(16) Item {
   int first_tile, entry;
-  int head, key_head;  // of the step's queries and keys
-
-  template <class C>
-  __device__ int head_of(SideIndex side) const {
-    return side == kKeys && !C::Bias::kHasTables ? key_head : head;
-  }
+  int head;  // of the step's queries
 };
 
 struct Items {
@@ -177,8 +172,11 @@ struct Arguments {
     }
     return {.first_tile = along * C::kGroups,
             .entry = row * items.stacked,
-            .head = C::kSumsHeads ? head * problem.heads_per_key : head,
-            .key_head = C::kOwn == kKeys ? head : int(head / items.heads_per_key)};
+            .head = C::kSumsHeads ? head * problem.heads_per_key : head};
+  }
+
+  __device__ int head_of(const Item& item, SideIndex side) const {
+    return side == kKeys && !C::Bias::kHasTables ? item.head / items.heads_per_key : item.head;
   }
 
   __device__ bool stacks_entries() const {

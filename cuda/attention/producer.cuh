@@ -94,9 +94,10 @@ class Producer {
       end = min(end, __reduce_max_sync(kWholeWarp, range.last) + 1);
     }
     has_own_tiles_ = false;
-    do {
+    for (;; ++item_.head) {
       feed_head(first, end, group, distances);
-    } while (C::kSumsHeads && ++item_.head < (item_.key_head + 1) * problem_.heads_per_key);
+      if (!C::kSumsHeads || (item_.head + 1) % args_.items.heads_per_key == 0) break;
+    }
     begin_step();
     commit({.tile = Step::kEndOfItem, .own_slots = own_slots_});
   }
@@ -207,8 +208,8 @@ class Producer {
                                             SideIndex side, Place place) {
 #pragma unroll
     for (int panel = 0; panel < C::kPanels; ++panel) {
-      Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile, item_.head_of<C>(side),
-                         panel * kTile, arrivals());
+      Engine::copy_panel(to[panel], from, place.entry, place.tile * kTile,
+                         args_.head_of(item_, side), panel * kTile, arrivals());
     }
     bytes_ += sizeof to;
   }
