@@ -15,6 +15,8 @@ from timing import check_agreement, copy_rate, integers, microseconds, random
 import jaxops
 
 HEAD_DIM, SPAN = 64, 256
+# The ops of decoder-style models are timed at the sizes of Qwen3-0.6B.
+QWEN_WIDTH, QWEN_HEADS = 1024, (16, 128)
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,34 @@ def skip_layer_norm(at: Point) -> Case:
     )
 
 
+def skip_rms_norm(at: Point) -> Case:
+    def ours(x: jax.Array, skip: jax.Array, gamma: jax.Array) -> Any:
+        return jaxops.rms_norm(x, gamma, skip=skip, return_sum=True)
+
+    def theirs(x: jax.Array, skip: jax.Array, gamma: jax.Array) -> Any:
+        return plain.rms_norm(x + skip, gamma), x + skip
+
+    x, skip = (random((at.tokens, QWEN_WIDTH), at.dtype) for _ in range(2))
+    return Case(ours, theirs, (x, skip, random((QWEN_WIDTH,), jnp.float32)), 4 * x.nbytes)
+
+
+def rms_norm(at: Point, shape: tuple[int, ...] = (QWEN_WIDTH,)) -> Case:
+    x, gamma = random((at.tokens, *shape), at.dtype), random(shape[-1:], jnp.float32)
+    return Case(jaxops.rms_norm, plain.rms_norm, (x, gamma), 2 * x.nbytes, 3 * x.nbytes)
+
+
+def rotary(at: Point, heads: tuple[int, int] = QWEN_HEADS) -> Case:
+    x = random((at.batch, at.length, *heads), at.dtype)
+    frequencies = 1e6 ** -np.linspace(0, 1, heads[1] // 2, endpoint=False, dtype=np.float32)
+    return Case(
+        partial(jaxops.rotary, frequencies=frequencies),
+        partial(plain.rotary, frequencies=frequencies),
+        (x, integers((at.batch, at.length), at.length)),
+        2 * x.nbytes,
+        2 * x.nbytes,
+    )
+
+
 def bias_gelu(at: Point) -> Case:
     x, bias = random((at.tokens, 4 * at.width), at.dtype), random((4 * at.width,), at.dtype)
     return Case(
@@ -169,6 +199,13 @@ CASES: dict[str, tuple[Callable[[Point], Case], int]] = {
     "skip_layer_norm bf16 +backward": (lambda at: skip_layer_norm(at).with_backward(), 128),
     "skip_layer_norm_interleaved HFace": (interleaved, 128),
     "skip_layer_norm_interleaved MTron": (partial(interleaved, q_skip_scale=24.0), 128),
+    "rms_norm bf16 with skip and sum": (skip_rms_norm, 128),
+    "rms_norm bf16": (rms_norm, 128),
+    "rms_norm bf16 +backward": (lambda at: rms_norm(at).with_backward(), 128),
+    "rms_norm bf16 of each head": (partial(rms_norm, shape=QWEN_HEADS), 128),
+    "rotary bf16": (rotary, 128),
+    "rotary bf16 +backward": (lambda at: rotary(at).with_backward(), 128),
+    "rotary bf16 with 3 heads of 256": (partial(rotary, heads=(3, 256)), 128),
     "bias_gelu bf16": (bias_gelu, 32),
     "bias_gelu bf16 +backward": (lambda at: bias_gelu(at).with_backward(), 32),
     "attention_update bf16": (attention_update, 128),

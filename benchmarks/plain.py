@@ -72,6 +72,18 @@ def attention_with_shift_as_bias(
     return cudnn(q, k, v, bias=_shifted_terms(q, k, pos_q, pos_k) * scale, scale=scale)
 
 
+def rms_norm(x: jax.Array, gamma: jax.Array) -> jax.Array:
+    z = x.astype(jnp.float32)
+    return (z * jax.lax.rsqrt((z * z).mean(-1, keepdims=True) + 1e-6) * gamma).astype(x.dtype)
+
+
+def rotary(x: jax.Array, positions: jax.Array, frequencies: jax.Array) -> jax.Array:
+    angles = positions[..., None, None] * jnp.tile(frequencies, 2)
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = x * jnp.cos(angles) + jnp.concatenate([-second, first], -1) * jnp.sin(angles)
+    return turned.astype(x.dtype)
+
+
 def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float = 1e-12) -> jax.Array:
     wide = z.astype(jnp.float32)
     centred = wide - wide.mean(-1, keepdims=True)

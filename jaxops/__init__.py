@@ -14,6 +14,8 @@ from jaxops.ops.disentangled_attention import disentangled_attention
 from jaxops.ops.embed_layer_norm import embed_layer_norm
 from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
+from jaxops.ops.rms_norm import rms_norm
+from jaxops.ops.rotary import rotary
 from jaxops.ops.skip_layer_norm import skip_layer_norm
 from jaxops.ops.skip_layer_norm_interleaved import (
     deinterleave,
@@ -41,6 +43,8 @@ __all__ = [
     "flash_disentangled_attention",
     "interleave",
     "ring_disentangled_attention",
+    "rms_norm",
+    "rotary",
     "skip_layer_norm",
     "skip_layer_norm_interleaved",
 ]

@@ -24,6 +24,9 @@ def describe() -> None:
     for name, op in OPS.items():
         if any(op is fused.op for fused in fusion.FUSIONS):
             continue
+        if not op.spec.has_kernel:
+            print(f"{name}: xla, because it needs no kernel")
+            continue
         limits = " and ".join(str(limit.that) for limit in op.spec.kernel_limits)
         if name.startswith("fp8") and path == "cuda" and not fusion.is_on_hopper():
             print(f"{name}: refused, because FP8 needs an H100 or H200 and a build for it")

@@ -136,9 +136,10 @@ def _conditions(needs: str, otherwise: str, constraints: Iterable[Constraint]) -
 def _facts(spec: Spec) -> str:
     gradients = _code(spec.backward.gradients) if spec.backward else "none"
     tolerances = ", ".join(f"{value:g} in {dtype}" for dtype, value in spec.tolerances.items())
+    source = "from a kernel" if spec.has_kernel else "(the op has no kernel)"
     return (
         f"- Batch dims, which may be sharded: {_code(spec.batch)}\n"
-        f"- Gradients from a kernel: {gradients}\n"
+        f"- Gradients {source}: {gradients}\n"
         f"- Tolerance of the reference cases: {tolerances}"
     )
 

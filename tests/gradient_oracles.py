@@ -105,6 +105,26 @@ def skip_layer_norm(cotangents, *, x, skip, gamma, bias=None, eps=1e-12, return_
     return gradients | {"x": d_z, "skip": d_z, "bias": _sum_of_rows(d_z)}
 
 
+def rms_norm(cotangents, *, x, gamma, skip=None, eps=1e-6, return_sum=False):
+    z = as_float64(x) + (0.0 if skip is None else as_float64(skip))
+    rms = np.sqrt((z**2).mean(-1, keepdims=True) + eps)
+    d_normal = cotangents[0] * as_float64(gamma)
+    d_z = d_normal / rms - z * (d_normal * z).mean(-1, keepdims=True) / rms**3
+    if return_sum:
+        d_z = d_z + cotangents[1]
+    return {"x": d_z, "skip": d_z, "gamma": _sum_of_rows(cotangents[0] * z / rms)}
+
+
+def rotary(cotangents, *, x, positions, frequencies):
+    first, second = np.split(oracles.rotary(x, positions, frequencies), 2, -1)
+    d_first, d_second = np.split(cotangents[0], 2, -1)
+    d_angles = d_second * first - d_first * second
+    return {
+        "x": oracles.rotary(cotangents[0], positions, -as_float64(frequencies)),
+        "frequencies": _sum_of_rows(d_angles * as_float64(positions)[..., None, None]),
+    }
+
+
 def dense_gelu(cotangents, *, x, kernel, bias):
     x, kernel = as_float64(x), as_float64(kernel)
     gradients = bias_gelu(cotangents, x=x @ kernel, bias=bias)

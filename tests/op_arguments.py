@@ -11,6 +11,8 @@ FLOAT_OPS = [
     "bias_gelu",
     "disentangled_attention",
     "embed_layer_norm",
+    "rms_norm",
+    "rotary",
     "skip_layer_norm",
 ]
 OPS = [*FLOAT_OPS, "skip_layer_norm_interleaved"]
@@ -95,6 +97,20 @@ def skip_layer_norm(shape=(3, 7, 32), dtype="float32", *, weight_dtype="float32"
         "skip": _random(rng, shape, dtype),
         "bias": _random(rng, shape[-1:], weight_dtype),
         **_gamma_and_beta(rng, shape[-1], weight_dtype),
+    } | overrides
+
+
+def rms_norm(shape=(3, 7, 32), dtype="float32", *, weight_dtype="float32", **overrides):
+    arguments = skip_layer_norm(shape, dtype, weight_dtype=weight_dtype)
+    return {name: arguments[name] for name in ("x", "gamma", "skip")} | overrides
+
+
+def rotary(shape=(3, 7, 2, 32), dtype="float32", *, farthest=100, **overrides):
+    rng = np.random.default_rng(0)
+    return {
+        "x": _random(rng, shape, dtype),
+        "positions": rng.integers(-farthest, farthest, shape[:-2], np.int32, endpoint=True),
+        "frequencies": np.geomspace(1, 1e-6, shape[-1] // 2, dtype=np.float32),
     } | overrides
 
 

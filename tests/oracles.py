@@ -161,6 +161,19 @@ def skip_layer_norm(x, skip, gamma, beta, *, bias=None, eps=1e-12, return_sum=Fa
     return (output, z) if return_sum else output
 
 
+def rms_norm(x, gamma, *, skip=None, eps=1e-6, return_sum=False):
+    z = as_float64(x) + (0.0 if skip is None else as_float64(skip))
+    output = as_float64(gamma) * z / np.sqrt((z**2).mean(-1, keepdims=True) + eps) if z.size else z
+    return (output, z) if return_sum else output
+
+
+def rotary(x, positions, frequencies):
+    first, second = np.split(as_float64(x), 2, -1)
+    angles = as_float64(positions)[..., None, None] * as_float64(frequencies)
+    turned = (first + 1j * second) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
 def normal_distribution(z):
     return 0.5 * np.vectorize(math.erfc, otypes=[float])(-z / math.sqrt(2))
 

@@ -90,6 +90,20 @@ BAD_ARGUMENTS = {
         ({"bias": floats(33)}, ValueError, ["bias", "(32,)", "(33,)", "match x"]),
         ({"bias": floats(32, dtype="float16")}, TypeError, ["bias", "float32", "float16"]),
     ],
+    "rms_norm": [
+        ({"gamma": floats(33)}, ValueError, ["gamma", "(32,)", "(33,)", "match x"]),
+        ({"skip": floats(7, 32)}, ValueError, ["skip", "(3, 7, 32)", "(7, 32)"]),
+        ({"skip": halves(3, 7, 32)}, TypeError, ["skip", "float32", "bfloat16"]),
+        ({"eps": -1.0}, ValueError, ["eps", "at least 0", "-1.0"]),
+    ],
+    "rotary": [
+        ({"x": floats(7, 32)}, ValueError, ["x", "[..., S, H, D]", "(7, 32)"]),
+        ({"x": floats(3, 7, 2, 33)}, ValueError, ["x", "even", "33"]),
+        ({"positions": ints(7)}, ValueError, ["positions", "(3, 7)", "(7,)", "broadcast_to"]),
+        ({"positions": floats(3, 7)}, TypeError, ["positions", "int32", "float32"]),
+        ({"frequencies": floats(32)}, ValueError, ["frequencies", "(16,)", "(32,)", "match x"]),
+        ({"frequencies": halves(16)}, TypeError, ["frequencies", "float32", "bfloat16"]),
+    ],
     "embed_layer_norm": [
         ({"token_ids": ints()}, ValueError, ["token_ids", "[..., S]", "()"]),
         ({"token_ids": floats(3, 7)}, TypeError, ["token_ids", "int32", "float32"]),

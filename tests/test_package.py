@@ -27,6 +27,8 @@ POSITIONAL_ARGUMENTS = {
     "flash_attention": ["q", "k", "v"],
     "flash_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
     "ring_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
+    "rms_norm": ["x", "gamma"],
+    "rotary": ["x", "positions", "frequencies"],
     "skip_layer_norm": ["x", "skip", "gamma", "beta"],
     "skip_layer_norm_interleaved": ["x", "skip", "gamma", "beta"],
 }
@@ -100,7 +102,9 @@ def test_describe_gives_the_version_kernels_device_and_paths(capsys):
         backend.extension.architectures if backend.extension else "none"
     )
     path = "cuda" if backend.extension and jax.default_backend() == "gpu" else "xla, because"
-    assert all(described[name].startswith(path) for name in OPS)
+    for name in OPS:
+        has_kernel = getattr(jaxops, name).spec.has_kernel
+        assert described[name].startswith(path if has_kernel else "xla, because it needs no kernel")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
-// LayerNorm, forward and backward, over rows that a `Source` puts together.
+// LayerNorm and RMSNorm, forward and backward, over rows that a `Source` puts together.
+// `Source::kNorm` says which.
 //
 // `source.row(index, group)` gives a row with these members:
 //
@@ -36,6 +37,13 @@ __device__ __forceinline__ float row_mean(const Team& team, const LayerNorm& nor
                               [&](Column at) { return Floats<1>{total(values(at))}; })[0];
 }
 
+template <int kRound, class Team, class Values>
+__device__ __forceinline__ float inverse_rms(const Team& team, const LayerNorm& norm,
+                                             const Values& values) {
+  const auto squares = [&](Column at) { return values(at) * values(at); };
+  return rsqrtf(row_mean<kRound>(team, norm, squares) + norm.eps);
+}
+
 // The row less its mean, and how far that lies from the first element. Taking that element off
 // first makes a constant row exactly zero, and keeps a large mean out of the sum. If it is an
 // outlier, though, rounding leaves the result a mean of its own: the residue.
@@ -59,12 +67,14 @@ __device__ __forceinline__ void normalise(const Team& team, const Source& source
                                           const LayerNorm& norm, int64_t index, Array out,
                                           Writer writer = {}) {
   constexpr int N = Team::kVector;
+  constexpr bool kIsRms = Source::kNorm == Norm::kRms;
   const int64_t group = norm.rows.group_of(index);
   out = out + index * norm.width;
 
   const Array gammas = norm.gamma.of(group), betas = norm.beta.of(group);
   const auto gamma = team.early([&](Column at) { return fetch<N>(gammas, at.index); });
-  const auto beta = team.early([&](Column at) { return fetch<N>(betas, at.index); });
+  const auto beta =
+      team.early([&](Column at) { return kIsRms ? AnyRaw<N>{} : fetch<N>(betas, at.index); });
   const auto row = source.row(index, group);
   if (!row.is_present()) {
     return writer.write(team, out,
@@ -75,14 +85,18 @@ __device__ __forceinline__ void normalise(const Team& team, const Source& source
   const auto z = team.hold([&](Column at) { return terms(at).floats(); });
   team.each([&](Column at) { row.keep(at.index, z(at)); });
 
-  const auto [centred, distance] = centre(team, norm, z, first.floats()[0]);
-  const auto squares = [&](Column at) { return centred(at) * centred(at); };
-  const float scale = rsqrtf(row_mean<1>(team, norm, squares) + norm.eps);
-  const bool residue_shows = out.dtype == Dtype::kFloat32 && fabsf(distance) * scale > 8;
-  const float residue = residue_shows ? row_mean<0>(team, norm, centred) : 0;
-  writer.write(team, out, [&](Column at) {
-    return (centred(at) * scale - residue * scale) * gamma(at).floats() + beta(at).floats();
-  });
+  if constexpr (kIsRms) {
+    const float scale = inverse_rms<0>(team, norm, z);
+    writer.write(team, out, [&](Column at) { return z(at) * scale * gamma(at).floats(); });
+  } else {
+    const auto [centred, distance] = centre(team, norm, z, first.floats()[0]);
+    const float scale = inverse_rms<1>(team, norm, centred);
+    const bool residue_shows = out.dtype == Dtype::kFloat32 && fabsf(distance) * scale > 8;
+    const float residue = residue_shows ? row_mean<0>(team, norm, centred) : 0;
+    writer.write(team, out, [&](Column at) {
+      return (centred(at) * scale - residue * scale) * gamma(at).floats() + beta(at).floats();
+    });
+  }
 }
 
 // With a WeightType, gamma and beta have that type, the result has the source's, and there is one
@@ -99,6 +113,15 @@ __global__ __launch_bounds__(Team::kMaxThreads) void forward(Team team, Source s
   if (index < norm.rows.size()) normalise(team, source, norm, index, out);
 }
 
+// Stands in for a team's `Sums` where the norm lacks the weight.
+struct NoSums {
+  template <class Team>
+  __device__ NoSums(const Team&, float*) {}
+  template <int N>
+  __device__ void add(Column, const Floats<N>&) {}
+  __device__ void finish() {}
+};
+
 // Each of a group's `blocks` takes every so many rows, and keeps its own sums over them. The
 // statistics are computed again, which costs no memory traffic.
 template <class Team, class Source>
@@ -107,8 +130,11 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
                                                               int blocks) {
   constexpr int N = Team::kVector;
   const int64_t group = blockIdx.x / blocks, end = (group + 1) * norm.rows.group_size;
-  float* partial = to.partial_sums + int64_t{blockIdx.x} * 3 * norm.width;
-  typename Team::Sums d_gamma(team, partial), d_beta(team, partial + norm.width),
+  constexpr bool kIsRms = Source::kNorm == Norm::kRms;
+  float* partial =
+      to.partial_sums + int64_t{blockIdx.x} * summed_weights(Source::kNorm) * norm.width;
+  typename Team::Sums d_gamma(team, partial);
+  std::conditional_t<kIsRms, NoSums, typename Team::Sums> d_beta(team, partial + norm.width),
       d_bias(team, partial + 2 * norm.width);
   const Array gammas = norm.gamma.of(group);
   const auto gamma = team.hold([&](Column at) { return fetch<N>(gammas, at.index).floats(); });
@@ -133,23 +159,36 @@ __global__ __launch_bounds__(Team::kMaxThreads) void backward(Team team, Source 
     }
     const auto z = team.hold([&](Column at) { return terms(at).floats(); });
     const auto d_out = team.hold([&](Column at) { return raw_d_out(at).floats(); });
-
-    const auto centred = centre(team, norm, z, first.floats()[0]).first;
-    const auto means = row_means<1, 4>(team, norm, [&](Column at) {
-      const auto d_normal = d_out(at) * gamma(at);
-      return Floats<4>{total(centred(at)), total(centred(at) * centred(at)), total(d_normal),
-                       total(d_normal * centred(at))};
-    });
-    const float residue = means[0], scale = rsqrtf(means[1] + norm.eps);
-    const float slope = (means[3] - residue * means[2]) * scale;  // the mean of d_normal * normal
-    team.each([&](Column at) {
-      const auto normal = centred(at) * scale - residue * scale;
-      const auto dz = (d_out(at) * gamma(at) + normal * -slope - means[2]) * scale;
+    const auto pass_on = [&](Column at, const Floats<N>& normal, const Floats<N>& dz) {
       d_gamma.add(at, d_out(at) * normal);
       d_beta.add(at, d_out(at));
       d_bias.add(at, row.send(at.index, dz, aside));
       if (!kKeepsColumns) collect(at);
-    });
+    };
+
+    if constexpr (kIsRms) {
+      // Two rounds, so that each one's barrier protects the other's buffer from the next row.
+      const float scale = inverse_rms<0>(team, norm, z);
+      const auto normal = [&](Column at) { return z(at) * scale; };
+      const float slope =
+          row_mean<1>(team, norm, [&](Column at) { return d_out(at) * gamma(at) * normal(at); });
+      team.each([&](Column at) {
+        pass_on(at, normal(at), (d_out(at) * gamma(at) + normal(at) * -slope) * scale);
+      });
+    } else {
+      const auto centred = centre(team, norm, z, first.floats()[0]).first;
+      const auto means = row_means<1, 4>(team, norm, [&](Column at) {
+        const auto d_normal = d_out(at) * gamma(at);
+        return Floats<4>{total(centred(at)), total(centred(at) * centred(at)), total(d_normal),
+                         total(d_normal * centred(at))};
+      });
+      const float residue = means[0], scale = rsqrtf(means[1] + norm.eps);
+      const float slope = (means[3] - residue * means[2]) * scale;  // the mean of d_normal * normal
+      team.each([&](Column at) {
+        const auto normal = centred(at) * scale - residue * scale;
+        pass_on(at, normal, (d_out(at) * gamma(at) + normal * -slope - means[2]) * scale);
+      });
+    }
   }
   if (kKeepsColumns) team.each(collect);
   d_gamma.finish();
@@ -171,7 +210,8 @@ auto choose_forward(const LayerNorm& norm, Array out) {
   using T = typename Source::Element;
   if constexpr (Team::kVector > 1) {
     const Dtype weights = norm.gamma.first.dtype;
-    if (norm.rows.groups == 1 && out.dtype == kDtypeOf<T> && norm.beta.first.dtype == weights) {
+    const bool are_alike = !norm.beta || norm.beta.first.dtype == weights;
+    if (norm.rows.groups == 1 && out.dtype == kDtypeOf<T> && are_alike) {
       if (weights == kDtypeOf<T>) return forward<Team, Source, T>;
       if (weights == Dtype::kFloat32) return forward<Team, Source, float>;
     }
@@ -223,7 +263,7 @@ void launch_backward(const Source& source, const LayerNorm& norm, const LayerNor
         to.partial_rows, std::max<int64_t>(1, resident_blocks(kernel, threads) / norm.rows.groups));
     launch(kernel, {norm.rows.groups * blocks, threads}, stream, team, source, norm, to, blocks);
     add_partial_sums(to.partial_sums, norm.rows.groups, blocks, norm.width,
-                     {{to.d_gamma, to.d_beta, to.d_bias}, 3}, stream);
+                     {{to.d_gamma, to.d_beta, to.d_bias}, summed_weights(Source::kNorm)}, stream);
   };
   if (norm.width % 8 || norm.width > 8 * HeldRow<1>::kMaxThreads || !source.is_aligned() ||
       !all_aligned(norm.gamma, to.d_out, to.partial_sums)) {

@@ -74,6 +74,7 @@ struct Row {
 template <class T>
 struct Source {
   using Element = T;
+  static constexpr Norm kNorm = Norm::kLayer;
   static constexpr bool kIsContiguous = false;
   Embeddings from;
   int64_t width;

@@ -1,4 +1,4 @@
-// Reads the buffers that the LayerNorm ops have in common.
+// Reads the buffers that the LayerNorm and RMSNorm ops have in common.
 #pragma once
 
 #include <cmath>
@@ -14,13 +14,29 @@ inline float read_eps(const Call& call) {
   return eps;
 }
 
-inline LayerNorm read_layer_norm(const Call& call, Batch rows) {
+inline LayerNorm read_rms_norm(const Call& call, Batch rows) {
   const int64_t width = call["gamma"].dim(-1);
   return {.rows = rows,
           .width = width,
           .gamma = call.weight("gamma", rows, width),
-          .beta = call.weight("beta", rows, width),
           .eps = read_eps(call)};
+}
+
+inline LayerNorm read_layer_norm(const Call& call, Batch rows) {
+  LayerNorm norm = read_rms_norm(call, rows);
+  norm.beta = call.weight("beta", rows, norm.width);
+  return norm;
+}
+
+inline Residual read_residual(const Call& call, const LayerNorm& norm) {
+  const int64_t size = norm.rows.size() * norm.width;
+  const Array x = call["x"].with_own_dims(1).floats(size);
+  return {.x = x,
+          .skip = call.optional("skip", size, x.dtype),
+          .bias = call.has("bias") ? call.weight("bias", norm.rows, norm.width) : Weight{},
+          .sum = call.optional("sum", size, x.dtype),
+          .d_sum = call.optional("d_sum", size, x.dtype),
+          .d_x = call.optional("d_x", size, x.dtype)};
 }
 
 // The norm's rows and weights must all have the 16-bit `dtype`.
@@ -39,7 +55,8 @@ inline RoundedRows read_rounded_rows(const Call& call, const LayerNorm& norm, Dt
 inline LayerNormGradients read_gradients(const Call& call, const LayerNorm& norm,
                                          std::string_view d_out) {
   const Buffer& scratch = call["partial_sums"];
-  const int64_t partial_size = norm.rows.groups * scratch.dim(-3) * 3 * norm.width;
+  const int weights = summed_weights(norm.beta ? Norm::kLayer : Norm::kRms);
+  const int64_t partial_size = norm.rows.groups * scratch.dim(-3) * weights * norm.width;
   return {.d_out = call[d_out].floats(norm.rows.size() * norm.width),
           .d_gamma = call.gradient("d_gamma", norm.rows, norm.width),
           .d_beta = call.gradient("d_beta", norm.rows, norm.width),

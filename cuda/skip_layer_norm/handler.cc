@@ -5,26 +5,20 @@
 namespace jaxops::skip_layer_norm {
 namespace {
 
-Residual read_residual(const Call& call, const LayerNorm& norm) {
-  const int64_t size = norm.rows.size() * norm.width;
-  const Array x = call["x"].with_own_dims(1).floats(size);
-  return {.x = x,
-          .skip = call["skip"].exactly(size, x.dtype),
-          .bias = call.has("bias") ? call.weight("bias", norm.rows, norm.width) : Weight{},
-          .sum = call.optional("sum", size, x.dtype),
-          .d_sum = call.optional("d_sum", size, x.dtype),
-          .d_x = call.optional("d_x", size, x.dtype)};
+Residual read_terms(const Call& call, const LayerNorm& norm) {
+  require(call.has("skip"), "the buffer skip is missing");
+  return read_residual(call, norm);
 }
 
 void handle_forward(const Call& call) {
   const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
   const Array out = call["out"].floats(norm.rows.size() * norm.width);
-  forward(read_residual(call, norm), norm, out, call.stream());
+  forward(read_terms(call, norm), norm, out, call.stream());
 }
 
 void handle_fp8(const Call& call) {
   const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
-  const Residual residual = read_residual(call, norm);
+  const Residual residual = read_terms(call, norm);
   const Dtype dtype = residual.x.dtype;
   const Array out = call["out"].exactly(norm.rows.size() * norm.width, dtype);
   forward_and_round(residual, norm, out, read_rounded_rows(call, norm, dtype), call.stream());
@@ -32,7 +26,7 @@ void handle_fp8(const Call& call) {
 
 void handle_backward(const Call& call) {
   const LayerNorm norm = read_layer_norm(call, call.batch(call["x"]));
-  backward(read_residual(call, norm), norm, read_gradients(call, norm, "d_out"), call.stream());
+  backward(read_terms(call, norm), norm, read_gradients(call, norm, "d_out"), call.stream());
 }
 
 const Registered<handle_forward> kForward("skip_layer_norm_forward");

@@ -121,7 +121,7 @@ class Op:
         scope = Scope(self.spec, types, call.options.attributes)
         names = [name for name, output in self.spec.outputs.items() if output.when(scope)]
         call = dataclasses.replace(call, results=tuple(map(Slot, names)))
-        if call.options.implementation == "cuda":
+        if call.options.implementation == "cuda" and self.spec.has_kernel:
             frame = Frame(call, [jax.typeof(x) for x in inputs.values()])
             if error := backend.obstacle(frame):
                 raise backend.refusal(self.spec.name, error)
@@ -131,8 +131,6 @@ class Op:
     def _attach_kernel(
         self, primitive: Primitive, rule: Rule, handler: str, kernel: Kernel
     ) -> None:
-        target = backend.register(handler)
-        self.targets.append(target)
         lower_portable = mlir.lower_fun(partial(evaluate, rule))
 
         def lower_elsewhere(ctx: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
@@ -161,7 +159,12 @@ class Op:
             return mlir.lower_fun(run)(ctx, *values)
 
         mlir.register_lowering(primitive, lower_elsewhere)
-        mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
+        if self.spec.has_kernel:
+            target = backend.register(handler)
+            self.targets.append(target)
+            mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
+        else:
+            mlir.register_lowering(primitive, lower_portable, platform="cuda")
 
 
 def _primitive(name: str, rule: Rule) -> Primitive:

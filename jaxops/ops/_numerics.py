@@ -23,5 +23,12 @@ def layer_norm(z: jax.Array, gamma: jax.Array, beta: jax.Array, eps: float) -> j
     return normal * along_last_axis(gamma, z) + along_last_axis(beta, z)
 
 
+def turn_halves(x: jax.Array, cosines: jax.Array, sines: jax.Array) -> jax.Array:
+    """Turns each channel in the first half of the last axis with its partner in the second."""
+    first, second = jnp.split(widen(x), 2, axis=-1)
+    halves = first * cosines - second * sines, second * cosines + first * sines
+    return jnp.concatenate(halves, axis=-1)
+
+
 def quantize(x: jax.Array) -> jax.Array:
     return jnp.clip(jnp.rint(x), -128, 127).astype(jnp.int8)

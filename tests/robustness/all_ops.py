@@ -10,5 +10,7 @@ _FOR_HOPPER = [fusion.op for fusion in FUSIONS] + [op for n, op in OPS.items() i
 _LEFT_OUT = _FOR_HOPPER if jax.default_backend() == "gpu" and not is_on_hopper() else []
 ALL_OPS = {name: op for name, op in OPS.items() if op not in _LEFT_OUT}
 SPECS = [op.spec for op in ALL_OPS.values()]
+KERNEL_SPECS = [spec for spec in SPECS if spec.has_kernel]
 
 every_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: spec.name)
+every_kernel = pytest.mark.parametrize("spec", KERNEL_SPECS, ids=lambda spec: spec.name)

@@ -85,9 +85,12 @@ class _Drawing:
         sizes.update(dict.fromkeys(names, reserve))
         small = self.choose("small dims", [self.spec.batch] * 3 + [()])
 
+        def extent(dim):
+            return sizes[ANY_DIMS] if dim.text == ANY_DIMS else max(1, dim(sizes))
+
         def fitting(name):
             most = min(
-                room // math.prod(sizes[ANY_DIMS] if d.text == ANY_DIMS else d(sizes) for d in dims)
+                room // math.prod(map(extent, dims))
                 for dims, room in rooms.items()
                 if any(name in _names(dim) for dim in dims)
             )

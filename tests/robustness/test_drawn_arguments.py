@@ -81,7 +81,7 @@ def test_valid_arguments(implementation, seed, spec, count, record_property):
     def _(trial):
         with mock.patch.object(kernel, "partitioned_call", wraps=kernel.partitioned_call) as calls:
             trial.check(implementation)
-        assert calls.called == (implementation == "cuda")
+        assert calls.called == (implementation == "cuda" and spec.has_kernel)
         record_property("drawn case", "the kernels" if calls.called else "the portable path")
 
 

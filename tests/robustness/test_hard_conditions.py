@@ -8,7 +8,7 @@ import drawing
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from all_ops import SPECS, every_spec
+from all_ops import KERNEL_SPECS, every_kernel
 from cuda_driver import Stream
 from direct_calls import bytes_of, check, requests_of, served_by
 
@@ -30,18 +30,18 @@ def for_each(trials):
 
 _REFERENCES = {
     f"{spec.name}-case{index}": functools.partial(drawing.reference, spec, index)
-    for spec in SPECS
+    for spec in KERNEL_SPECS
     for index in range(len(drawing.cases_of(spec)))
 }
 _VARIED = {
     f"{spec.name}-{name}": functools.partial(drawing.reference, spec, varied=name)
-    for spec in SPECS
+    for spec in KERNEL_SPECS
     for name, attribute in spec.attributes.items()
     if not attribute.required
 }
 _SEEDED = {
     f"{spec.name}-seed{seed}": functools.partial(drawing.seeded, spec, seed)
-    for spec in SPECS
+    for spec in KERNEL_SPECS
     for seed in range(4)
 }
 every_trial = for_each(_REFERENCES | _VARIED | _SEEDED)
@@ -162,7 +162,7 @@ def test_replay_from_a_graph(implementation, make_trial):
 
 
 @on_cuda
-@every_spec
+@every_kernel
 def test_replay_from_a_graph_with_no_buffer_aligned(implementation, spec):
     check_placed(drawing.reference(spec), replay, shifted=lambda name: True)
 
@@ -186,7 +186,7 @@ def in_threads(function, spec):
 
 
 @on_cuda
-@every_spec
+@every_kernel
 def test_handlers_from_several_threads_and_streams(implementation, spec):
     together = threading.Barrier(_THREADS, timeout=60)
 
@@ -204,6 +204,6 @@ def test_handlers_from_several_threads_and_streams(implementation, spec):
 
 
 @on_cuda
-@every_spec
+@every_kernel
 def test_jitted_ops_from_several_threads(implementation, spec):
     in_threads(lambda trial: trial.check(implementation), spec)

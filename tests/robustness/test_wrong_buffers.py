@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from all_ops import SPECS
+from all_ops import KERNEL_SPECS
 from call_frames import INTERNAL, INVALID_ARGUMENT, HandlerError
 from checks import needs_kernels
 from cuda_driver import Stream
@@ -24,7 +24,7 @@ pytestmark = needs_kernels
 
 _HANDLERS = {
     f"{spec.name}_{direction}-{index}": (spec, index, direction)
-    for spec in SPECS
+    for spec in KERNEL_SPECS
     for direction in ("forward", "backward")
     for index in range(len(drawing.cases_of(spec)))
     if getattr(spec, direction)

@@ -195,11 +195,14 @@ ALL_CASES = [
     if not name.startswith("fp8")  # Only a frozen model calls these.
 ]
 FIRST_CASES = [case for case in ALL_CASES if case.fields is case.spec.cases[0]]
+KERNEL_CASES = [case for case in FIRST_CASES if case.spec.has_kernel]
 TOY = Case("toy", toy_op.SPEC, toy_op.SPEC.cases[0], toy_op.toy, toy_op.oracle)
 
 every_case = for_each(ALL_CASES)
 every_op = for_each(FIRST_CASES)
 every_op_and_the_toy = for_each([*FIRST_CASES, TOY])
+every_kernel = for_each(KERNEL_CASES)
+every_kernel_and_the_toy = for_each([*KERNEL_CASES, TOY])
 every_op_with_weights = for_each([case for case in FIRST_CASES if case.weights])
 every_differentiable_case = for_each([case for case in ALL_CASES if case.spec.backward])
 every_differentiable_op = for_each([case for case in FIRST_CASES if case.spec.backward])

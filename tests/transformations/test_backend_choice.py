@@ -13,6 +13,7 @@ from oracle_checks import floats, gradient_of, with_gradient
 from placement import AUTO, Layout, place
 from spec_cases import (
     FIRST_CASES,
+    KERNEL_CASES,
     every_case,
     every_differentiable_op,
     every_op,
@@ -24,6 +25,8 @@ from jaxops.core import backend
 from jaxops.core.expression import Expression
 from jaxops.core.spec import Constraint
 
+every_backward_kernel = for_each([case for case in KERNEL_CASES if case.spec.backward])
+
 
 def handlers(function, inputs):
     """The handlers that `function` calls on an NVIDIA GPU."""
@@ -34,7 +37,7 @@ def handlers(function, inputs):
 
 def handlers_of(case):
     directions = ["backward", "forward"] if case.spec.backward else ["forward"]
-    return [f"{case.spec.name}_{direction}" for direction in directions]
+    return [f"{case.spec.name}_{direction}" for direction in directions if case.spec.has_kernel]
 
 
 @needs_kernels
@@ -57,6 +60,14 @@ def test_xla_calls_no_handler_and_does_not_warn(case):
     assert handlers(with_gradient(case, case.op("xla")), case.inputs()) == []
 
 
+@for_each([case for case in FIRST_CASES if not case.spec.has_kernel])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("choice", [None, "cuda"], ids=["default", "kernel"])
+def test_an_op_without_a_kernel_needs_no_extension_and_does_not_warn(case, choice, monkeypatch):
+    monkeypatch.setattr(backend, "extension", None)
+    assert handlers(with_gradient(case, case.op(choice)), case.inputs()) == []
+
+
 @needs_kernels
 @every_differentiable_op
 def test_forward_mode_is_portable(case):
@@ -68,7 +79,7 @@ def test_forward_mode_is_portable(case):
 
 
 @needs_kernels
-@every_differentiable_op
+@every_backward_kernel
 def test_checkpoint_keeps_the_backward_handler(case):
     gradient = gradient_of(jax.checkpoint(case.op()))
     assert f"{case.spec.name}_backward" in handlers(gradient, case.inputs())
@@ -104,7 +115,7 @@ def assert_obstacle(case, inputs, error, reason):
         handlers(case.op("cuda"), inputs)
 
 
-@every_differentiable_op
+@every_backward_kernel
 @pytest.mark.usefixtures("fresh_caches")
 def test_float64_is_an_obstacle(case):
     inputs = case.inputs()

@@ -10,7 +10,7 @@ from checks import needs_kernels
 from oracle_checks import assert_with_gradient, with_gradient
 from placement import AUTO, Layout, auto_and_explicit, collectives, place
 from processes import child_environment
-from spec_cases import TOY, every_op, for_each
+from spec_cases import TOY, every_kernel, every_op, for_each
 
 import jaxops
 
@@ -31,7 +31,8 @@ def test_one_export_serves_any_batch_on_cpu_and_gpu(case, implementation):
     symbolic = case.resized(*jax.export.symbolic_shape("batch"))
     exported = export(case.op(), symbolic.types(), ["cpu", "cuda"])
     release = jaxops.__version__.replace(".", "_")
-    assert f"@jaxops_{case.spec.name}_forward_v{release}(" in exported.mlir_module()
+    target = f"@jaxops_{case.spec.name}_forward_v{release}("
+    assert (target in exported.mlir_module()) == case.spec.has_kernel
 
     device = jax.devices("cpu" if implementation == "xla" else "gpu")[0]
     inputs = case.resized(3).inputs()
@@ -45,7 +46,7 @@ def test_a_serialised_export_keeps_its_gradient(case):
     symbolic = case.resized(*jax.export.symbolic_shape("batch"))
     exported = export(case.op(), symbolic.types(), ["cpu", "cuda"])
     loaded = reloaded(exported, vjp_order=1 if case.spec.backward else 0)
-    if case.spec.backward:
+    if case.spec.backward and case.spec.has_kernel:
         assert f"@jaxops_{case.spec.name}_backward_v" in loaded.vjp().mlir_module()
     inputs = case.resized(1).inputs()
     results = jax.jit(with_gradient(case, loaded.call))(inputs)
@@ -53,7 +54,7 @@ def test_a_serialised_export_keeps_its_gradient(case):
 
 
 @needs_kernels
-@every_op
+@every_kernel
 def test_kernels_need_the_export_checks(case):
     with pytest.raises(ValueError, match=f"jaxops_{case.spec.name}_forward"):
         export(case.op(), case.types(), ["cuda"], checks=())

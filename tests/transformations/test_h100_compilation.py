@@ -18,7 +18,7 @@ from placement import (
     each_part,
     every_layout,
 )
-from spec_cases import ALL_CASES, TOY, every_op_and_the_toy, for_each
+from spec_cases import ALL_CASES, TOY, every_kernel_and_the_toy, for_each
 
 import jaxops
 
@@ -91,7 +91,7 @@ def assert_only_weight_gradients_are_reduced(case, hlo, shards):
     assert h100.all_reduced_elements(hlo) == expected
 
 
-@for_each([*ALL_CASES, TOY])
+@for_each([case for case in (*ALL_CASES, TOY) if case.spec.has_kernel])
 def test_one_device_launches_nothing_but_the_handlers(case):
     mesh = jax.sharding.Mesh(np.array(h100.devices(1)), "a")
     hlo = compiled(
@@ -105,7 +105,7 @@ def test_one_device_launches_nothing_but_the_handlers(case):
     assert h100.instructions(hlo) - ({"fusion"} if is_rounded else set()) == {"custom-call"}
 
 
-@every_op_and_the_toy
+@every_kernel_and_the_toy
 @every_layout
 def test_each_shard_runs_the_handlers(case, layout):
     mesh, axes = layout.mesh(h100.devices(4)), layout.batch_axes(case)
@@ -117,7 +117,7 @@ def test_each_shard_runs_the_handlers(case, layout):
     assert_only_weight_gradients_are_reduced(case, hlo, shards)
 
 
-@every_op_and_the_toy
+@every_kernel_and_the_toy
 def test_shard_map_holds_one_copy_of_each_weight(case):
     layout = Layout((AUTO, AUTO), is_set=False)
     mesh, axes = layout.mesh(h100.devices(4)), layout.batch_axes(case)
@@ -129,7 +129,7 @@ def test_shard_map_holds_one_copy_of_each_weight(case):
     assert_only_weight_gradients_are_reduced(case, hlo, shard_counts(mesh, axes))
 
 
-@every_op_and_the_toy
+@every_kernel_and_the_toy
 @auto_and_explicit
 def test_vmap_over_a_sharded_axis_gathers_nothing(case, layout):
     mesh = layout.mesh(h100.devices(4))
@@ -145,7 +145,7 @@ def test_vmap_over_a_sharded_axis_gathers_nothing(case, layout):
     assert set(collectives(hlo)) <= {"all-reduce"}
 
 
-@every_op_and_the_toy
+@every_kernel_and_the_toy
 @pytest.mark.parametrize(("batch", "where"), [(3, "outputs"), (6, "inputs")])
 def test_no_handler_is_given_padding(case, batch, where):
     case, mesh = case.resized(batch), Layout((AUTO,), is_set=False).mesh(h100.devices(4))
@@ -156,7 +156,7 @@ def test_no_handler_is_given_padding(case, batch, where):
     assert rows in ({3}, {batch})
 
 
-@every_op_and_the_toy
+@every_kernel_and_the_toy
 def test_an_export_for_one_device_runs_whole_on_each_of_four(case):
     checks = [*jaxops.EXPORT_CHECKS, *toy_op.EXPORT_CHECKS]
     function = jax.jit(both_directions(case, case.op()))

@@ -7,7 +7,7 @@ from jaxops.core.alignment import vary_alike
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
 from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, fuse, may_fuse
-from jaxops.ops._numerics import widen
+from jaxops.ops._numerics import turn_halves, widen
 
 
 def rotation_of(positions: jax.Array, frequencies: jax.Array) -> jax.Array:
@@ -30,9 +30,7 @@ def rotate(qkv: jax.Array, rotation: jax.Array) -> jax.Array:
     is_turned = jax.lax.expand_dims(jnp.arange(3)[:, None, None] < 2, range(qkv.ndim - 3))
     cosines = jnp.where(is_turned, rotation[..., None, None, 0::2], 1)
     sines = jnp.where(is_turned, rotation[..., None, None, 1::2], 0)
-    first, second = jnp.split(widen(qkv), 2, axis=-1)
-    halves = first * cosines - second * sines, second * cosines + first * sines
-    return jnp.concatenate(halves, axis=-1).astype(qkv.dtype)
+    return turn_halves(qkv, cosines, sines).astype(qkv.dtype)
 
 
 def _apart(x: jax.Array, kernel: jax.Array, rotation: jax.Array) -> list[jax.Array]:
