@@ -14,6 +14,7 @@ from jaxops.ops.disentangled_attention import disentangled_attention
 from jaxops.ops.embed_layer_norm import embed_layer_norm
 from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
+from jaxops.ops.flax_attention import flax_attention
 from jaxops.ops.rms_norm import rms_norm
 from jaxops.ops.rotary import rotary
 from jaxops.ops.skip_layer_norm import skip_layer_norm
@@ -41,6 +42,7 @@ __all__ = [
     "embed_layer_norm",
     "flash_attention",
     "flash_disentangled_attention",
+    "flax_attention",
     "interleave",
     "ring_disentangled_attention",
     "rms_norm",
