@@ -12,6 +12,7 @@ from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.pattern import Disentangled, Pattern
 from jaxops._layers.sequence import on_slices
 from jaxops._layers.settings import Settings
+from jaxops.ops._attention.arguments import Mask
 from jaxops.ops._attention.joined import joined_flash_attention
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
 from jaxops.ring import ring_disentangled_attention
@@ -38,7 +39,7 @@ def attend(
         return jax.lax.collapse(jnp.einsum("bhqk,bkhd->bqhd", weights, v), 2), weights
     drops = mode.drops(dropout)
     options: dict[str, Any] = {
-        "mask": pattern.segments,
+        "mask": pattern.mask,
         "dropout_rate": dropout.rate if drops else 0.0,
         "dropout_key": mode.key(dropout) if drops else None,
         "implementation": settings.implementation,
@@ -60,10 +61,10 @@ def attend(
     return jax.lax.collapse(context, 2), None
 
 
-def _in_ring(axis: str, qkv: Qkv, *, mask: jax.Array | None, **options: Any) -> jax.Array:
+def _in_ring(axis: str, qkv: Qkv, *, mask: Mask, **options: Any) -> jax.Array:
     arrays = {name: options.pop(name, None) for name in ("pos_q", "pos_k", "dropout_key")}
 
-    def on_slice(arrays: dict[str, Any], qkv: Qkv, mask: jax.Array | None) -> jax.Array:
+    def on_slice(arrays: dict[str, Any], qkv: Qkv, mask: Mask) -> jax.Array:
         q, k, v = _apart(qkv)
         return ring_disentangled_attention(q, k, v, axis_name=axis, mask=mask, **arrays, **options)
 

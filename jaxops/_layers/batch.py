@@ -25,6 +25,7 @@ class Batch:
         type_ids: `[R, S]`. None stands for zeros.
         segments: `[R, S]`, attention's mask: 0 for padding, and else the number of the token's
             text. None if each row is one text.
+        key_segments: `segments`, but 0 for tokens that none attends to. None if those are padding.
         position_ids: a caller's own, which a model takes instead of what it would derive.
         positions: `[R, S]`, how many tokens of its own text precede each. Padding has 0.
         first_columns: `[R, S]`, where each token's text begins. Padding has its own column.
@@ -40,6 +41,7 @@ class Batch:
     ids: jax.Array
     type_ids: jax.Array | None
     segments: jax.Array | None
+    key_segments: jax.Array | None = None
     position_ids: jax.Array | None = None
     positions: jax.Array
     first_columns: jax.Array
@@ -120,6 +122,13 @@ class Batch:
         segments, starts = across_tokens(kept, self.text_indices, self.positions, counts)
         lengths = jnp.maximum(self.lengths - counts, 0)
         return dataclasses.replace(self, segments=segments, starts=starts, lengths=lengths)
+
+    def attending_to_first(self, counts: jax.Array) -> Self:
+        """Only each text's first `counts`, `[R, N]`, tokens are keys. All still get results."""
+        pick = partial(jnp.take_along_axis, axis=1, mode="clip")
+        is_key = self.positions < across_tokens(pick, counts, self.text_indices)
+        segments = jnp.int32(1 if self.segments is None else self.segments)
+        return dataclasses.replace(self, key_segments=jnp.where(is_key, segments, 0))
 
     def of_present_texts(self, results: jax.Array) -> jax.Array:
         """`[R, N, E]`, with zeros for texts that a row lacks, and NaN in a row that overflows."""

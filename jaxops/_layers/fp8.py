@@ -68,7 +68,7 @@ class Fp8Layer(nnx.Module):
         qkv = self.qkv(hidden.rounded, hidden.scales)
         context = fp8_attention(
             qkv.reshape(*qkv.shape[:2], 3, config.num_attention_heads, config.head_dim),
-            pattern.segments,
+            pattern.mask,
             key_tiles=pattern.key_tiles,
             **self.bias.get_value(),
             **dict(self.options),

@@ -33,6 +33,7 @@ class Pattern:
         segments: `[R, S]`. A query sees the keys of its own text.
         output_attentions: whether the weights are wanted too.
         key_tiles: where those keys lie, so that attention need not search the row.
+        key_segments: the same for the keys, if some tokens are none.
         window: how far to either side a query sees.
         distance_bias: `[H, distances]`, added to the scores.
         rotation: `[R, S, D]`, the cosines and sines by which queries and keys turn.
@@ -42,6 +43,7 @@ class Pattern:
     segments: jax.Array | None
     output_attentions: bool = False
     key_tiles: jax.Array | None = None
+    key_segments: jax.Array | None = None
     window: int | None = None
     distance_bias: jax.Array | None = None
     rotation: jax.Array | None = None
@@ -54,4 +56,9 @@ class Pattern:
         is_flat = batch.is_end_to_end and length > _SHORT_ROW
         if is_flat or (is_long and segments is not None and segments.dtype != bool):
             key_tiles = across_tokens(find_key_tiles, batch.first_columns, batch.last_columns)
-        return cls(segments, output_attentions, key_tiles, **fields)
+        return cls(segments, output_attentions, key_tiles, batch.key_segments, **fields)
+
+    @property
+    def mask(self) -> Any:
+        """As the ops take it."""
+        return self.segments if self.key_segments is None else (self.segments, self.key_segments)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxops.core.op import Op
 from jaxops.ops._attention import blockwise
+from jaxops.ops._attention.arguments import Mask, mask_pair
 from jaxops.ops._attention.biases import DistanceBias, Named
 from jaxops.ops._attention.dropout import draw_seeds
 
@@ -14,13 +15,14 @@ from jaxops.ops._attention.dropout import draw_seeds
 def joined_flash_attention(
     qkv: jax.Array,
     *,
-    mask: jax.Array | None = None,
+    mask: Mask = None,
     dropout_key: jax.Array | None = None,
     **options: Any,
 ) -> jax.Array:
     """`flash_attention` of the three parts of `qkv`, which is `[B, S, 3, H, D]`."""
     seeds = None if dropout_key is None else draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3])
-    given: dict[str, Any] = {"qkv": qkv, "query_mask": mask, "key_mask": mask, "seeds": seeds}
+    given: dict[str, Any] = {"qkv": qkv, "seeds": seeds}
+    given["query_mask"], given["key_mask"] = mask_pair(_op.spec.name, mask)
     return _op(**_DEFAULTS | given | options)["out"]
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxops.core.op import Op
 from jaxops.ops._attention import blockwise
+from jaxops.ops._attention.arguments import Mask, mask_pair
 from jaxops.ops._attention.biases import DisentangledBias, DistanceBias, Named
 from jaxops.ops._fp8.rounding import saturated
 from jaxops.ops.flash_disentangled_attention import table_constants
@@ -23,7 +24,8 @@ _op = Op("fp8_attention", _definition, constants=table_constants)
 _DEFAULTS = dict.fromkeys(_op.spec.inputs) | {n: a.default for n, a in _op.spec.attributes.items()}
 
 
-def fp8_attention(qkv: jax.Array, mask: jax.Array | None, **options: Any) -> jax.Array:
+def fp8_attention(qkv: jax.Array, mask: Mask, **options: Any) -> jax.Array:
     """`qkv` is `[B, S, 3, H, D]`. `options` may hold a bias by distance, or DeBERTa's tables."""
-    given: dict[str, Any] = {"qkv": qkv, "query_mask": mask, "key_mask": mask} | options
+    given: dict[str, Any] = {"qkv": qkv} | options
+    given["query_mask"], given["key_mask"] = mask_pair(_op.spec.name, mask)
     return _op(**_DEFAULTS | given)["out"]
