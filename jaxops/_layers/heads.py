@@ -1,6 +1,7 @@
 """The four jobs of a head. A family supplies the encoder, and the modules after it."""
 
 import dataclasses
+from functools import reduce
 from typing import Any, ClassVar
 
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jaxops._checkpoint.config import C
+from jaxops._checkpoint.restore import parameters_of
 from jaxops._checkpoint.tensors import Checkpoint
 from jaxops._layers import pooling
 from jaxops._layers.batch import Batch, check_text_count
@@ -18,8 +20,9 @@ from jaxops._layers.feed_forward import Intermediate
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput, requested
 from jaxops._layers.pretrained import Pretrained
-from jaxops._layers.projections import add_bias, all_gather, all_gathered
+from jaxops._layers.projections import add_bias, all_gather, all_gathered, is_linear
 from jaxops._layers.settings import Settings
+from jaxops._layers.sparse_head import WordLogits
 
 
 class WithHead(Pretrained[C]):
@@ -125,6 +128,24 @@ class MaskedLM(_PerToken[C]):
 
     def _trained_heads(self) -> tuple[str, ...]:
         return ()  # This one is part of the pretrained model, and tied to its words.
+
+    def _word_logits(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> WordLogits:
+        """`_apply`, but for its last product, which a sparse head takes in blocks."""
+        with mode.in_effect():
+            vectors = self._transform(self._encoder._apply(batch, mode))
+        names, parameters = self._checkpoint_class, parameters_of(self)
+        (table,) = (x[...] for path, x in parameters.items() if path[1:] == names.words)
+        if (*names.decoder, "kernel") in parameters:
+            if not is_linear(decoder := reduce(getattr, names.decoder, self)):
+                raise ValueError(f"A sparse head needs a plain decoder, not {type(decoder)}.")
+            table = parameters[*names.decoder, "kernel"][...].T
+        bias = parameters.get(names.decoder_bias)
+        table = all_gather(table.astype(vectors.dtype))
+        return WordLogits(vectors, table, None if bias is None else all_gather(bias[...]))
+
+    def _transform(self, hidden: jax.Array) -> jax.Array:
+        """The head up to its decoder."""
+        raise NotImplementedError
 
     @classmethod
     def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:

@@ -481,6 +481,9 @@ class BertForMaskedLM(_OnBert, heads.MaskedLM[BertConfig]):
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         return self.cls["predictions"](hidden, self.bert.embeddings.word_embeddings)
 
+    def _transform(self, hidden: jax.Array) -> jax.Array:
+        return self.cls["predictions"].transform(hidden)
+
 
 MODELS = (
     BertModel,

@@ -299,6 +299,9 @@ class ModernBertForMaskedLM(_OnModernBert, heads.MaskedLM[ModernBertConfig]):
             return self.decoder(self.head(hidden), self.model.embeddings.tok_embeddings)
         return heads.logits_of(self.decoder, self.head(hidden))
 
+    def _transform(self, hidden: jax.Array) -> jax.Array:
+        return self.head(hidden)
+
 
 class Head(nnx.Module):
     def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:

@@ -73,6 +73,9 @@ class DebertaForMaskedLM(_OnDeberta, heads.MaskedLM[DebertaConfig]):
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         return self.cls["predictions"](hidden, self.deberta.embeddings.word_embeddings)
 
+    def _transform(self, hidden: jax.Array) -> jax.Array:
+        return self.cls["predictions"].transform(hidden)
+
 
 class Pooler(nnx.Module):
     def __init__(self, settings: Settings[DebertaConfig], rngs: nnx.Rngs) -> None:

@@ -1,0 +1,68 @@
+"""The sparse head, against the whole logits in NumPy and in transformers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from families import IDS, MASK, in_torch, load, saved
+
+from jaxops._layers import pooling, sparse_head
+from jaxops._layers.batch import Batch
+from jaxops._layers.sparse_head import WordLogits, pooled_logits
+
+SEGMENTS = np.array([[1] * 5 + [2] + [3] * 7 + [0] * 2, [2, 0, 1] * 5], np.int32)
+
+
+@pytest.mark.parametrize("words", [50, 256, 301])
+def test_the_maximum_and_its_gradients(words, monkeypatch):
+    monkeypatch.setattr(sparse_head, "_MOST_LOGITS", 1000)
+    random = np.random.default_rng(0)
+    vectors, table = random.standard_normal((2, 15, 8)), random.standard_normal((words, 8))
+    # Most maxima are negative, so padding would win if it counted.
+    bias, weights = random.standard_normal(words) - 6, random.standard_normal((2, 4, words))
+    vectors[SEGMENTS == 0] = 0
+
+    expected, gradients = np.zeros_like(weights), [*map(np.zeros_like, (vectors, table, bias))]
+    for row, text in np.ndindex(2, 4):
+        if (own := np.flatnonzero(SEGMENTS[row] == text + 1)).size:
+            logits = vectors[row, own] @ table.T + bias
+            expected[row, text], winners = logits.max(0), own[logits.argmax(0)]
+            np.add.at(gradients[0][row], winners, weights[row, text, :, None] * table)
+            gradients[1] += weights[row, text, :, None] * vectors[row, winners]
+            gradients[2] += weights[row, text]
+
+    @jax.jit
+    def run(logits):
+        batch = Batch.from_mask(SEGMENTS, SEGMENTS, max_texts=4)
+        pooled, pull_back = jax.vjp(lambda x: pooled_logits(x, batch, pooling.largest), logits)
+        return pooled, *pull_back(jnp.float32(weights))[0]
+
+    with jax.default_matmul_precision("highest"):
+        found = run(WordLogits(*map(jnp.float32, (vectors, table, bias))))
+    for ours, theirs in zip(found, (expected, *gradients), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-5, 1e-4)
+
+
+def test_neither_direction_holds_all_the_logits():
+    tokens, words = 32768, 30522
+
+    def total(logits, segments):
+        batch = Batch.from_mask(segments, segments, max_texts=32)
+        return pooled_logits(logits, batch, pooling.largest).sum()
+
+    shapes = (1, tokens, 16), (words, 16), (words,)
+    logits = WordLogits(*(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes))
+    lowered = jax.jit(jax.value_and_grad(total)).lower(logits, np.ones((1, tokens), np.int32))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * tokens * words / 10
+
+
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "electra", "modernbert with biases", "deberta-v2"]
+)
+def test_a_masked_lm_gives_the_operands_of_its_logits(family):
+    run = jax.jit(lambda model: model._word_logits(Batch.from_mask(IDS[:2], MASK[:2])))
+    with jax.default_matmul_precision("highest"):
+        vectors, table, bias = jax.device_get(run(load(family, "ForMaskedLM")))
+    expected = in_torch(saved(family, "ForMaskedLM")[0], IDS[:2], MASK[:2]).logits.detach().numpy()
+    is_real = MASK[:2] == 1
+    np.testing.assert_allclose((vectors @ table.T + bias)[is_real], expected[is_real], 0, 1e-4)
