@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._engine import sparse
 from jaxops._engine.ladder import Ladder, Size
 from jaxops._engine.queue import Computation, Entry, Part, Queue, QueueFull, Results, finite_rows
 from jaxops._engine.replica import Replica
@@ -185,7 +186,7 @@ class Engine:
                 if texts > 1:
                     smallest = self._ladder.smallest_for(1, length, part.entry.kind) or size
                     _land([alone], self._launch(replica, smallest, [alone]))
-                part.entry.is_finite[text] = np.isfinite(alone.results).all()
+                part.entry.is_finite[text] = not alone.spoilt()
             part.entry.on_progress(part.stop - part.start)
         if self.on_batch:
             self.on_batch(texts, sum(part.tokens.stop - part.tokens.start for part in parts))
@@ -199,7 +200,8 @@ class Engine:
         with self._lock:
             for entry in (part.entry for part in parts if part.entry.values is None):
                 rows = entry.count if entry.is_per_text else entry.offsets[-1]
-                entry.values = np.empty((rows, *launch.output.shape[2:]), launch.output.dtype)
+                shape, dtype = launch.output.shape[2:], launch.output.dtype
+                entry.values = np.empty((rows, *shape), object if kind[0].is_sparse else dtype)
         return launch
 
 
@@ -215,6 +217,12 @@ def _callers_context(entry: Entry) -> Iterator[None]:
 
 def _land(parts: list[Part], launch: Launch) -> np.ndarray:
     """Copies a batch's results to its entries, and returns them. A lone part's go directly."""
+    if parts[0].entry.kind[0].is_sparse:
+        edges = np.cumsum([part.stop - part.start for part in parts])
+        values = sparse.fetch(launch.copy_to, edges[-1])
+        for part, own in zip(parts, np.split(values, edges[:-1]), strict=True):
+            part.results[:] = own
+        return values
     if len(parts) == 1:
         launch.copy_to(values := parts[0].results)
         return values

@@ -40,15 +40,15 @@ def write(joined: np.ndarray, size: Size, parts: Sequence[Part]) -> None:
     for part in parts:
         if part.row != row:
             row, end, text = part.row, 0, 2 * width
-        (ids, types, prompt_length), tokens, target = part.entry.texts, part.tokens, joined[row]
+        (ids, types, prompts), tokens, target = part.entry.texts, part.tokens, joined[row]
         ends = part.entry.offsets[part.start + 1 : part.stop + 1] + (end - tokens.start)
         start, end = end, end + tokens.stop - tokens.start
         target.data[start:end] = ids.tokens.data[tokens]
         zeros = memoryview(bytes(4 * (end - start))).cast("i")
         target.data[width + start : width + end] = types.tokens.data[tokens] if types else zeros
         target[text : text + ends.size] = ends
-        if prompt_length:
-            target[size.texts + text : size.texts + text + ends.size] = prompt_length
+        if prompts is not None:
+            target[size.texts + text :][: ends.size] = prompts[part.start : part.stop]
         text += ends.size
 
 

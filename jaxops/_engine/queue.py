@@ -21,10 +21,14 @@ class QueueFull(RuntimeError):
 
 
 class Computation(NamedTuple):
-    """`function(weights, inputs)` gives `[rows, texts, ...]` or else `[rows, length, ...]`."""
+    """`function(weights, inputs)` gives `[rows, texts, ...]` or else `[rows, length, ...]`.
+
+    If it `is_sparse`, it gives each text's vector through `sparse.compress`.
+    """
 
     function: Callable[[Any, Any], jax.Array]
     is_per_text: bool
+    is_sparse: bool = False
 
 
 class Results(NamedTuple):
@@ -101,6 +105,8 @@ class Part(NamedTuple):
 
 
 def finite_rows(values: np.ndarray, is_per_text: bool) -> np.ndarray:
+    if values.dtype == object:
+        return np.array([[np.isfinite(entries["value"]).all()] for entries in values])
     # NumPy is slow in 16 bits. Past a norm, a token that has overflowed is NaN throughout.
     channels = 1 if values.itemsize == 2 and not is_per_text else None
     return np.isfinite(values.reshape(len(values), -1)[:, :channels])

@@ -104,6 +104,13 @@ class TokenLists:
             kept.tokens[kept.starts + lengths - 1] = self.tokens[self.starts + self.lengths - 1]
         return kept
 
+    def padded(self, length: int, token: int) -> Self:
+        """Shorter lists are filled up to that length."""
+        lengths = np.maximum(self.lengths, length)
+        filled = self.end_to_end(np.full(lengths.sum(), token, np.int32), lengths)
+        filled.tokens[ranges(filled.starts, self.lengths)] = self.joined()
+        return filled
+
     def joined(self) -> np.ndarray:
         return self.tokens[ranges(self.starts, self.lengths)]
 
@@ -133,5 +140,5 @@ class Texts(NamedTuple):
 
     ids: TokenLists
     types: TokenLists | None = None
-    # How many tokens at the start of each are a prompt's.
-    prompt_length: int = 0
+    # How many tokens at the start of each are a prompt's, or the query's in an expanded query.
+    prompt_lengths: np.ndarray | None = None

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxops._engine import sparse
 from jaxops._engine.engine import Engine
 from jaxops._engine.ladder import Ladder, Size
 from jaxops._engine.queue import Computation, QueueFull
@@ -88,7 +89,7 @@ def test_many_threads_each_get_their_own_results(sizes, devices):
 
     def call(seed):
         lists = drawn(seed)
-        found = engine.run(BY_TEXT, texts_of(lists, prompt_length=seed % 3))
+        found = engine.run(BY_TEXT, texts_of(lists, prompt_lengths=np.full(len(lists), seed % 3)))
         assert found.values.tolist() == sums_of(lists, seed % 3)
         types = TokenLists.read("types", [[x % 2 for x in ids] for ids in lists])
         found = engine.submit(BY_TOKEN, texts_of(lists, types=types if seed % 2 else None)).result()
@@ -98,6 +99,25 @@ def test_many_threads_each_get_their_own_results(sizes, devices):
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(call, range(120)))
     assert engine.waiting == 0
+
+
+def test_sparse_vectors_lose_no_entry_however_dense():
+    def counts_of_words(weight, inputs):
+        members = inputs.segments[:, None] == jnp.arange(1, inputs.offsets.shape[1])[:, None]
+        counts = -weight * (1.0 * members @ jax.nn.one_hot(inputs.ids, 20))
+        return sparse.compress(jnp.where((inputs.ids == BAD).any(), jnp.nan, counts))
+
+    engine, computation = engine_of(), Computation(counts_of_words, True, is_sparse=True)
+
+    def call(seed):
+        lists = [*drawn(seed), [*range(20)], [49], [BAD]]
+        found = engine.run(computation, texts_of(lists))
+        assert found.is_finite.tolist() == [True] * (len(lists) - 1) + [False]
+        for ids, entries in zip(lists[:-1], found.values, strict=False):
+            assert entries.tolist() == [(x, -2 * ids.count(x)) for x in range(20) if x in ids]
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(call, range(12)))
 
 
 def test_results_land_in_the_callers_array_and_progress_counts_each_text():
