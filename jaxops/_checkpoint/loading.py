@@ -9,12 +9,13 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from jaxops._checkpoint import colbert
 from jaxops._checkpoint.adapters import Adapter, Factors, base_of, read_config
 from jaxops._checkpoint.labels import DEFAULT_LABEL_COUNT, OF_THE_HEAD, merged, stated_count
 from jaxops._checkpoint.restore import Restored, ShardingRule, kernel_shapes, parameters_of, restore
 from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath
-from jaxops._checkpoint.text_files import COLBERT, TOKENIZER, TextFiles, encoder_source
+from jaxops._checkpoint.text_files import TOKENIZER, TextFiles, encoder_source
 from jaxops._checkpoint.weights import read_tensors
 
 
@@ -38,9 +39,8 @@ def load(
     """The options are `build`'s. A model `for_task` is exact, and has its adapter merged."""
     base, adapter = base_of(source), Adapter.read(source)
     checkpoint, has_new_labels = _open(model_class, source, base, adapter, overrides, new_head)
-    is_colbert = _is_colbert(read_config(source), checkpoint)
-    if is_colbert and for_task:
-        raise ValueError(f"{source.name} is a {COLBERT}")
+    is_encoder = model_class._architecture == "Model"
+    projection = checkpoint.take(colbert.PROJECTION) if is_encoder else None
     if adapter and for_task:
         checkpoint.tensors = adapter.merged_into(checkpoint)
     discarded = ("classifier",) if has_new_labels or new_head else ()
@@ -54,11 +54,12 @@ def load(
     if pipelines and base is not source and not {*trained} & {*model._heads}:
         pipelines.append(base)
     files = TextFiles.read(source, base, pipelines)
+    if is_encoder and (projection is not None or colbert.is_stanfords(read_config(source))):
+        files = dataclasses.replace(files, contents=colbert.as_pylates(files.contents, projection))
     model._encoder._text_files = dataclasses.replace(
         files,
         unknown=tuple(name for name in files.unknown if name in TOKENIZER or _runs_pipeline(model)),
         checksums=checksums,
-        is_colbert=is_colbert,
         is_merged=bool(adapter and for_task),
     )
     if not adapter or for_task:
@@ -148,11 +149,6 @@ def _replaced_by(adapter: Adapter, model: Any, checkpoint: Checkpoint[Any]) -> l
         for path in parameters_of(model)
         if checkpoint.stored_name(checkpoint.name_of(path)) in replaced
     ]
-
-
-def _is_colbert(fields: Mapping[str, Any], checkpoint: Checkpoint[Any]) -> bool:
-    classes = fields.get("architectures") or ()
-    return "HF_ColBERT" in classes or "linear.weight" in checkpoint.tensors
 
 
 def _runs_pipeline(model: Any) -> bool:

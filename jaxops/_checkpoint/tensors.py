@@ -95,6 +95,11 @@ class Checkpoint(Generic[C]):
         """Notes that nothing more is wanted of these parameters' tensors."""
         self._accounted_for.update(name for path in paths for name in self._spellings(path))
 
+    def take(self, name: str) -> Any:
+        """A tensor that is no parameter of the model, if there is one of that name."""
+        self._accounted_for.add(name)
+        return self.tensors.get(name)
+
     def unused(self, *, wants_head: bool) -> list[str]:
         """The tensors that have not been read, and might have mattered."""
         heads = self.pretraining_scopes + (() if wants_head else self.task_scopes)

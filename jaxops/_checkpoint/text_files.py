@@ -35,10 +35,6 @@ ENCODER_SETTINGS = tuple(
 COLBERT_SETTINGS = "artifact.metadata"
 PIPELINE = (MODULES, PIPELINE_SETTINGS, *ENCODER_SETTINGS, COLBERT_SETTINGS)
 MODULE_FILES = (CONFIG, SAFETENSORS, PICKLE)
-COLBERT = (
-    "ColBERT in Stanford's layout, which gives a vector for each token through its linear.weight. "
-    "One vector for a whole text would mean nothing."
-)
 # Saved in place of a file that is unknown. It is not JSON, so no library takes it for the file.
 PLACEHOLDER = (
     b"The model was loaded without the Hugging Face Hub, and this file was not in the cache.\n"
@@ -62,8 +58,6 @@ class TextFiles:
     tokenizer_digest: str | None = None
     # Files that the source has or may have, but which could not be had.
     unknown: tuple[str, ...] = ()
-    # Whether the source is in Stanford's layout, with a projection that the model does not hold.
-    is_colbert: bool = False
     # Whether the vocabulary is no longer the source's, and whether the weights include an adapter.
     is_resized: bool = False
     is_merged: bool = False

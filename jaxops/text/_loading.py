@@ -1,6 +1,7 @@
 """From a name, or from a model in memory, to the one frozen model that a task holds."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,17 @@ from jax.typing import DTypeLike
 from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.loading import text_files_of
 from jaxops._checkpoint.source import Source
-from jaxops._checkpoint.text_files import COLBERT
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision, Settings
 from jaxops.core.call import Implementation
-from jaxops.text._pipeline_settings import config_overrides
+from jaxops.text._pipeline_settings import (
+    EMBEDDER,
+    KINDS,
+    MULTI_VECTOR,
+    SPARSE,
+    config_overrides,
+    kind_of,
+)
 
 # Gives the `Auto` class that a task needs, from a checkpoint's text files.
 ChooseClass = Callable[[Mapping[str, bytes]], Any]
@@ -32,7 +39,7 @@ def load(source: Source, choose: ChooseClass, options: Options, device: Any) -> 
     auto, dtype = choose(files), options.dtype
     if dtype is None and device.platform == "gpu":
         dtype = auto._class_for(read_config(source))._checkpoint_class.config_class._half_dtype
-    with jax.default_device(device):
+    with jax.default_device(device), _naming_the_right_class(files, auto):
         model = auto._trained(
             source,
             config_overrides(files),
@@ -50,8 +57,6 @@ def adopt(model: Any, choose: ChooseClass, options: Options) -> Any:
             f"A model in memory must be one of jaxops.models, but is a {type(model).__name__}. "
             "Predictor takes modules of your own."
         )
-    if model._encoder._text_files.is_colbert:
-        raise ValueError(f"The model was loaded from a {COLBERT}")
     auto = choose(model._encoder._text_files.complete())
     if auto._architecture == "Model":
         model = model._encoder
@@ -74,6 +79,19 @@ def adopt(model: Any, choose: ChooseClass, options: Options) -> Any:
 
 def is_split(model: nnx.Module) -> bool:
     return isinstance(model, Pretrained) and model.settings.sequence_axis is not None
+
+
+@contextlib.contextmanager
+def _naming_the_right_class(files: Mapping[str, bytes], auto: Any) -> Iterator[None]:
+    """For an embedder that lacks the job's head. It is tried, since an adapter may bring one."""
+    try:
+        yield
+    except ValueError as error:
+        kind, is_encoder = kind_of(files), auto._architecture in ("Model", "ForMaskedLM")
+        if is_encoder or kind not in (EMBEDDER, SPARSE, MULTI_VECTOR):
+            raise
+        advice = f"It was saved as a {kind}. Use {KINDS[kind].class_name}."
+        raise ValueError(f"{error} {advice}") from error
 
 
 def _with_settings(model: Any, settings: Settings[Any]) -> Any:

@@ -2,20 +2,61 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from jaxops._checkpoint.known_settings import check_settings, encoder_settings, settings_in
-from jaxops._checkpoint.text_files import MODULES, PIPELINE_SETTINGS
+from jaxops._checkpoint.text_files import COLBERT_SETTINGS, MODULES, PIPELINE_SETTINGS, read_modules
 from jaxops.core.arguments import is_count
 from jaxops.text._scores import SIMILARITIES
-from jaxops.text.modules.module import SCORES, TOKENS
+from jaxops.text.modules.module import SCORES, SENTENCE, TOKENS
+
+
+class Kind(NamedTuple):
+    """What sets one of sentence-transformers' classes apart."""
+
+    # Of ours that stands for it.
+    class_name: str
+    gives: str
+    # Its own keys, in config_sentence_transformers.json and in sentence_bert_config.json.
+    keys: tuple[str, ...]
+    encoder_keys: tuple[str, ...] = ()
+    # The first is the default.
+    similarities: tuple[str, ...] = (*SIMILARITIES,)
+
 
 # The values of `model_type`.
 EMBEDDER, RERANKER = "SentenceTransformer", "CrossEncoder"
-_ADVICE = {EMBEDDER: "Use Embedder.", RERANKER: "Use Reranker."}
-_ENCODER, _CLASSIFIER = "feature-extraction", "sequence-classification"
+SPARSE, MULTI_VECTOR = "SparseEncoder", "MultiVectorEncoder"
+_BY_ROLE = ("query_length", "document_length", "query_expansion")
+_OF_VECTORS = ("similarity_fn_name", "truncate_dim")
+KINDS = {
+    EMBEDDER: Kind("Embedder", SENTENCE, _OF_VECTORS),
+    RERANKER: Kind("Reranker", SCORES, ("activation_fn",)),
+    SPARSE: Kind(
+        "SparseEmbedder",
+        SENTENCE,
+        ("similarity_fn_name", "max_active_dims"),
+        _BY_ROLE[:2],
+        ("dot", *SIMILARITIES),
+    ),
+    MULTI_VECTOR: Kind(
+        "MultiVectorEmbedder", TOKENS, _OF_VECTORS, _BY_ROLE, ("maxsim", "meanmaxsim")
+    ),
+}
+# What PyLate adds to config_sentence_transformers.json.
+PYLATES_KEYS = (
+    *(*_BY_ROLE, "query_prefix", "document_prefix", "skiplist_words"),
+    *("do_query_expansion", "attend_to_expansion_tokens", "attend_to_mask_tokens"),
+)
+_ENCODER, _CLASSIFIER, _MASKED_LM = "feature-extraction", "sequence-classification", "fill-mask"
+# By the model's architecture. Any other is a classifier.
+_TASKS = {"Model": _ENCODER, "ForMaskedLM": _MASKED_LM}
 # What each `transformer_task` takes from the model, and the name that it gives that.
-_OUTPUTS = {_ENCODER: ("last_hidden_state", TOKENS), _CLASSIFIER: ("logits", SCORES)}
+_OUTPUTS = {
+    _ENCODER: ("last_hidden_state", TOKENS),
+    _CLASSIFIER: ("logits", SCORES),
+    _MASKED_LM: ("logits", TOKENS),
+}
 _NOTHING: tuple[Any, ...] = (None, {})
 # These choose how to fetch or compute, and not what.
 _HOW = (
@@ -27,8 +68,17 @@ _HOW = (
 
 def kind_of(files: Mapping[str, bytes]) -> str | None:
     """The class of sentence-transformers that saved these files, if any did."""
-    stated = settings_in(files, PIPELINE_SETTINGS).get("model_type")
-    return stated or (EMBEDDER if MODULES in files else None)
+    fields = settings_in(files, PIPELINE_SETTINGS)
+    stated, types = fields.get("model_type"), dict(read_modules(files.get(MODULES, b"[]")))
+    if stated == "ColBERT" or "query_prefix" in fields:
+        return MULTI_VECTOR
+    if stated:
+        return stated
+    if COLBERT_SETTINGS in files or any(name.startswith("pylate.") for name in types):
+        return MULTI_VECTOR
+    if any(name.endswith(".SpladePooling") for name in types):
+        return SPARSE
+    return EMBEDDER if MODULES in files else None
 
 
 def config_overrides(files: Mapping[str, bytes]) -> dict[str, Any]:
@@ -47,8 +97,34 @@ def has_classifier(files: Mapping[str, bytes]) -> bool:
 
 def check_kind(files: Mapping[str, bytes], wanted: str) -> None:
     if (kind := kind_of(files)) not in (None, wanted):
-        advice = _ADVICE.get(str(kind), "That kind is not supported.")
+        advice = f"Use {KINDS[kind].class_name}." if kind in KINDS else "That is not supported."
         raise ValueError(f"The checkpoint was saved as a {kind}, and not as a {wanted}. {advice}")
+
+
+class Expansion(NamedTuple):
+    """A query is padded to `length` with a `token`, by default the mask, whose vectors count.
+
+    The `strategy` "fixed" also cuts it to that length, and "min" does not. `attend` says whether
+    other tokens attend to the padding.
+    """
+
+    strategy: str
+    length: int
+    attend: bool = False
+    token: str | None = None
+
+    @classmethod
+    def read(cls, name: str, fields: Any) -> Self:
+        if not (
+            isinstance(fields, dict)
+            and fields.keys() <= {*cls._fields}
+            and fields.get("strategy") in ("fixed", "min")
+            and is_count(fields.get("length"))
+            and isinstance(fields.get("attend", False), bool)
+            and isinstance(fields.get("token"), str | None)
+        ):
+            raise ValueError(f"{name} has query_expansion = {fields!r}, which is not supported.")
+        return cls(**fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,52 +136,66 @@ class PipelineSettings:
     similarity_fn_name: str = "cosine"
     truncate_dim: int | None = None
     activation_fn: str | None = None
+    max_active_dims: int | None = None
     max_seq_length: int | None = None
+    query_length: int | None = None
+    document_length: int | None = None
+    query_expansion: Expansion | None = None
 
     @classmethod
     def read(cls, model: Any, kind: str) -> Self:
         files = model._encoder._text_files.complete()
-        task = _ENCODER if model._architecture == "Model" else _CLASSIFIER
+        task = _TASKS.get(model._architecture, _CLASSIFIER)
         if task == _CLASSIFIER and kind_of(files) == EMBEDDER:
             return cls(kind)  # A head was trained on an embedder, whose files came along.
         check_kind(files, kind)
         fields = settings_in(files, PIPELINE_SETTINGS)
-        own = ("similarity_fn_name", "truncate_dim") if kind == EMBEDDER else ("activation_fn",)
+        own, similarities = KINDS[kind].keys, KINDS[kind].similarities
         check_settings(
             PIPELINE_SETTINGS,
             fields,
             followed=("model_type", "prompts", "default_prompt_name", *own),
             harmless=("__version__", "requirements", "keep_in_fp32_modules"),
-            fixed={"similarity_fn_name": [None, *SIMILARITIES]},
+            fixed={"similarity_fn_name": [None, *similarities]},
         )
+        stated: dict[str, Any] = {"similarity_fn_name": similarities[0]}
+        stated |= {name: fields[name] for name in own if fields.get(name) is not None}
         settings = cls(
             kind,
             MODULES in files,
             tuple((name, text or "") for name, text in (fields.get("prompts") or {}).items()),
             fields.get("default_prompt_name"),
-            max_seq_length=_read_encoder_settings(files, model, task),
-            **{name: fields[name] for name in own if fields.get(name) is not None},
+            **stated,
+            **_read_encoder_settings(files, model, task, KINDS[kind].encoder_keys),
         )
         settings._check()
         return settings
 
     def fields(self, prompts: Mapping[str, str] | None) -> dict[str, Any]:
         """Those of config_sentence_transformers.json."""
-        own = (
-            ("similarity_fn_name", "truncate_dim") if self.kind == EMBEDDER else ("activation_fn",)
-        )
         return {
             "model_type": self.kind,
             "prompts": dict(self.prompts if prompts is None else prompts),
             "default_prompt_name": self.default_prompt_name,
-        } | {name: value for name in own if (value := getattr(self, name))}
+        } | {name: value for name in KINDS[self.kind].keys if (value := getattr(self, name))}
 
     def encoder_fields(self, model: Any) -> dict[str, Any]:
         """Those that sentence_bert_config.json needs for this model."""
-        is_encoder = model._architecture == "Model"
-        return {"max_seq_length": self.max_seq_length} | (
-            {} if is_encoder else {"transformer_task": _CLASSIFIER}
-        )
+        own = {name: getattr(self, name) for name in KINDS[self.kind].encoder_keys}
+        if self.query_expansion:
+            own["query_expansion"] = self.query_expansion._asdict()
+        if (task := _TASKS.get(model._architecture, _CLASSIFIER)) != _ENCODER:
+            own["transformer_task"] = task
+        return {"max_seq_length": self.max_seq_length} | own
+
+    def length_for(self, role: str | None, usual: int) -> int:
+        """The most tokens in a "query", a "document" or any other text."""
+        if role != "query":
+            return self.document_length or usual if role else usual
+        if not (expansion := self.query_expansion):
+            return self.query_length or usual
+        is_fixed = expansion.strategy == "fixed"
+        return expansion.length if is_fixed else max(expansion.length, self.query_length or usual)
 
     def _check(self) -> None:
         names = ["query", "document", *dict(self.prompts)]
@@ -114,22 +204,25 @@ class PipelineSettings:
                 f"{PIPELINE_SETTINGS} has default_prompt_name = {self.default_prompt_name!r}, "
                 "but no prompt of that name."
             )
-        if self.truncate_dim is not None and not is_count(self.truncate_dim):
-            raise ValueError(
-                f"{PIPELINE_SETTINGS} must have a positive truncate_dim, not {self.truncate_dim!r}."
-            )
+        for name in "truncate_dim", "max_active_dims", "query_length", "document_length":
+            if (value := getattr(self, name)) is not None and not is_count(value):
+                raise ValueError(f"The checkpoint must have a positive {name}, not {value!r}.")
 
 
-def _read_encoder_settings(files: Mapping[str, bytes], model: Any, task: str) -> int | None:
-    """Checks them, and gives the length that they state. The tokenizer follows its own."""
+def _read_encoder_settings(
+    files: Mapping[str, bytes], model: Any, task: str, own: tuple[str, ...]
+) -> dict[str, Any]:
+    """Checks them, and gives the length and the kind's `own`. The tokenizer follows the rest."""
     name, fields = encoder_settings(files)
+    if task == _MASKED_LM and MODULES in files and b"MLMTransformer" not in files[MODULES]:
+        fields = {"transformer_task": _ENCODER} | fields  # Which is a Transformer's default.
     method_output, output = _OUTPUTS[task]
     check_settings(
         name,
         fields,
         followed=(
             *("max_seq_length", "do_lower_case", "tokenizer_args", "processor_kwargs"),
-            *("config_args", "config_kwargs", "model_args", "model_kwargs"),
+            *("config_args", "config_kwargs", "model_args", "model_kwargs", *own),
         ),
         harmless=("unpad_inputs", "backend"),
         fixed={
@@ -138,7 +231,7 @@ def _read_encoder_settings(files: Mapping[str, bytes], model: Any, task: str) ->
             "modality_config": [
                 {"text": {"method": "forward", "method_output_name": method_output}}
             ],
-            **dict.fromkeys(("query_length", "document_length", "query_expansion"), _NOTHING),
+            **{key: _NOTHING for key in _BY_ROLE if key not in own},
             **dict.fromkeys(("processing_kwargs", "tokenizer_name_or_path"), _NOTHING),
         },
     )
@@ -152,4 +245,8 @@ def _read_encoder_settings(files: Mapping[str, bytes], model: Any, task: str) ->
                 "Pass those keywords to from_pretrained, or give this class the checkpoint's name."
             )
     of_tokenizer = fields.get("tokenizer_args", fields.get("processor_kwargs")) or {}
-    return of_tokenizer.get("model_max_length") or fields.get("max_seq_length")
+    found = {key: fields.get(key) for key in own}
+    if (expansion := found.get("query_expansion")) is not None:
+        found["query_expansion"] = Expansion.read(name, expansion)
+    length = of_tokenizer.get("model_max_length") or fields.get("max_seq_length")
+    return found | {"max_seq_length": length}

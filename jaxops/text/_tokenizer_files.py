@@ -62,6 +62,7 @@ class Loaded(NamedTuple):
     gives_types: bool
     # The special tokens that have a name, such as `bos_token`.
     named_tokens: dict[str, str]
+    pads_left: bool
 
 
 def load(files: Files, config: Any) -> Loaded:
@@ -99,7 +100,9 @@ def load(files: Files, config: Any) -> Loaded:
     side = settings.get("truncation_side", direction.lower())
     gives_types = "token_type_ids" in (settings.get("model_input_names") or ())
     named = {name: str(token) for name, token in _named_tokens(settings).items() if token}
-    return Loaded(library, definition, _max_length(settings), side, gives_types, named)
+    usual = (padding or {}).get("direction", "left" if name in ("Llama", "Gemma") else "right")
+    pads_left = str(settings.get("padding_side", usual)).lower() == "left"
+    return Loaded(library, definition, _max_length(settings), side, gives_types, named, pads_left)
 
 
 def chat_settings(files: Files) -> tuple[str | None, bool]:

@@ -4,16 +4,24 @@ import os
 from typing import Any
 
 from jaxops._checkpoint.adapters import read_config
+from jaxops._checkpoint.colbert import is_stanfords
 from jaxops._checkpoint.labels import stated_count
 from jaxops._checkpoint.loading import text_files_of
 from jaxops._checkpoint.source import Source
 from jaxops.text._classifier import Classifier
 from jaxops.text._embedder import Embedder
 from jaxops.text._entity_tagger import EntityTagger
-from jaxops.text._pipeline_settings import RERANKER, kind_of
+from jaxops.text._multi_vector_embedder import MultiVectorEmbedder
+from jaxops.text._pipeline_settings import EMBEDDER, MULTI_VECTOR, RERANKER, SPARSE, kind_of
 from jaxops.text._question_answerer import QuestionAnswerer
 from jaxops.text._reranker import Reranker
+from jaxops.text._sparse_embedder import SparseEmbedder
 
+_BY_KIND: dict[Any, Any] = {
+    RERANKER: Reranker,
+    SPARSE: SparseEmbedder,
+    MULTI_VECTOR: MultiVectorEmbedder,
+}
 # By how the name of the checkpoint's class ends. Any other is an embedder.
 _BY_HEAD = {
     "ForSequenceClassification": Classifier,
@@ -25,9 +33,24 @@ _BY_HEAD = {
 def task_class(name: str | os.PathLike[str], revision: str | None = None) -> Any:
     """A classifier with one label is a reranker."""
     source = Source(name, revision)
+    if (found := _by_kind(source)) is not Embedder:
+        return found
     fields = read_config(source)
     stored = fields.get("architectures") or ()
     heads = (task for end, task in _BY_HEAD.items() for each in stored if each.endswith(end))
     task = next(heads, Embedder)
-    is_reranker = task is Classifier and stated_count(fields) == 1
-    return Reranker if is_reranker or kind_of(text_files_of(source).contents) == RERANKER else task
+    return Reranker if task is Classifier and stated_count(fields) == 1 else task
+
+
+def embedder_class(name: str | os.PathLike[str], revision: str | None = None) -> Any:
+    """One of the three. For any other checkpoint it is `Embedder`, which may then refuse it."""
+    found = _by_kind(Source(name, revision))
+    return Embedder if found is Reranker else found
+
+
+def _by_kind(source: Source) -> Any:
+    """As sentence-transformers saved it. With a Router, there is no config.json to read."""
+    kind = kind_of(text_files_of(source).contents)
+    if kind in (None, EMBEDDER) and is_stanfords(read_config(source)):
+        return MultiVectorEmbedder
+    return _BY_KIND.get(kind, Embedder)

@@ -19,12 +19,14 @@ from jaxops._checkpoint.weights import SAFETENSORS
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops.text import modules
-from jaxops.text._pipeline_settings import EMBEDDER, PipelineSettings
-from jaxops.text.modules.module import SCORES, SENTENCE, TOKENS, Context, Folder, Module
+from jaxops.text._pipeline_settings import EMBEDDER, KINDS, SPARSE, PipelineSettings
+from jaxops.text.modules.module import LIBRARY, SCORES, TOKENS, WORD_LOGITS, Context, Folder, Module
 
-_LIBRARY = "sentence_transformers."
 _TOKENIZER, _SAVED_LENGTH = "tokenizer_config.json", "jaxops_max_length"
-_MEAN = {f"1_Pooling/{CONFIG}": b"{}"}
+_FIRST_MODULES = ("Transformer", "MLMTransformer")
+_PYLATES_DENSE = "pylate.models.Dense.Dense"
+# What a model that comes with no modules gets, with its default settings.
+_USUAL_POOLING = {EMBEDDER: modules.Pooling, SPARSE: modules.SpladePooling}
 
 
 class Pipeline(nnx.Module):
@@ -44,25 +46,19 @@ class Pipeline(nnx.Module):
         """With the modules that it was loaded with. A bare embedder takes its tokens' mean."""
         files = model._encoder._text_files.complete()
         settings = PipelineSettings.read(model, kind)
-        listed = read_modules(files[MODULES]) if settings.has_modules else []
+        listed = check_modules(files) if settings.has_modules else []
         gives, width = _result_of(model)
         steps = []
-        for index, (name, path) in enumerate(listed):
-            short = name.rpartition(".")[2] if name.startswith(_LIBRARY) else None
-            if short not in (allowed := [*modules.MODULES] if index else ["Transformer"]):
+        for index, (name, path) in enumerate(listed[1:], start=1):
+            steps.append(step := modules.MODULES[name](Folder(files, path), width))
+            if step.takes != gives:
                 raise ValueError(
-                    f"Module {index} of {MODULES} is {name}, but must be {' or '.join(allowed)}."
+                    f"Module {index} of {MODULES}, {name}, takes {step.takes} but gets {gives}."
                 )
-            if index:
-                steps.append(step := modules.MODULES[short](Folder(files, path), width))
-                if step.takes != gives:
-                    raise ValueError(
-                        f"Module {index} of {MODULES}, {name}, takes {step.takes} but gets {gives}."
-                    )
-                gives, width = step.gives, step.width
-        if kind == EMBEDDER and gives == TOKENS and not steps:
-            steps, gives = [modules.Pooling(Folder(_MEAN, "1_Pooling"), width)], SENTENCE
-        if gives != (wanted := SENTENCE if kind == EMBEDDER else SCORES):
+            gives, width = step.gives, step.width
+        if not steps and (usual := _USUAL_POOLING.get(kind)) and usual.takes == gives:
+            steps, gives = [usual(Folder({f"/{CONFIG}": b"{}"}, ""), width)], usual.gives
+        if gives != (wanted := KINDS[kind].gives):
             raise ValueError(f"The modules of {MODULES} end in {gives}, but must give {wanted}.")
         return cls(model, steps, settings)
 
@@ -105,7 +101,9 @@ class Pipeline(nnx.Module):
         stop: int | None = None,
     ) -> jax.Array:
         """The model, and the modules before `stop`."""
-        x, context = self.model._apply(batch, mode=mode), Context(batch, prompt_lengths, mode)
+        gives_words = _result_of(self.model)[0] == WORD_LOGITS
+        apply = self.model._word_logits if gives_words else self.model._apply
+        x, context = apply(batch, mode=mode), Context(batch, prompt_lengths, mode)
         for step in list(self.steps)[:stop]:
             x = step(x, context)
         return x
@@ -133,15 +131,15 @@ class Pipeline(nnx.Module):
     ) -> dict[str, bytes]:
         old = tuple(f"{path}/" for _, path in read_modules(files.get(MODULES, b"[]")))
         files = {name: data for name, data in files.items() if not name.startswith(old)}
-        listed = [("", "Transformer")]
+        listed = [("", f"{LIBRARY}models.Transformer")]
         for index, step in enumerate(self.steps, start=1):
-            listed.append((path := f"{index}_{type(step).__name__}", type(step).__name__))
+            listed.append((path := f"{index}_{type(step).__name__}", step.saved_type()))
             files[f"{path}/{CONFIG}"] = as_json(step.config())
             if tensors := {name: np.asarray(x[...]) for name, x in step.tensors().items()}:
                 files[f"{path}/{SAFETENSORS}"] = safetensors.numpy.save(tensors, {"format": "pt"})
         files[MODULES] = as_json(
             [
-                {"idx": index, "name": str(index), "path": path, "type": f"{_LIBRARY}models.{name}"}
+                {"idx": index, "name": str(index), "path": path, "type": name}
                 for index, (path, name) in enumerate(listed)
             ]
         )
@@ -151,10 +149,26 @@ class Pipeline(nnx.Module):
         return files
 
 
+def check_modules(files: Mapping[str, bytes]) -> list[tuple[str, str]]:
+    """The name and the folder of each that modules.json lists. It raises for one that we lack."""
+    listed = []
+    for index, (name, path) in enumerate(read_modules(files.get(MODULES, b"[]"))):
+        is_known = name.startswith(LIBRARY) or name == _PYLATES_DENSE
+        allowed, short = modules.MODULES if index else _FIRST_MODULES, name.rpartition(".")[2]
+        if not is_known or short not in allowed:
+            raise ValueError(
+                f"Module {index} of {MODULES} is {name}, but must be {' or '.join(allowed)}."
+            )
+        listed.append((short, path))
+    return listed
+
+
 def _result_of(model: Any) -> tuple[str, int]:
     """Its name and its width."""
     if model._architecture == "Model":
         return TOKENS, model.config.hidden_size
+    if model._architecture == "ForMaskedLM":
+        return WORD_LOGITS, model.config.vocab_size
     return SCORES, model.config.num_labels
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -68,7 +68,9 @@ class Task:
     """
 
     # A batch has a place for one text for this many tokens, since each place costs a result.
-    _tokens_per_text: ClassVar[int] = 4
+    _tokens_per_text: Any = 4
+    # What the devices run, if not the whole pipeline as it is.
+    _computation: Any = None
 
     def __init__(
         self,
@@ -137,6 +139,10 @@ class Task:
     def engine(self) -> Engine:
         return self._engine
 
+    def length_for(self, **options: Any) -> int:
+        """The `max_length` of a call with these options."""
+        return self._max_length
+
     def warmup(self) -> None:
         """Compiles every size of batch for every device, so that no later call waits for that."""
         self._engine.warmup([self._computation])
@@ -158,7 +164,7 @@ class Task:
         request.computation = request.computation or self._computation
         may_be_long = self._too_long != "error" if truncate is None else truncate
         if not may_be_long and request.is_long.any():
-            cause = f"is longer than max_length, which is {self._max_length} tokens."
+            cause = f"is longer than max_length, which is {self.length_for(**options)} tokens."
             raise TextError(int(request.is_long.argmax()), cause)
         return request
 
@@ -214,7 +220,7 @@ class Task:
         if np.count_nonzero(is_finite) < is_finite.size:
             raise TextError(int(is_finite.argmin()), NOT_FINITE)
         if cut := np.count_nonzero(is_cut):
-            warn(CutWarning(int(cut), self._max_length))
+            warn(CutWarning(int(cut), self.length_for(**options)))
         return answers
 
     @classmethod
@@ -231,14 +237,15 @@ class Task:
         raise NotImplementedError
 
     def _tokenize(
-        self, items: Sequence[Any], side: Side | None, prompt: str = ""
+        self, items: Sequence[Any], side: Side | None, prompt: str = "", length: int | None = None
     ) -> tuple[Texts, np.ndarray]:
         """Texts or pairs after a prompt, and which of them are cut."""
-        tokenizer, max_length = self._tokenizer, self._max_length
+        tokenizer, max_length = self._tokenizer, length or self._max_length
         texts, is_long = tokenizer.encode(items, max_length, prefix=prompt, side=side)
         if prompt and self._pipeline.excludes_prompt:
             tokens = min(int(tokenizer.pieces([prompt]).lengths[0]), tokenizer.room(max_length, 1))
-            texts = texts._replace(prompt_length=tokenizer.special_tokens(1)[0] + tokens)
+            lengths = np.full(len(items), tokenizer.special_tokens(1)[0] + tokens)
+            texts = texts._replace(prompt_lengths=lengths)
         return texts, is_long
 
     def _allocate(self, count: int, **options: Any) -> Any:
@@ -267,10 +274,17 @@ class Task:
             )
         return int(length)
 
+    def _longest_text(self) -> int:
+        return self._max_length
+
     def _start(self) -> None:
         platform = "cpu" if forks.is_forked() else platform_of(self._devices)
-        ladder = Ladder.flat(platform, self._max_length, self._tokens_per_text, self._most_tokens)
-        self._computation = Computation(_run_pipeline, self._pipeline.is_per_text)
+        longest, whole = (
+            self._longest_text(),
+            Computation(_run_pipeline, self._pipeline.is_per_text),
+        )
+        ladder = Ladder.flat(platform, longest, self._tokens_per_text, self._most_tokens)
+        self._computation = self._computation or whole
         self._engine = Engine(self._pipeline, ladder, self._devices)
 
     def __setattr__(self, name: str, value: Any) -> None:

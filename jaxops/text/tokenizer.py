@@ -41,7 +41,7 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, bytes], config: Any, chat: Chat | None = None) -> None:
         loaded = load(files, config)
-        self.chat, self._named_tokens = chat, loaded.named_tokens
+        self.chat, self.named_tokens, self.pads_left = chat, loaded.named_tokens, loaded.pads_left
         self.library, self.max_length = loaded.library, loaded.max_length
         self._side, self._vocab_size = loaded.truncation_side, config.vocab_size
         self._excerpts = Excerpts(self.library, loaded.definition)
@@ -166,7 +166,7 @@ class Tokenizer:
         """The template writes the special tokens itself."""
         parts = 1 if isinstance(items[0], str) else 2
         chat.check(parts, prompt)
-        pieces = self.pieces(chat.render(items, prompt, self._named_tokens), max_length + 1, side)
+        pieces = self.pieces(chat.render(items, prompt, self.named_tokens), max_length + 1, side)
         kept = self.shortened(pieces, np.minimum(pieces.lengths, max_length), side)
         ids = TokenLists.end_to_end(gather(kept.tokens, kept.starts, kept.lengths), kept.lengths)
         if (is_full := ids.lengths == max_length).any():
@@ -184,7 +184,7 @@ class Tokenizer:
 
     def _template_ends(self, chat: Chat, parts: int, prompt: str) -> tuple[int, list[int]]:
         """How many tokens come before the texts, and those after them: what two samples share."""
-        samples = chat.render([("0",) * parts, ("1 2 3 4",) * parts], prompt, self._named_tokens)
+        samples = chat.render([("0",) * parts, ("1 2 3 4",) * parts], prompt, self.named_tokens)
         pieces = self.pieces(samples)
         a, b = pieces.of(0).tolist(), pieces.of(1).tolist()
         return len(_shared_start(a, b)), _shared_start(a[::-1], b[::-1])[::-1]

@@ -72,7 +72,6 @@ def test_a_frozen_copy_is_pickled_and_copied(family, precision, tmp_path):
 @pytest.mark.parametrize(
     ("head", "stray", "error"),
     [
-        ("", "linear.weight", "is a ColBERT in Stanford's layout"),
         ("", "projection.weight", "does not use.*projection.weight"),
         ("ForTokenClassification", "crf.transitions", "does not use.*crf.transitions"),
     ],
@@ -84,5 +83,4 @@ def test_a_task_refuses_a_tensor_that_it_would_leave_out(head, stray, error, tmp
     with pytest.raises(ValueError, match=error):
         auto(head)._trained(Source(tmp_path), {})
     with pytest.warns(UserWarning, match="does not use"):
-        model = auto(head).from_pretrained(tmp_path)
-    assert model._encoder._text_files.is_colbert == ("ColBERT" in error)
+        auto(head).from_pretrained(tmp_path)

@@ -18,6 +18,9 @@ from jaxops._layers.dropout import DropoutMode
 
 # sentence-transformers' names for what passes from one module to the next.
 TOKENS, SENTENCE, SCORES = "token_embeddings", "sentence_embedding", "scores"
+# A masked LM's, which pass as `WordLogits`.
+WORD_LOGITS = "the logits of words"
+LIBRARY = "sentence_transformers."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,15 +66,22 @@ class Module(nnx.Module):
     Attributes:
         takes, gives: the names of its input and its result. All but `TOKENS` are for each text.
         width: of its result.
+        package: where in sentence-transformers the most versions of it find the module.
     """
 
     takes = gives = SENTENCE
+    package = "models"
 
     def __init__(self, folder: Folder, width: int) -> None:
         self.width = width
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         raise NotImplementedError
+
+    @classmethod
+    def saved_type(cls) -> str:
+        """As modules.json has it."""
+        return f"{LIBRARY}{cls.package}.{cls.__name__}"
 
     def config(self) -> dict[str, Any]:
         """The fields of its config.json."""

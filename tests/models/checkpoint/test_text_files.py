@@ -77,5 +77,5 @@ def test_a_colbert_is_no_embedder_by_name_or_in_memory(tmp_path):
     shutil.copytree(checkpoint(), tmp_path, dirs_exist_ok=True)
     edit_config(tmp_path, architectures=["HF_ColBERT"])
     for given in tmp_path, AutoModel.from_pretrained(tmp_path):
-        with pytest.raises(ValueError, match="a ColBERT in Stanford's layout"):
+        with pytest.raises(ValueError, match="Use MultiVectorEmbedder"):
             Embedder(given)
