@@ -23,11 +23,12 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # The config as it was when the adapter was trained, labels and all. PEFT has no place for it.
 MODEL_CONFIG = "model_config.json"
 # PEFT's task for each kind of model, by how transformers' name for the class ends.
-_HEADS = {
+_TRAINED_HEADS = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+_HEADS = _TRAINED_HEADS | {"CAUSAL_LM": "ForCausalLM"}
 TASKS = {"Model": "FEATURE_EXTRACTION"} | {head: task for task, head in _HEADS.items()}
 
 _PREFIX = "base_model.model."
@@ -100,8 +101,8 @@ def read_config(source: Source) -> dict[str, Any]:
     if head := _HEADS.get(str(read_json(adapter).get("task_type"))):
         return fields | {"architectures": [f"PeftModel{head}"]}
     # With no task, an adapter may bring any head to a base that has none.
-    classes = fields.get("architectures") or ()
-    return fields | {"architectures": [x for x in classes if x.endswith((*_HEADS.values(),))]}
+    classes, heads = fields.get("architectures") or (), tuple(_TRAINED_HEADS.values())
+    return fields | {"architectures": [name for name in classes if name.endswith(heads)]}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,7 +37,7 @@ def fraction(default: float | None) -> Any:
     )
 
 
-def positive(default: float) -> Any:
+def positive(default: float | None) -> Any:
     return _field(
         default,
         "a finite number above 0",

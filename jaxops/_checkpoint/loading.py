@@ -121,9 +121,9 @@ def _open(
         replaced = {checkpoint.stored_name(name): x for name, x in adapter.replaced.items()}
         words = checkpoint.stored_name(checkpoint.name_of(family.words))
         if words in replaced:
-            if model_class._architecture == "ForMaskedLM" and config.tie_word_embeddings:
+            if model_class._architecture.endswith("LM") and config.tie_word_embeddings:
                 raise ValueError(
-                    f"The adapter replaces {words}, to which a masked LM's decoder is tied. That "
+                    f"The adapter replaces {words}, to which the model's decoder is tied. That "
                     "is not supported: merge it with PEFT's merge_and_unload(), and save that."
                 )
             stored = stored | {"vocab_size": len(replaced[words])}
@@ -155,4 +155,4 @@ def _runs_pipeline(model: Any) -> bool:
     """Embedders and rerankers do. Other heads give what transformers gives, which reads none."""
     if model._architecture == "ForSequenceClassification":
         return bool(model.config.num_labels == 1)
-    return model._architecture in ("Model", "ForMaskedLM")
+    return model._architecture in ("Model", "ForMaskedLM", "ForCausalLM")

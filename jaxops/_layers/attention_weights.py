@@ -32,7 +32,8 @@ def attention_weights(
 
 
 def _scores(q: jax.Array, k: jax.Array, pattern: Pattern) -> jax.Array:
-    scores = jnp.einsum("bqhd,bkhd->bhqk", widen(q), widen(k)) * q.shape[-1] ** -0.5
+    scores = jnp.einsum("bqhd,bkhd->bhqk", widen(q), widen(k))
+    scores *= pattern.scale or q.shape[-1] ** -0.5
     index = jnp.arange(q.shape[1])
     distances = index[:, None] - index[None, :]
     if pattern.distance_bias is not None:
@@ -40,7 +41,9 @@ def _scores(q: jax.Array, k: jax.Array, pattern: Pattern) -> jax.Array:
         scores += pattern.distance_bias[None, :, jnp.clip(distances, -most, most) + most]
     if pattern.window is not None:
         scores = jnp.where((abs(distances) <= pattern.window)[None, None], scores, -jnp.inf)
-    return scores
+    return (
+        jnp.where((distances >= 0)[None, None], scores, -jnp.inf) if pattern.is_causal else scores
+    )
 
 
 def _disentangled_scores(

@@ -76,6 +76,16 @@ def embed(parts: Parts, batch: Batch) -> jax.Array:
     return split_tokens(axis, on_slices(axis, _in_one_kernel, parts, *by_token))
 
 
+def word_vectors(
+    words: nnx.Embed, batch: Batch, settings: Settings[Any], scale: float = 1
+) -> jax.Array:
+    """The table's rows times `scale`, or a caller's vectors as they are. Zeros for padding."""
+    vectors = batch.ids if batch.ids.ndim == 3 else scale * _look_up(words, batch.ids)
+    if batch.segments is not None:
+        vectors = _zero_padding(vectors, batch.segments)
+    return split_tokens(settings.sequence_axis, vectors.astype(settings.dtype))
+
+
 def _rows_of_table(config: Config, batch: Batch) -> jax.Array:
     """Where each token finds its absolute position."""
     first, limit, length = config.first_position, config.longest_text or 0, batch.ids.shape[1]

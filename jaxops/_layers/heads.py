@@ -1,11 +1,13 @@
-"""The four jobs of a head. A family supplies the encoder, and the modules after it."""
+"""The jobs of a head. A family supplies the encoder, and the modules after it."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -20,7 +22,7 @@ from jaxops._layers.feed_forward import Intermediate
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput, requested
 from jaxops._layers.pretrained import Pretrained
-from jaxops._layers.projections import add_bias, all_gather, all_gathered, is_linear
+from jaxops._layers.projections import add_bias, all_gather, all_gathered, is_fusable, is_linear
 from jaxops._layers.settings import Settings
 from jaxops._layers.sparse_head import WordLogits
 
@@ -73,8 +75,7 @@ class WithHead(Pretrained[C]):
         )
 
 
-class SequenceClassifier(WithHead[C]):
-    _architecture = "ForSequenceClassification"
+class _PerText(WithHead[C]):
     _is_per_text = True
 
     def __call__(
@@ -103,6 +104,13 @@ class SequenceClassifier(WithHead[C]):
         return batch.of_present_texts(self._score(self._pool(hidden, batch), mode))
 
     def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
+        raise NotImplementedError
+
+
+class SequenceClassifier(_PerText[C]):
+    _architecture = "ForSequenceClassification"
+
+    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         return pooling.first(hidden, batch)
 
 
@@ -123,11 +131,19 @@ class TokenClassifier(_PerToken[C]):
     _architecture = "ForTokenClassification"
 
 
-class MaskedLM(_PerToken[C]):
-    _architecture = "ForMaskedLM"
-
+class _LanguageModel(WithHead[C]):
     def _trained_heads(self) -> tuple[str, ...]:
-        return ()  # This one is part of the pretrained model, and tied to its words.
+        return ()  # This one is part of the pretrained model, and may be tied to its words.
+
+    @classmethod
+    def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:
+        if checkpoint.config.tie_word_embeddings and checkpoint.has_own_decoder:
+            return dataclasses.replace(checkpoint.config, tie_word_embeddings=False)
+        return checkpoint.config
+
+
+class MaskedLM(_LanguageModel[C], _PerToken[C]):
+    _architecture = "ForMaskedLM"
 
     def _word_logits(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> WordLogits:
         """`_apply`, but for its last product, which a sparse head takes in blocks."""
@@ -147,11 +163,39 @@ class MaskedLM(_PerToken[C]):
         """The head up to its decoder."""
         raise NotImplementedError
 
-    @classmethod
-    def _fitted_config(cls, checkpoint: Checkpoint[C]) -> C:
-        if checkpoint.has_own_decoder:
-            return dataclasses.replace(checkpoint.config, tie_word_embeddings=False)
-        return checkpoint.config
+
+class CausalLM(_LanguageModel[C], _PerText[C]):
+    """Scores the token that would follow each text, by its last real token. It generates nothing.
+
+    It is called as a sequence classifier is, with words for labels:
+
+        model.select_tokens([yes, no])
+        model(ids, mask).logits  # [B, 2]
+
+    Attributes:
+        token_ids: the words that are scored, in order. None for the whole vocabulary.
+    """
+
+    _architecture = "ForCausalLM"
+    token_ids: tuple[int, ...] | None = None
+
+    def select_tokens(self, token_ids: Sequence[int] | None) -> None:
+        """Scores only these words in all later calls, from their rows alone. None undoes that.
+
+        The model keeps the other rows, and is saved whole.
+        """
+        words = self.config.vocab_size
+        ids = given.tolist() if (given := np.asarray(token_ids)).ndim == 1 else []
+        are_words = all(type(x) is int and 0 <= x < words for x in ids)
+        if token_ids is not None and not (ids and are_words):
+            raise ValueError(
+                f"select_tokens: token_ids must list integers from 0 to {words - 1}, "
+                f"but got {token_ids!r}."
+            )
+        self.token_ids = tuple(ids) or None
+
+    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
+        return pooling.last(hidden, batch)
 
 
 class SpanScorer(WithHead[C]):
@@ -219,12 +263,37 @@ class Transform(Intermediate):
         return self.LayerNorm(super().__call__(hidden))
 
 
-def tied_logits(words: nnx.Embed, hidden: jax.Array) -> jax.Array:
-    """Each vector times each word's, in at least float32."""
+class TiedDecoder(nnx.Module):
+    """What a decoder has of its own, if its kernel is the table of words."""
+
+    bias: nnx.Param | None = None
+
+    def __init__(self, settings: Settings[Any], *, use_bias: bool) -> None:
+        if use_bias:
+            self.bias = nnx.Param(jnp.zeros(settings.config.vocab_size, settings.param_dtype))
+
+    def __call__(self, hidden: jax.Array, words: nnx.Embed) -> jax.Array:
+        logits = tied_logits(words, hidden)
+        if self.bias is not None:
+            logits = add_bias(logits, all_gather(self.bias[...]))
+        return logits.astype(jnp.float32)
+
+
+def tied_logits(words: nnx.Embed, hidden: jax.Array, ids: Sequence[int] | None = None) -> jax.Array:
+    """Each vector times each word's, or times those of `ids`, in at least float32."""
+    table = all_gather(words.embedding[...])
+    return _times_rows(hidden, table if ids is None else table[np.array(ids)])
+
+
+def logits_of(scorer: Any, hidden: jax.Array, ids: Sequence[int] | None = None) -> jax.Array:
+    """With `ids` only those outputs, and no others are computed unless the scorer was replaced."""
+    if ids is not None and is_fusable(scorer) and scorer.bias is None:
+        columns = all_gather(scorer.kernel[...])[:, np.array(ids)]
+        return _times_rows(hidden, columns.T).astype(jnp.float32)
+    logits: jax.Array = all_gathered(scorer)(hidden).astype(jnp.float32)
+    return logits if ids is None else logits[..., np.array(ids)]
+
+
+def _times_rows(hidden: jax.Array, rows: jax.Array) -> jax.Array:
     wide = jnp.promote_types(hidden.dtype, jnp.float32)
-    table = all_gather(words.embedding[...].astype(hidden.dtype))
-    return jnp.einsum("bse,ve->bsv", hidden, table, preferred_element_type=wide)
-
-
-def logits_of(scorer: Any, hidden: jax.Array) -> jax.Array:
-    return all_gathered(scorer)(hidden).astype(jnp.float32)
+    return jnp.einsum("bse,ve->bsv", hidden, rows.astype(hidden.dtype), preferred_element_type=wide)

@@ -1,4 +1,4 @@
-"""LayerNorm, with the parameters of an `nnx.LayerNorm` and the arithmetic of the ops."""
+"""LayerNorm and RMSNorm, with the parameters of Flax's and the arithmetic of the ops."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.projections import all_gather, is_fusable_in, project_before_bias
+from jaxops._layers.projections import all_gather, is_fusable_in, project, project_before_bias
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.ending import dense_skip_layer_norm
 from jaxops.ops._numerics import layer_norm, widen
+from jaxops.ops.rms_norm import rms_norm
 from jaxops.ops.skip_layer_norm import skip_layer_norm
 
 
@@ -57,3 +58,50 @@ class LayerNorm(nnx.Module):
         scale = self.settings.readable(self.scale[...])
         bias = jnp.zeros_like(scale) if self.bias is None else self.bias[...]
         return scale, self.settings.readable(bias)
+
+
+class RMSNorm(nnx.Module):
+    """It has `LayerNorm`'s methods, so that the pre-norm block takes either."""
+
+    def __init__(self, width: int, settings: Settings[Any]) -> None:
+        self.settings = settings
+        self.scale = nnx.Param(jnp.ones(width, settings.param_dtype))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        normalised: jax.Array = self.of_sum(x, None)
+        return normalised
+
+    def of_sum(self, x: jax.Array, skip: jax.Array | None, **options: Any) -> Any:
+        """The norm of `x + skip`, in one kernel. `options` are `rms_norm`'s."""
+        options |= {"eps": self._eps, "implementation": self.settings.implementation}
+        return rms_norm(x, self.gamma(), skip=skip, **options)
+
+    def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
+        return self.of_sum(project(projection, x), skip, **options)
+
+    def unrounded(self, x: jax.Array) -> jax.Array:
+        """In float32 and in plain JAX, which XLA fuses with the step that follows."""
+        gamma = self.gamma().astype(jnp.float32)
+        normalised: jax.Array = rms_norm(widen(x), gamma, eps=self._eps, implementation="xla")
+        return normalised
+
+    def gamma(self) -> jax.Array:
+        return self.settings.readable(self.scale[...])
+
+    @property
+    def _eps(self) -> float:
+        return float(self.settings.config.layer_norm_eps)
+
+
+class OffsetRMSNorm(RMSNorm):
+    """Gemma's, which multiplies by `1 + scale`."""
+
+    def __init__(self, width: int, settings: Settings[Any]) -> None:
+        self.settings = settings
+        self.scale = nnx.Param(jnp.zeros(width, settings.param_dtype))
+
+    def gamma(self) -> jax.Array:
+        return 1 + widen(self.scale[...])
+
+
+Norm = LayerNorm | RMSNorm

@@ -34,7 +34,9 @@ class Pattern:
         output_attentions: whether the weights are wanted too.
         key_tiles: where those keys lie, so that attention need not search the row.
         key_segments: the same for the keys, if some tokens are none.
+        is_causal: whether a query sees no later key.
         window: how far to either side a query sees.
+        scale: multiplies the scores, by default `1 / sqrt(D)`.
         distance_bias: `[H, distances]`, added to the scores.
         rotation: `[R, S, D]`, the cosines and sines by which queries and keys turn.
         relative_table: DeBERTa's, which each layer projects into its `Disentangled` terms.
@@ -44,7 +46,9 @@ class Pattern:
     output_attentions: bool = False
     key_tiles: jax.Array | None = None
     key_segments: jax.Array | None = None
+    is_causal: bool = False
     window: int | None = None
+    scale: float | None = None
     distance_bias: jax.Array | None = None
     rotation: jax.Array | None = None
     relative_table: jax.Array | None = None

@@ -23,6 +23,13 @@ def last(hidden: jax.Array, batch: Batch) -> jax.Array:
     return _at(batch.stops - 1, hidden, batch)
 
 
+def last_where(is_wanted: jax.Array, hidden: jax.Array, batch: Batch) -> jax.Array:
+    """The last of each text's tokens that `is_wanted`, `[R, S]`, or its first if there is none."""
+    columns = jnp.where(is_wanted, jnp.arange(hidden.shape[1], dtype=jnp.float32)[None], 0)
+    found = largest(columns[..., None], batch)[..., 0].astype(jnp.int32)
+    return _at(jnp.maximum(found, batch.starts), hidden, batch)
+
+
 def mean(hidden: jax.Array, batch: Batch) -> jax.Array:
     sums = total(hidden, batch)
     return sums / jnp.maximum(batch.lengths[..., None], 1).astype(sums.dtype)

@@ -25,6 +25,7 @@ for _name in ("filelock", "huggingface_hub", "safetensors", "tokenizers", "tqdm"
 from jaxops._layers.lora import add_lora
 from jaxops.models._auto import (
     AutoModel,
+    AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
@@ -45,6 +46,7 @@ from jaxops.models._predictor import Predictor
 
 __all__ = [
     "AutoModel",
+    "AutoModelForCausalLM",
     "AutoModelForMaskedLM",
     "AutoModelForQuestionAnswering",
     "AutoModelForSequenceClassification",

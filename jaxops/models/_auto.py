@@ -12,13 +12,16 @@ from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.loading import load
 from jaxops._checkpoint.source import SOURCE_OPTIONS, Source
 from jaxops.core.call import Implementation
-from jaxops.models import _bert, _deberta, _modernbert
+from jaxops.models import _bert, _deberta, _eurobert, _gemma, _llama, _modernbert
 from jaxops.models._bert import VARIANTS
 
 _FAMILIES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(VARIANTS, _bert.MODELS),
     **dict.fromkeys(("deberta", "deberta-v2"), _deberta.MODELS),
     "modernbert": _modernbert.MODELS,
+    **dict.fromkeys(_llama.VARIANTS, _llama.MODELS),
+    "eurobert": _eurobert.MODELS,
+    "gemma3_text": _gemma.MODELS,
 }
 
 
@@ -33,8 +36,7 @@ class _Auto:
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
         """A model in eval mode. The keywords are those of `DebertaModel.from_pretrained`."""
         source = Source(name_or_folder, **{n: options[n] for n in SOURCE_OPTIONS if n in options})
-        overrides = {name: options[name] for name in ("model_type", "auto_map") if name in options}
-        model_class = cls._class_for(read_config(source) | overrides)
+        model_class = cls._class_for(read_config(source) | options)
         return model_class.from_pretrained(
             name_or_folder, **options | {"revision": source.revision}
         )
@@ -56,7 +58,8 @@ class _Auto:
                 f"{source.name} is a {stored[0]}, so it has no trained head for this job. "
                 f"Name a checkpoint that was fine-tuned as a model {cls._architecture}."
             )
-        return load(cls._class_for(fields), source, overrides, for_task=True, **options).model
+        model_class = cls._class_for({**fields, **overrides})
+        return load(model_class, source, overrides, for_task=True, **options).model
 
     @classmethod
     def from_config(
@@ -148,3 +151,9 @@ class AutoModelForMaskedLM(_Auto):
     """`.logits` for each word at each token."""
 
     _architecture = "ForMaskedLM"
+
+
+class AutoModelForCausalLM(_Auto):
+    """`.logits` for the word that would follow each text. `select_tokens(ids)` picks the words."""
+
+    _architecture = "ForCausalLM"

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._checkpoint.config import MAX_COUNT, MAX_POSITION, MAX_VOCABULARY, MAX_WIDTH, Config
@@ -27,7 +26,7 @@ from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.pre_norm import GatedFeedForward, PreNormBlock, RotaryAttention, run_blocks
-from jaxops._layers.projections import add_bias, all_gather, project
+from jaxops._layers.projections import project
 from jaxops._layers.rotary import rotation
 from jaxops._layers.settings import Settings
 
@@ -199,7 +198,7 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
                 dropout_rate=config.mlp_dropout,
             ),
             norm=partial(norm, settings),
-            is_first=is_first,
+            input_is_normed=is_first,
         )
 
     def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
@@ -285,7 +284,7 @@ class ModernBertForMaskedLM(_OnModernBert, heads.MaskedLM[ModernBertConfig]):
         config = self.config
         self.head = Head(self.settings, rngs)
         if config.tie_word_embeddings:
-            self.decoder = TiedDecoder(self.settings)
+            self.decoder = heads.TiedDecoder(self.settings, use_bias=config.decoder_bias)
         else:
             self.decoder = self._scorer(
                 config.vocab_size,
@@ -295,7 +294,7 @@ class ModernBertForMaskedLM(_OnModernBert, heads.MaskedLM[ModernBertConfig]):
             )
 
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
-        if isinstance(self.decoder, TiedDecoder):
+        if isinstance(self.decoder, heads.TiedDecoder):
             return self.decoder(self.head(hidden), self.model.embeddings.tok_embeddings)
         return heads.logits_of(self.decoder, self.head(hidden))
 
@@ -315,20 +314,6 @@ class Head(nnx.Module):
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
         return self.norm(activate(self.activation, project(self.dense, hidden)))
-
-
-class TiedDecoder(nnx.Module):
-    bias: nnx.Param | None = None
-
-    def __init__(self, settings: Settings[ModernBertConfig]) -> None:
-        if settings.config.decoder_bias:
-            self.bias = nnx.Param(jnp.zeros(settings.config.vocab_size, settings.param_dtype))
-
-    def __call__(self, hidden: jax.Array, words: nnx.Embed) -> jax.Array:
-        logits = heads.tied_logits(words, hidden)
-        if self.bias is not None:
-            logits = add_bias(logits, all_gather(self.bias[...]))
-        return logits.astype(jnp.float32)
 
 
 MODELS = (
