@@ -59,6 +59,8 @@ class RotaryConfig(Config):
     def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
         # A keyword displaces what is stored in the other spelling too.
         changes = cls._in_old_spelling(overrides)
+        if overrides.get("rope_parameters"):
+            changes.setdefault("rope_parameters", None)
         if overrides.get("rope_parameters") or "rope_scaling" in overrides:
             changes.setdefault("rope_scaling", None)
         return super()._overridden(cls._in_old_spelling(stored), changes)
@@ -117,11 +119,15 @@ class RotaryConfig(Config):
 
 def split_parameters(parameters: Any) -> tuple[Any, dict[str, Any] | None]:
     """The base, and the rest with its `rope_type`. Either is None if nothing is said of it."""
-    if not isinstance(parameters or {}, Mapping):
-        raise ValueError(f"rope_parameters and rope_scaling must be objects, not {parameters!r}.")
-    rest = stated(**parameters or {})
+    rest = stated(**as_object(parameters))
     base, kind = rest.pop("rope_theta", None), rest.pop("rope_type", rest.pop("type", "default"))
     return base, {"rope_type": kind, **rest} if rest or kind != "default" else None
+
+
+def as_object(parameters: Any) -> dict[str, Any]:
+    if not isinstance(parameters or {}, Mapping):
+        raise ValueError(f"rope_parameters and rope_scaling must be objects, not {parameters!r}.")
+    return dict(parameters or {})
 
 
 def stated(**fields: Any) -> dict[str, Any]:

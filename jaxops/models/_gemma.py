@@ -1,4 +1,4 @@
-"""Gemma 3's text model, and so EmbeddingGemma: Llama's block with a norm after each sublayer too."""
+"""Gemma 3's text model, and so EmbeddingGemma. Each sublayer has a norm after it too."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from flax import nnx
 
 from jaxops._checkpoint.config import MAX_COUNT, MAX_POSITION, MAX_VOCABULARY, MAX_WIDTH
 from jaxops._checkpoint.fields import flag, integer, one_of, or_null, positive
-from jaxops._checkpoint.rope import Rope, split_parameters, stated
+from jaxops._checkpoint.rope import Rope, as_object, split_parameters, stated
 from jaxops._layers.activations import ACTIVATIONS
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
@@ -90,17 +90,17 @@ class GemmaConfig(DecoderConfig):
 
     @classmethod
     def _in_old_spelling(cls, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Only a scaling of the local layers has no old spelling, and stays in `rope_parameters`."""
+        """A scaling of the local layers has no old spelling, and stays in `rope_parameters`."""
         fields = dict(fields)
-        by_type = fields.pop("rope_parameters", None) or {}
-        if not isinstance(by_type, Mapping) or by_type.keys() - {GLOBAL, LOCAL}:
+        by_type = as_object(fields.pop("rope_parameters", None))
+        if by_type.keys() - {GLOBAL, LOCAL}:
             raise ValueError(f"rope_parameters must be by layer type, but got {by_type!r}.")
-        base, scaling = split_parameters(by_type.get(GLOBAL))
-        old_base, old_scaling = split_parameters(fields.pop("rope_scaling", None))
+        new, old = as_object(by_type.get(GLOBAL)), as_object(fields.pop("rope_scaling", None))
+        base, scaling = split_parameters(new | old)
         local_base, local_scaling = split_parameters(by_type.get(LOCAL))
         return fields | stated(
-            rope_theta=old_base or base,
-            rope_scaling=(scaling or {}) | (old_scaling or {}) or None,
+            rope_theta=base,
+            rope_scaling=scaling,
             rope_local_base_freq=local_base,
             rope_parameters=local_scaling and {GLOBAL: {}, LOCAL: local_scaling},
         )

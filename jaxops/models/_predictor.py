@@ -176,7 +176,7 @@ class Predictor:
         limit = self._max_length
         index = (lengths > limit).argmax()
         if limit == self._config.longest_text:
-            cause, fix = f"the model has {limit} absolute positions", "Split the text"
+            cause, fix = f"the model has {limit} positions", "Split the text"
         else:
             longer = 1, min(-(-int(lengths.max()) // 64) * 64, self._config.longest_text or 2**31)
             shapes = [*self._shapes, longer]

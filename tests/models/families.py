@@ -19,6 +19,22 @@ _DEBERTA = _BERT | {
 }
 _MODERN = _BERT | {"num_hidden_layers": 2, "local_attention": 6, "pad_token_id": 0}
 _MODERN |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2)
+_DECODER = _BERT | {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
+_DECODER |= {"bos_token_id": 2, "eos_token_id": 2}
+_BIASES = {"attention_bias": True, "mlp_bias": True}
+_TWO_KINDS = {"num_hidden_layers": 2, "sliding_window": 7}
+# Those with Llama's block.
+DECODERS = {
+    "llama": _DECODER | _BIASES,
+    "mistral": _DECODER | {"sliding_window": 5},
+    "qwen2": _DECODER | _TWO_KINDS | {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": _DECODER | {"head_dim": 32, "tie_word_embeddings": True},
+    "eurobert": _DECODER | {"mask_token_id": 1},
+    "gemma3_text": _DECODER
+    | _TWO_KINDS
+    | {"sliding_window_pattern": 2, "use_bidirectional_attention": True}
+    | {"head_dim": 8, "num_key_value_heads": 1, "query_pre_attn_scalar": 12},
+}
 FAMILIES = {
     "bert": _BERT,
     "roberta": _ROBERTA,
@@ -33,6 +49,7 @@ FAMILIES = {
     | {"classifier_pooling": "mean", "tie_word_embeddings": False, "hidden_activation": "silu"},
     "deberta": _DEBERTA,
     "deberta-v2": _DEBERTA | {"position_buckets": 6, "share_att_key": True},
+    **DECODERS,
 }
 LONGEST = 24
 HEADS = (
@@ -46,10 +63,39 @@ HEADS = (
 IDS = np.random.default_rng(0).integers(2, 30, (3, LONGEST))
 MASK = np.array([[1] * 24, [1] * 9 + [0] * 15, [0] * 7 + [1] * 17])
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
+_HEADS_THEY_LACK = dict.fromkeys(DECODERS, ("ForMaskedLM",)) | {
+    "eurobert": ("ForQuestionAnswering",),
+    "gemma3_text": ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"),
+}
+# These run Qwen3's code, with other data.
+_LIKE_QWEN3 = ("llama", "mistral", "qwen2")
 # The others differ from one of these in their names alone.
-each_kind = pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert", "deberta-v2"])
-every_head = pytest.mark.parametrize("head", HEADS, ids=lambda head: head or "Model")
+_KINDS = ("bert", "mpnet", "modernbert", "deberta-v2", "qwen3")
+
+
+def heads_of(family):
+    return [head for head in HEADS if head not in _HEADS_THEY_LACK.get(family, ())]
+
+
+def language_model(family):
+    return "ForMaskedLM" if "ForMaskedLM" in heads_of(family) else "ForCausalLM"
+
+
+def _case(family, *heads, is_quick=False):
+    marks = [pytest.mark.full] * (family in _LIKE_QWEN3 and not is_quick)
+    return pytest.param(family, *heads, marks=marks, id="-".join(filter(None, (*heads, family))))
+
+
+every_family = pytest.mark.parametrize("family", [_case(family) for family in FAMILIES])
+each_kind = pytest.mark.parametrize("family", _KINDS)
+every_family_and_head = pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        _case(family, head, is_quick=head == "ForQuestionAnswering")
+        for family in FAMILIES
+        for head in heads_of(family)
+    ],
+)
 
 _scratch = tempfile.TemporaryDirectory()
 
@@ -69,7 +115,8 @@ def saved(family, head="", **fields):
     torch.manual_seed(0)
     model = auto(head, transformers).from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, float(name.lower().endswith("norm.weight")), 0.2)
+        is_scale = name.lower().endswith("norm.weight") and family != "gemma3_text"
+        torch.nn.init.normal_(parameter, float(is_scale), 0.2)
     folder = Path(tempfile.mkdtemp(dir=_scratch.name))
     model.save_pretrained(folder)
     return model, folder

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 from families import (
+    DECODERS,
     FAMILIES,
     IDS,
     LONGEST,
@@ -15,8 +16,9 @@ from families import (
     auto,
     each_kind,
     every_family,
-    every_head,
+    every_family_and_head,
     in_torch,
+    language_model,
     load,
     saved,
 )
@@ -40,8 +42,7 @@ def weights_for(array):
     return (noise.T * is_real.T).T
 
 
-@every_family
-@every_head
+@every_family_and_head
 def test_results_gradients_and_saving(family, head, tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     theirs, model = saved(family, head)[0], load(family, head)
@@ -101,7 +102,7 @@ def test_gradients_in_16_bits_follow_those_in_32(family, implementation):
 @every_family
 def test_the_longest_text_and_one_token_more(family):
     longer, model = np.tile(IDS[:1], 2)[:, : LONGEST + 1], load(family)
-    if family.startswith("modernbert"):  # Which has no table to run out of.
+    if family.startswith(("modernbert", *DECODERS)):  # Which have no table to run out of.
         expected = in_torch(saved(family)[0], longer).last_hidden_state.detach()
         return assert_trees_close(run(model, longer).last_hidden_state, expected, 1e-4)
     for mask in None, np.ones_like(longer):
@@ -111,8 +112,9 @@ def test_the_longest_text_and_one_token_more(family):
 
 @every_family
 def test_attentions_word_vectors_and_the_pooler(family):
+    torch = pytest.importorskip("torch")
     theirs, model = saved(family)[0], load(family)
-    vectors = theirs.get_input_embeddings().weight.detach().numpy()[IDS[:2]]
+    vectors = theirs.get_input_embeddings()(torch.tensor(IDS[:2])).detach().numpy()
     ours = run(model, None, MASK[:2], inputs_embeds=vectors, output_attentions=True)
     expected = in_torch(theirs, IDS[:2], MASK[:2], output_attentions=True)
     real = MASK[:2] != 0
@@ -182,23 +184,22 @@ def test_replaced_projections_are_called_and_saved_merged(family, tmp_path):
 
 @every_family
 def test_resizing(family, tmp_path):
-    model = load(family, "ForMaskedLM")
+    model = load(family, head := language_model(family))
     model.resize_token_embeddings(33, rngs=nnx.Rngs(0))
     model.save_pretrained(tmp_path)
-    theirs = pytest.importorskip("transformers").AutoModelForMaskedLM.from_pretrained(tmp_path)
-    logits, before = (
-        in_torch(m, IDS).logits.detach() for m in (theirs, saved(family, "ForMaskedLM")[0])
-    )
+    theirs = auto(head, pytest.importorskip("transformers")).from_pretrained(tmp_path)
+    logits, before = (in_torch(m, IDS).logits.detach() for m in (theirs, saved(family, head)[0]))
     assert logits.shape[-1] == 33
     assert_trees_close(logits[..., :30], before, 1e-4)
 
 
 @every_family
 def test_a_pretrained_checkpoint_gets_a_new_head(family):
+    folder = saved(family, language_model(family))[1]
     with pytest.warns(UserWarning, match="has no .*classifier that fits"):
-        model = auto(CLASSIFIER).from_pretrained(saved(family, "ForMaskedLM")[1], num_labels=5)
+        model = auto(CLASSIFIER).from_pretrained(folder, num_labels=5)
     assert model.classifier.kernel.shape == (64, 5)
-    assert AutoModel.from_pretrained(saved(family, "ForMaskedLM")[1]).config.hidden_size == 64
+    assert AutoModel.from_pretrained(folder).config.hidden_size == 64
 
 
 @every_family
@@ -237,7 +238,7 @@ def test_mpnets_buckets_at_every_distance():
     assert_trees_close(ours.attentions[0], expected, 1e-7, 1e-3)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "eurobert"])
 def test_a_split_sequence(family):
     model = load(family, CLASSIFIER)
     model.split_sequence("x")

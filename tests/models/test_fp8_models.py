@@ -9,14 +9,14 @@ import jax
 import numpy as np
 import pytest
 from checks import needs_kernels
-from families import FAMILIES, IDS, MASK, in_torch, load, saved
+from families import DECODERS, FAMILIES, IDS, MASK, in_torch, load, saved
 from flax import nnx
 from tiny_deberta import run
 
 from jaxops.models import AutoModel, Predictor, add_lora
 from jaxops.ops._gemm import fusion
 
-SUITED = [family for family in FAMILIES if not family.startswith("modernbert")]
+SUITED = [family for family in FAMILIES if not family.startswith(("modernbert", *DECODERS))]
 
 
 def with_rounded_operands(model):

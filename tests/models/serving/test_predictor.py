@@ -181,7 +181,7 @@ def test_bad_texts_are_named(arguments, error, message):
 
 
 def test_a_text_cannot_outrun_absolute_positions():
-    with pytest.raises(ValueError, match="has 17 tokens, but the model has 16 absolute positions"):
+    with pytest.raises(ValueError, match="has 17 tokens, but the model has 16 positions"):
         Predictor(small_classifier(position_biased_input=True))([[1] * 17])
 
 
@@ -386,5 +386,5 @@ def test_a_module_gets_types_that_its_encoder_has_no_use_for():
 def test_a_text_must_fit_every_encoder_of_a_module():
     module = Summed(bert(max_position_embeddings=16))
     module.other = bert(max_position_embeddings=8)
-    with pytest.raises(ValueError, match="the model has 8 absolute positions"):
+    with pytest.raises(ValueError, match="the model has 8 positions"):
         Predictor(module)([[2] * 9])
