@@ -104,7 +104,7 @@ class RotaryConfig(Config):
             scaling,
             followed=("rope_type", *_settings_of(_KINDS[kind])),
             harmless=(_ORIGINAL_LENGTH, "factor", "long_factor", "finetuned"),
-            fixed={"partial_rotary_factor": (1,)},
+            fixed={"partial_rotary_factor": (1, None)},
         )
         self._rope(base, scaling)
 
@@ -119,7 +119,7 @@ class RotaryConfig(Config):
 
 def split_parameters(parameters: Any) -> tuple[Any, dict[str, Any] | None]:
     """The base, and the rest with its `rope_type`. Either is None if nothing is said of it."""
-    rest = stated(**as_object(parameters))
+    rest = as_object(parameters)
     base, kind = rest.pop("rope_theta", None), rest.pop("rope_type", rest.pop("type", "default"))
     return base, {"rope_type": kind, **rest} if rest or kind != "default" else None
 
