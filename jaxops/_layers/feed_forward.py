@@ -96,7 +96,7 @@ class OutputProjection(nnx.Module):
 
 
 def feed_forward_sublayer(
-    first: Any, second: OutputProjection, hidden: jax.Array, mode: DropoutMode
+    first: Intermediate, second: OutputProjection, hidden: jax.Array, mode: DropoutMode
 ) -> jax.Array:
     """Both projections as one op, unless a user has replaced any of their parts."""
     if (
