@@ -26,7 +26,6 @@ SUITES = (
     "fp8",
     "fp8_accuracy",
     "model_peers",
-    "cpu_model",
     "cpu_sweep",
     "memory_bound",
     "attention",

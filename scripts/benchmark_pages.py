@@ -1,4 +1,4 @@
-"""Writes the tables of docs/benchmarks.md, and docs/speed.svg, from benchmarks/results.json.
+"""Writes the tables and the charts of the pages on speed, from benchmarks/results.json.
 
 Run `python -m scripts.benchmark_pages` in the root.
 """
@@ -12,9 +12,12 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results.json"
-PAGE, CHART = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "speed.svg"
+DOCS = ROOT / "docs"
+PAGES = DOCS / "benchmarks.md", DOCS / "kernel-benchmarks.md"
 
 Results = dict[str, Any]
+# For each heading, the ratio of each bar.
+Groups = dict[str, dict[str, float]]
 
 # A comment in the page names a table, which follows it.
 _TABLE = re.compile(r"^<!-- (.*) -->\n(?:\nOn .*:\n\n(?:\|.*\n)+)?", re.MULTILINE)
@@ -23,6 +26,19 @@ _SHOWN = {
     "text": ("sentence-transformers", slice(None)),
     "fine_tuning": ("transformers", slice(1)),
     "encoders": ("compiled PyTorch in a CUDA graph", slice(None)),
+}
+# What the authors of Infinity have published for an H100, by row and column of the server's table.
+_PUBLISHED = {
+    "text-embeddings-inference 1.9.4": {
+        ("BGE-small", "32x512", "Tokens a second"): 2.29e6,
+        ("ModernBERT-base", "32x512", "Tokens a second"): 0.55e6,
+    },
+    "Infinity v3": {
+        ("BGE-small", "1x8", "Median, in us"): 790,
+        ("BGE-small", "32x128", "Requests a second"): 7490,
+        ("BGE-small", "32x512", "Tokens a second"): 2.26e6,
+        ("ModernBERT-base", "32x512", "Tokens a second"): 1.15e6,
+    },
 }
 # In pixels.
 _WIDTH, _MARGIN, _TOP, _BARS, _LONGEST_BAR, _ROW = 760, 20, 60, 300, 390, 20
@@ -51,13 +67,39 @@ def filled(page: str, results: Results) -> str:
     return _TABLE.sub(table, page)
 
 
-def chart(results: Results) -> str:
+def speed_chart(results: Results) -> str:
     groups = {
-        f"Against {baseline}, on {results[name]['machine'].partition(',')[0]}": dict(
+        f"Against {baseline}, on {_card(results[name])}": dict(
             _speed_ups(results[name]["rows"], shown)
         )
         for name, (baseline, shown) in _SHOWN.items()
     }
+    return _chart("How many times faster jaxops is", "A shape is batch x tokens.", groups)
+
+
+def server_chart(results: Results) -> str:
+    header, *rows = results["server"]["rows"]
+    ours = {(*row[:2], name): x for row in rows for name, x in zip(header, row, strict=True)}
+
+    def speed_up(cell: tuple[str, str, str], theirs: float) -> float:
+        ratio = float(ours[cell].replace(",", "")) / theirs
+        return ratio if cell[2].endswith("a second") else 1 / ratio
+
+    groups = {
+        f"Against the published figures of {server}": {
+            ", ".join(cell[:2]): speed_up(cell, theirs) for cell, theirs in cells.items()
+        }
+        for server, cells in _PUBLISHED.items()
+    }
+    note = f"A shape is clients x tokens. Ours are on {_card(results['server'])}."
+    return _chart("How many times faster jaxops serve is", note, groups)
+
+
+def _card(table: dict[str, Any]) -> str:
+    return table["machine"].partition(",")[0]
+
+
+def _chart(title: str, note: str, groups: Groups) -> str:
     unit = _LONGEST_BAR / max(ratio for group in groups.values() for ratio in group.values())
     parts, y = [], _TOP
     for heading, group in groups.items():
@@ -72,11 +114,7 @@ def chart(results: Results) -> str:
                 'height="13"/>',
                 _text(max(end, _BARS + unit) + 6, y, f"{ratio:.2f}x", "strong"),
             ]
-    title, height, level = (
-        "How many times faster jaxops is, in wall time",
-        y + _MARGIN,
-        _BARS + unit,
-    )
+    height, level = y + _MARGIN, _BARS + unit
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -86,7 +124,7 @@ def chart(results: Results) -> str:
             f'<rect class="card" x="0.5" y="0.5" width="{_WIDTH - 1}" height="{height - 1}" '
             'rx="8"/>',
             _text(_MARGIN, 30, title, "title"),
-            _text(_MARGIN, 50, "The line is a tie. A shape is batch x tokens.", "quiet"),
+            _text(_MARGIN, 50, f"The line is a tie. {note}", "quiet"),
             *parts,
             f'<line x1="{level:.0f}" y1="{_TOP + 2 * _ROW - 4}" x2="{level:.0f}" y2="{y + 6}"/>',
             "</svg>\n",
@@ -111,7 +149,11 @@ def _text(x: float, y: int, words: str, style: str, anchor: str = "start") -> st
 
 def render() -> dict[Path, str]:
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
-    return {PAGE: filled(PAGE.read_text(encoding="utf-8"), results), CHART: chart(results)}
+    pages = {page: filled(page.read_text(encoding="utf-8"), results) for page in PAGES}
+    return pages | {
+        DOCS / "speed.svg": speed_chart(results),
+        DOCS / "server.svg": server_chart(results),
+    }
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The op reference, the benchmarks' tables and the chart are current, and follow their sources."""
 
 import dataclasses
+import re
 import runpy
 import types
 from pathlib import Path
@@ -50,10 +51,22 @@ def test_the_reference_leaves_out_an_op_that_is_not_exported(monkeypatch):
 
 
 def test_bars_are_the_baselines_time_over_ours():
-    svg = ElementTree.fromstring(pages.chart(RESULTS))
+    svg = ElementTree.fromstring(pages.speed_chart(RESULTS))
     bars = [float(bar.get("width")) for bar in svg if bar.get("class") in ("ours", "peer")]
     assert [4 * bar / bars[0] for bar in bars] == pytest.approx([4, 2, 0.5], abs=0.01)
     assert {"4.00x", "2.00x", "0.50x"} <= set(svg.itertext())
+
+
+def test_the_servers_bars_are_our_rate_over_theirs_or_their_wait_over_ours():
+    header = ["", "", "Requests a second", "Tokens a second", "Median, in us"]
+    rows = [
+        ["BGE-small", "1x8", "", "", "1,580"],
+        ["BGE-small", "32x128", "22,470", "", ""],
+        ["BGE-small", "32x512", "", "2,260,000", ""],
+        ["ModernBERT-base", "32x512", "", "2,300,000", ""],
+    ]
+    svg = pages.server_chart({"server": {"machine": "a card", "rows": [header, *rows]}})
+    assert re.findall(r">([\d.]+)x<", svg) == ["0.99", "4.18", "0.50", "3.00", "1.00", "2.00"]
 
 
 def test_a_table_replaces_the_last_one_and_nothing_else():
