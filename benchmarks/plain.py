@@ -72,6 +72,11 @@ def attention_with_shift_as_bias(
     return cudnn(q, k, v, bias=_shifted_terms(q, k, pos_q, pos_k) * scale, scale=scale)
 
 
+def max_sim(queries: jax.Array, documents: jax.Array) -> jax.Array:
+    similarities = jnp.einsum("aqe,nle->anql", queries, documents)
+    return similarities.max(-1).sum(-1, jnp.float32)
+
+
 def rms_norm(x: jax.Array, gamma: jax.Array) -> jax.Array:
     z = x.astype(jnp.float32)
     return (z * jax.lax.rsqrt((z * z).mean(-1, keepdims=True) + 1e-6) * gamma).astype(x.dtype)

@@ -31,6 +31,7 @@ SUITES = (
     "attention",
     "plain_attention",
     "grouped_attention",
+    "max_sim",
     "long_sequences",
     "sweep",
     "peers",

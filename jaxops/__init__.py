@@ -15,6 +15,7 @@ from jaxops.ops.embed_layer_norm import embed_layer_norm
 from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
 from jaxops.ops.flax_attention import flax_attention
+from jaxops.ops.max_sim import max_sim
 from jaxops.ops.rms_norm import rms_norm
 from jaxops.ops.rotary import rotary
 from jaxops.ops.skip_layer_norm import skip_layer_norm
@@ -44,6 +45,7 @@ __all__ = [
     "flash_disentangled_attention",
     "flax_attention",
     "interleave",
+    "max_sim",
     "ring_disentangled_attention",
     "rms_norm",
     "rotary",

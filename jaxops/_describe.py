@@ -25,7 +25,7 @@ def describe() -> None:
         if any(op is fused.op for fused in fusion.FUSIONS):
             continue
         if not op.spec.has_kernel:
-            print(f"{name}: xla, because it needs no kernel")
+            print(f"{name}: xla, because it has no kernel")
             continue
         limits = " and ".join(str(limit.that) for limit in op.spec.kernel_limits)
         if name.startswith("fp8") and path == "cuda" and not fusion.is_on_hopper():

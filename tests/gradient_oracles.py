@@ -115,6 +115,16 @@ def rms_norm(cotangents, *, x, gamma, skip=None, eps=1e-6, return_sum=False):
     return {"x": d_z, "skip": d_z, "gamma": _sum_of_rows(cotangents[0] * z / rms)}
 
 
+def max_sim(cotangents, *, queries, documents, **masks):
+    queries, documents = as_float64(queries), as_float64(documents)
+    d_queries, d_documents = np.zeros_like(queries), np.zeros_like(documents)
+    for a, i, n, j in oracles.real_pairs(queries, documents, **masks):
+        winners = j[(queries[a, i] @ documents[n, j].T).argmax(1)]
+        d_queries[a, i] += cotangents[0][a, n] * documents[n, winners]
+        np.add.at(d_documents[n], winners, cotangents[0][a, n] * queries[a, i])
+    return {"queries": d_queries, "documents": d_documents}
+
+
 def rotary(cotangents, *, x, positions, frequencies):
     first, second = np.split(oracles.rotary(x, positions, frequencies), 2, -1)
     d_first, d_second = np.split(cotangents[0], 2, -1)

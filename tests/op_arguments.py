@@ -11,6 +11,7 @@ FLOAT_OPS = [
     "bias_gelu",
     "disentangled_attention",
     "embed_layer_norm",
+    "max_sim",
     "rms_norm",
     "rotary",
     "skip_layer_norm",
@@ -103,6 +104,18 @@ def skip_layer_norm(shape=(3, 7, 32), dtype="float32", *, weight_dtype="float32"
 def rms_norm(shape=(3, 7, 32), dtype="float32", *, weight_dtype="float32", **overrides):
     arguments = skip_layer_norm(shape, dtype, weight_dtype=weight_dtype)
     return {name: arguments[name] for name in ("x", "gamma", "skip")} | overrides
+
+
+def max_sim(sizes=(3, 7, 4, 9, 32), dtype="float32", **overrides):
+    """`sizes` is `[A, Q, N, L, E]`. Every similarity is exact in float32, and so is every tie."""
+    rng, shapes = np.random.default_rng(0), (sizes[:2], sizes[2:4])
+    queries, documents = (rng.integers(-64, 65, (*shape, sizes[4])) / 64 for shape in shapes)
+    return {
+        "queries": queries.astype(jnp.dtype(dtype)),
+        "documents": documents.astype(jnp.dtype(dtype)),
+        "query_mask": rng.random(shapes[0]) < 0.8,
+        "document_mask": rng.random(shapes[1]) < 0.8,
+    } | overrides
 
 
 def rotary(shape=(3, 7, 2, 32), dtype="float32", *, farthest=100, **overrides):

@@ -167,6 +167,23 @@ def rms_norm(x, gamma, *, skip=None, eps=1e-6, return_sum=False):
     return (output, z) if return_sum else output
 
 
+def real_pairs(queries, documents, query_mask=None, document_mask=None):
+    """For each query and each document that has a token: their numbers and their real tokens."""
+    real = [
+        [np.flatnonzero(row) for row in (np.ones(x.shape[:2]) if mask is None else mask)]
+        for x, mask in ((queries, query_mask), (documents, document_mask))
+    ]
+    return [(a, i, n, j) for a, i in enumerate(real[0]) for n, j in enumerate(real[1]) if len(j)]
+
+
+def max_sim(queries, documents, **masks):
+    queries, documents = as_float64(queries), as_float64(documents)
+    scores = np.zeros((len(queries), len(documents)))
+    for a, i, n, j in real_pairs(queries, documents, **masks):
+        scores[a, n] = (queries[a, i] @ documents[n, j].T).max(1).sum()
+    return scores
+
+
 def rotary(x, positions, frequencies):
     first, second = np.split(as_float64(x), 2, -1)
     angles = as_float64(positions)[..., None, None] * as_float64(frequencies)

@@ -96,6 +96,13 @@ BAD_ARGUMENTS = {
         ({"skip": halves(3, 7, 32)}, TypeError, ["skip", "float32", "bfloat16"]),
         ({"eps": -1.0}, ValueError, ["eps", "at least 0", "-1.0"]),
     ],
+    "max_sim": [
+        ({"queries": floats(7, 32)}, ValueError, ["queries", "[A, Q, E]", "(7, 32)"]),
+        ({"documents": floats(4, 9, 33)}, ValueError, ["documents", "(4, 9, 33)", "match queries"]),
+        ({"documents": halves(4, 9, 32)}, TypeError, ["documents", "float32", "bfloat16"]),
+        ({"query_mask": floats(3, 7)}, TypeError, ["query_mask", "bool", "float32"]),
+        ({"document_mask": ints(4, 8)}, ValueError, ["document_mask", "(4, 9)", "(4, 8)"]),
+    ],
     "rotary": [
         ({"x": floats(7, 32)}, ValueError, ["x", "[..., S, H, D]", "(7, 32)"]),
         ({"x": floats(3, 7, 2, 33)}, ValueError, ["x", "even", "33"]),

@@ -26,6 +26,7 @@ POSITIONAL_ARGUMENTS = {
     "embed_layer_norm": ["token_ids", "word_table", "gamma", "beta"],
     "flash_attention": ["q", "k", "v"],
     "flash_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
+    "max_sim": ["queries", "documents"],
     "ring_disentangled_attention": ["q", "k", "v", "pos_q", "pos_k"],
     "rms_norm": ["x", "gamma"],
     "rotary": ["x", "positions", "frequencies"],
@@ -104,7 +105,7 @@ def test_describe_gives_the_version_kernels_device_and_paths(capsys):
     path = "cuda" if backend.extension and jax.default_backend() == "gpu" else "xla, because"
     for name in OPS:
         has_kernel = getattr(jaxops, name).spec.has_kernel
-        assert described[name].startswith(path if has_kernel else "xla, because it needs no kernel")
+        assert described[name].startswith(path if has_kernel else "xla, because it has no kernel")
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,10 @@ def forward_jvp(
     *,
     call: Call,
 ) -> tuple[list[jax.Array], list[Any]]:
-    outputs = dict(zip(call.results, forward.bind(*primals, call=call), strict=True))
+    saved = tuple(map(Slot, call.spec.backward.saves if call.spec.backward else ()))
+    saving = dataclasses.replace(call, results=tuple(dict.fromkeys(call.results + saved)))
+    found = dict(zip(saving.results, forward.bind(*primals, call=saving), strict=True))
+    outputs = {slot: found[slot] for slot in call.results}
     smooth = tuple(slot.d for slot, x in outputs.items() if _is_float(x))
     if call.spec.backward is None or not smooth:
         raise TypeError(
@@ -35,7 +38,7 @@ def forward_jvp(
             "jax.lax.stop_gradient."
         )
     operands = dict(zip(call.operands, primals, strict=True))
-    operands |= {Slot(name): outputs[Slot(name)] for name in call.spec.backward.saves}
+    operands |= {slot: found[slot] for slot in saved}
     active = {slot.d: t for slot, t in zip(call.operands, tangents, strict=True) if _is_active(t)}
     dots = _bind(tangent, call, operands | active, smooth) if active else {}
     return list(outputs.values()), [

@@ -157,7 +157,7 @@ class Spec:
     backward: Kernel | None = field(repr=False)
     tolerances: Mapping[str, float] = field(repr=False)
     cases: tuple[Mapping[str, Any], ...] = field(repr=False)
-    # False where XLA compiles the definition as well as a kernel could be written.
+    # If it has none, the definition runs on every device with no warning.
     has_kernel: bool = field(default=True, repr=False)
     answers_to: Mapping[str, Any] | None = field(default=None, repr=False)
     # For a batch dim, a dim that divides it. Both are sharded alike, and only as finely as that.
