@@ -76,9 +76,11 @@ def gated(activation: str, gates: jax.Array, values: jax.Array) -> jax.Array:
 class OutputProjection(nnx.Module):
     """The end of a sublayer: `LayerNorm(dropout(dense(x)) + skip)`."""
 
-    def __init__(self, width: int, norm: LayerNorm, rngs: nnx.Rngs, *, drops: bool) -> None:
+    def __init__(
+        self, width: int, norm: LayerNorm, rngs: nnx.Rngs, *, drops: bool, use_bias: bool = True
+    ) -> None:
         settings, config = norm.settings, norm.settings.config
-        self.dense = settings.linear(width, config.hidden_size, rngs)
+        self.dense = settings.linear(width, config.hidden_size, rngs, use_bias=use_bias)
         self.dropout = nnx.Dropout(config.hidden_dropout_prob * drops, rngs=rngs)
         self.LayerNorm = norm
 

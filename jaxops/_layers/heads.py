@@ -15,6 +15,7 @@ from jaxops._checkpoint.config import C
 from jaxops._checkpoint.restore import parameters_of
 from jaxops._checkpoint.tensors import Checkpoint
 from jaxops._layers import pooling
+from jaxops._layers.activations import activate
 from jaxops._layers.batch import Batch, check_text_count
 from jaxops._layers.dropout import NO_DROPOUT, DropoutMode
 from jaxops._layers.encoder import EncoderModel
@@ -22,7 +23,14 @@ from jaxops._layers.feed_forward import Intermediate
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput, requested
 from jaxops._layers.pretrained import Pretrained
-from jaxops._layers.projections import add_bias, all_gather, all_gathered, is_fusable, is_linear
+from jaxops._layers.projections import (
+    add_bias,
+    all_gather,
+    all_gathered,
+    is_fusable,
+    is_linear,
+    project,
+)
 from jaxops._layers.settings import Settings
 from jaxops._layers.sparse_head import WordLogits
 
@@ -218,6 +226,16 @@ class SpanScorer(WithHead[C]):
         """Returns `.start_logits` and `.end_logits`, `[B, S]`, for the encoder's arguments."""
         logits, encoded = self._call(input_ids, attention_mask, token_type_ids, **options)
         return SpanOutput(logits[..., 0], logits[..., 1], **requested(encoded))
+
+
+class Pooler(nnx.Module):
+    """BERT's summary of a text, from its first token's vector."""
+
+    def __init__(self, settings: Settings[Any], rngs: nnx.Rngs) -> None:
+        self.dense = settings.linear(settings.config.hidden_size, settings.config.hidden_size, rngs)
+
+    def __call__(self, first: jax.Array) -> jax.Array:
+        return activate("tanh", project(self.dense, first))
 
 
 class Predictions(nnx.Module):

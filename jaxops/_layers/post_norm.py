@@ -9,7 +9,12 @@ from flax import nnx
 from jaxops._layers.attention import WithWeights
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.encoder import Request, run_layer
-from jaxops._layers.feed_forward import Intermediate, OutputProjection, feed_forward_sublayer
+from jaxops._layers.feed_forward import (
+    GatedIntermediate,
+    Intermediate,
+    OutputProjection,
+    feed_forward_sublayer,
+)
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
@@ -22,6 +27,7 @@ class PostNormBlock(nnx.Module):
 
     Attributes carry the module names of transformers' BERT: they are the parameter tree. The
     classes that it is given end before their output projections, which join the norms' kernels.
+    Those have biases if the attention's own projections do.
     """
 
     def __init__(
@@ -30,14 +36,15 @@ class PostNormBlock(nnx.Module):
         rngs: nnx.Rngs,
         *,
         attention: type[SelfAttention],
-        feed_forward: type[Intermediate],
+        feed_forward: type[Intermediate | GatedIntermediate],
         norm: type[LayerNorm],
         drops_after_attention: bool = True,
     ) -> None:
         config = settings.config
 
         def output(width: int, drops: bool) -> OutputProjection:
-            return OutputProjection(width, norm(config.hidden_size, settings), rngs, drops=drops)
+            after = norm(config.hidden_size, settings)
+            return OutputProjection(width, after, rngs, drops=drops, use_bias=attention.has_biases)
 
         self.attention = AttentionSublayer(
             attention(settings, rngs),

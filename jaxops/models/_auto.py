@@ -12,13 +12,15 @@ from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.loading import load
 from jaxops._checkpoint.source import SOURCE_OPTIONS, Source
 from jaxops.core.call import Implementation
-from jaxops.models import _bert, _deberta, _eurobert, _gemma, _llama, _modernbert
+from jaxops.models import _bert, _deberta, _eurobert, _gemma, _gte, _llama, _modernbert, _nomic_bert
 from jaxops.models._bert import VARIANTS
 
 _FAMILIES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(VARIANTS, _bert.MODELS),
     **dict.fromkeys(("deberta", "deberta-v2"), _deberta.MODELS),
     "modernbert": _modernbert.MODELS,
+    "nomic_bert": _nomic_bert.MODELS,
+    **dict.fromkeys(("gte", "new"), _gte.MODELS),
     **dict.fromkeys(_llama.VARIANTS, _llama.MODELS),
     "eurobert": _eurobert.MODELS,
     "gemma3_text": _gemma.MODELS,

@@ -329,19 +329,11 @@ class BertModel(EncoderModel[BertConfig]):
 class PooledBertModel(BertModel):
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         super()._build(remat, rngs)
-        self.pooler = Pooler(self.settings, rngs)
+        self.pooler = heads.Pooler(self.settings, rngs)
 
     def _with_summary(self, output: EncoderOutput, batch: Batch) -> EncoderOutput:
         summary = self.pooler(pooling.first(output.last_hidden_state, batch))
         return dataclasses.replace(output, pooler_output=summary[:, 0])
-
-
-class Pooler(nnx.Module):
-    def __init__(self, settings: Settings[BertConfig], rngs: nnx.Rngs) -> None:
-        self.dense = settings.linear(settings.config.hidden_size, settings.config.hidden_size, rngs)
-
-    def __call__(self, first: jax.Array) -> jax.Array:
-        return activate("tanh", project(self.dense, first))
 
 
 class Encoder(nnx.Module):

@@ -35,6 +35,7 @@ DECODERS = {
     | {"sliding_window_pattern": 2, "use_bidirectional_attention": True}
     | {"head_dim": 8, "num_key_value_heads": 1, "query_pre_attn_scalar": 12},
 }
+ROTARY_BERTS = {"nomic_bert": _BERT, "gte": _BERT}
 FAMILIES = {
     "bert": _BERT,
     "roberta": _ROBERTA,
@@ -49,6 +50,7 @@ FAMILIES = {
     | {"classifier_pooling": "mean", "tie_word_embeddings": False, "hidden_activation": "silu"},
     "deberta": _DEBERTA,
     "deberta-v2": _DEBERTA | {"position_buckets": 6, "share_att_key": True},
+    **ROTARY_BERTS,
     **DECODERS,
 }
 LONGEST = 24
@@ -64,13 +66,13 @@ IDS = np.random.default_rng(0).integers(2, 30, (3, LONGEST))
 MASK = np.array([[1] * 24, [1] * 9 + [0] * 15, [0] * 7 + [1] * 17])
 
 _HEADS_THEY_LACK = dict.fromkeys(DECODERS, ("ForMaskedLM",)) | {
-    "eurobert": ("ForQuestionAnswering",),
+    **dict.fromkeys(("eurobert", *ROTARY_BERTS), ("ForQuestionAnswering",)),
     "gemma3_text": ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"),
 }
 # These run Qwen3's code, with other data.
 _LIKE_QWEN3 = ("llama", "mistral", "qwen2")
 # The others differ from one of these in their names alone.
-_KINDS = ("bert", "mpnet", "modernbert", "deberta-v2", "qwen3")
+KINDS = ("bert", "mpnet", "modernbert", "deberta-v2", "qwen3")
 
 
 def heads_of(family):
@@ -87,7 +89,7 @@ def _case(family, *heads, is_quick=False):
 
 
 every_family = pytest.mark.parametrize("family", [_case(family) for family in FAMILIES])
-each_kind = pytest.mark.parametrize("family", _KINDS)
+each_kind = pytest.mark.parametrize("family", KINDS)
 every_family_and_head = pytest.mark.parametrize(
     ("family", "head"),
     [

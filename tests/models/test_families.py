@@ -11,8 +11,10 @@ from families import (
     DECODERS,
     FAMILIES,
     IDS,
+    KINDS,
     LONGEST,
     MASK,
+    ROTARY_BERTS,
     auto,
     each_kind,
     every_family,
@@ -32,7 +34,7 @@ CLASSIFIER = "ForSequenceClassification"
 
 
 def types_for(family):
-    return (IDS % 2) * (family in ("bert", "electra"))
+    return (IDS % 2) * (family in ("bert", "electra", "nomic_bert"))
 
 
 def weights_for(array):
@@ -102,7 +104,7 @@ def test_gradients_in_16_bits_follow_those_in_32(family, implementation):
 @every_family
 def test_the_longest_text_and_one_token_more(family):
     longer, model = np.tile(IDS[:1], 2)[:, : LONGEST + 1], load(family)
-    if family.startswith(("modernbert", *DECODERS)):  # Which have no table to run out of.
+    if family.startswith(("modernbert", *ROTARY_BERTS, *DECODERS)):  # No table to run out of.
         expected = in_torch(saved(family)[0], longer).last_hidden_state.detach()
         return assert_trees_close(run(model, longer).last_hidden_state, expected, 1e-4)
     for mask in None, np.ones_like(longer):
@@ -152,7 +154,7 @@ def test_dropout_is_where_transformers_has_it(family, monkeypatch):
     assert sorted(found) == sorted(filter(None, expected))
 
 
-@each_kind
+@pytest.mark.parametrize("family", [*KINDS, "gte"])
 def test_remat_sharding_and_a_replaced_projection(family):
     def step(model, ids):
         return nnx.grad(lambda m: m(ids, MASK[:2]).last_hidden_state[..., 0].sum())(model)
@@ -238,7 +240,7 @@ def test_mpnets_buckets_at_every_distance():
     assert_trees_close(ours.attentions[0], expected, 1e-7, 1e-3)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "eurobert"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "eurobert", "gte"])
 def test_a_split_sequence(family):
     model = load(family, CLASSIFIER)
     model.split_sequence("x")

@@ -9,14 +9,15 @@ import jax
 import numpy as np
 import pytest
 from checks import needs_kernels
-from families import DECODERS, FAMILIES, IDS, MASK, in_torch, load, saved
+from families import DECODERS, FAMILIES, IDS, MASK, ROTARY_BERTS, in_torch, load, saved
 from flax import nnx
 from tiny_deberta import run
 
 from jaxops.models import AutoModel, Predictor, add_lora
 from jaxops.ops._gemm import fusion
 
-SUITED = [family for family in FAMILIES if not family.startswith(("modernbert", *DECODERS))]
+UNSUITED = ("modernbert", *ROTARY_BERTS, *DECODERS)
+SUITED = [family for family in FAMILIES if not family.startswith(UNSUITED)]
 
 
 def with_rounded_operands(model):
