@@ -60,11 +60,16 @@ def load(
         files,
         unknown=tuple(name for name in files.unknown if name in TOKENIZER or _runs_pipeline(model)),
         checksums=checksums,
+        is_causal_lm=is_causal_lm(base),
         is_merged=bool(adapter and for_task),
     )
     if not adapter or for_task:
         return Loaded(model)
     return Loaded(model, adapter.factors(checkpoint, kernel_shapes(model)), (*trained, *new_heads))
+
+
+def is_causal_lm(source: Source) -> bool:
+    return str((read_config(source).get("architectures") or [""])[0]).endswith("ForCausalLM")
 
 
 def text_files_of(source: Source) -> TextFiles:

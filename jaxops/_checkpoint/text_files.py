@@ -58,6 +58,8 @@ class TextFiles:
     tokenizer_digest: str | None = None
     # Files that the source has or may have, but which could not be had.
     unknown: tuple[str, ...] = ()
+    # Whether the source says that it is a causal LM, which decides how a bare folder is run.
+    is_causal_lm: bool = False
     # Whether the vocabulary is no longer the source's, and whether the weights include an adapter.
     is_resized: bool = False
     is_merged: bool = False

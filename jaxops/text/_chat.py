@@ -16,6 +16,7 @@ import jinja2.meta
 import jinja2.sandbox
 
 from jaxops._checkpoint.known_settings import encoder_settings
+from jaxops._checkpoint.text_files import MODULES
 from jaxops._checkpoint.warning import warn
 from jaxops.text._tokenizer_files import ROLES, chat_settings
 
@@ -130,6 +131,14 @@ def find_chat(
     ):
         raise ValueError("The chat template reads the variable task, which is not supported.")
     return chat
+
+
+def is_for_pairs_alone(files: Mapping[str, bytes]) -> bool:
+    """Whether a folder with no modules has a template that carries a pair, but not one text."""
+    if MODULES in files:
+        return False
+    text, pair = (find_chat(files, n, has_modules=False, may_do_without=True) for n in (1, 2))
+    return bool(pair and not text)
 
 
 def without_chat(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
-"""What the dense, sparse and multi-vector embedders share: prompts, lengths and saving."""
+"""What the dense, sparse and multi-vector embedders share: roles, and their lengths."""
 
 import dataclasses
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
@@ -10,24 +9,21 @@ import numpy as np
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops.core.arguments import is_count
 from jaxops.models import AutoModel
-from jaxops.text._pipeline_settings import PipelineSettings, check_kind
-from jaxops.text.pipeline import Pipeline, check_modules
-from jaxops.text.task import Task
+from jaxops.text._pipeline_settings import check_kind
+from jaxops.text._prompted import ROLES, PromptedTask
+from jaxops.text.pipeline import check_modules
 from jaxops.text.tokenizer import Side
 
 Vectors = TypeVar("Vectors")
 # sentence-transformers' `task`. The command and the server can only name a prompt, so by default
 # `run` and `prepare` go by that.
 Role = Literal["query", "document", "by prompt"] | None
-ROLES = ("query", "document")
 
 
-class EmbedderBase(Task, Generic[Vectors]):
-    _kind: ClassVar[str]
+class EmbedderBase(PromptedTask, Generic[Vectors]):
     _model_class: ClassVar[Any] = AutoModel
     # What the command and the server take a text for, unless they are given a prompt's name.
     usual_role: ClassVar[Role] = None
-    prompts: dict[str, str]
 
     @property
     def dimension(self) -> int:
@@ -49,42 +45,16 @@ class EmbedderBase(Task, Generic[Vectors]):
         """The same for documents."""
         return self.encode(texts, **_in_role(options, "document"))
 
-    def prompt_for(self, name: str | None = None, prompt: str | None = None) -> str:
-        """What `encode` puts before each text, given its `prompt_name` and `prompt`."""
-        if prompt is not None:
-            if not isinstance(prompt, str):
-                raise TypeError(f"prompt must be a str, but is {prompt!r}.")
-            return prompt
-        if name is None:
-            return self.prompts.get(self._settings.default_prompt_name or "") or ""
-        if name not in (*self.prompts, *ROLES):
-            raise ValueError(f"prompt_name must be one of {[*self.prompts]}, but got {name!r}.")
-        return self.prompts.get(name) or ""
-
     def length_for(self, **options: Any) -> int:
         role = self._role(options.get("task", "by prompt"), options.get("prompt_name"))
         stated = self._settings.length_for(role, self._max_length)
         return min(stated, self.model.config.longest_text or stated)
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes a sentence-transformers folder, with the weights in their `dtype`."""
-        self._pipeline.save(folder, max_length=self._max_length, prompts=self.prompts)
-
-    @property
-    def _settings(self) -> PipelineSettings:
-        assert self._pipeline.settings
-        return self._pipeline.settings
 
     @classmethod
     def _auto_class(cls, files: Mapping[str, bytes]) -> Any:
         check_kind(files, cls._kind)
         check_modules(files)
         return cls._model_class
-
-    def _read_pipeline(self, model: Any) -> Pipeline:
-        pipeline = Pipeline.from_model(model, self._kind)
-        vars(self)["prompts"] = pipeline.prompts
-        return pipeline
 
     def _read_max_length(self, given: int | None) -> int:
         """One that is given replaces the documents' own length, and bounds the queries'."""

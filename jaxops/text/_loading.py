@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxops._checkpoint.adapters import read_config
-from jaxops._checkpoint.loading import text_files_of
+from jaxops._checkpoint.loading import is_causal_lm, text_files_of
 from jaxops._checkpoint.source import Source
+from jaxops._checkpoint.text_files import MODULES
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision, Settings
 from jaxops.core.call import Implementation
@@ -23,9 +24,6 @@ from jaxops.text._pipeline_settings import (
     kind_of,
 )
 
-# Gives the `Auto` class that a task needs, from a checkpoint's text files.
-ChooseClass = Callable[[Mapping[str, bytes]], Any]
-
 
 class Options(NamedTuple):
     dtype: DTypeLike | None
@@ -33,10 +31,10 @@ class Options(NamedTuple):
     implementation: Implementation
 
 
-def load(source: Source, choose: ChooseClass, options: Options, device: Any) -> Any:
+def load(source: Source, task: Any, options: Options, device: Any) -> Any:
     """Each tensor goes to the device in the dtype that it is used in, and nowhere else."""
     files = text_files_of(source).contents
-    auto, dtype = choose(files), options.dtype
+    auto, dtype = _auto_class(task, files, lambda: is_causal_lm(source)), options.dtype
     if dtype is None and device.platform == "gpu":
         dtype = auto._class_for(read_config(source))._checkpoint_class.config_class._half_dtype
     with jax.default_device(device), _naming_the_right_class(files, auto):
@@ -50,14 +48,15 @@ def load(source: Source, choose: ChooseClass, options: Options, device: Any) -> 
         return model._frozen(options.precision)
 
 
-def adopt(model: Any, choose: ChooseClass, options: Options) -> Any:
+def adopt(model: Any, task: Any, options: Options) -> Any:
     """A copy, which shares no buffer that a training step might donate."""
     if not isinstance(model, Pretrained):
         raise TypeError(
             f"A model in memory must be one of jaxops.models, but is a {type(model).__name__}. "
             "Predictor takes modules of your own."
         )
-    auto = choose(model._encoder._text_files.complete())
+    files = model._encoder._text_files.complete()
+    auto = _auto_class(task, files, lambda: model._architecture == "ForCausalLM")
     if auto._architecture == "Model":
         model = model._encoder
     if model._architecture != auto._architecture:
@@ -79,6 +78,12 @@ def adopt(model: Any, choose: ChooseClass, options: Options) -> Any:
 
 def is_split(model: nnx.Module) -> bool:
     return isinstance(model, Pretrained) and model.settings.sequence_axis is not None
+
+
+def _auto_class(task: Any, files: Mapping[str, bytes], is_causal: Callable[[], bool]) -> Any:
+    if task._bare_causal_class and MODULES not in files and is_causal():
+        return task._bare_causal_class
+    return task._auto_class(files)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, Self
 from jaxops._checkpoint.known_settings import check_settings, encoder_settings, settings_in
 from jaxops._checkpoint.text_files import COLBERT_SETTINGS, MODULES, PIPELINE_SETTINGS, read_modules
 from jaxops.core.arguments import is_count
+from jaxops.text._chat import Chat, find_chat, without_chat
 from jaxops.text._scores import SIMILARITIES
-from jaxops.text.modules.module import SCORES, SENTENCE, TOKENS
+from jaxops.text.modules.module import NEXT_LOGITS, SCORES, SENTENCE, TOKENS
 
 
 class Kind(NamedTuple):
@@ -48,14 +49,16 @@ PYLATES_KEYS = (
     *(*_BY_ROLE, "query_prefix", "document_prefix", "skiplist_words"),
     *("do_query_expansion", "attend_to_expansion_tokens", "attend_to_mask_tokens"),
 )
-_ENCODER, _CLASSIFIER, _MASKED_LM = "feature-extraction", "sequence-classification", "fill-mask"
+_ENCODER, _CLASSIFIER = "feature-extraction", "sequence-classification"
+_MASKED_LM, _CAUSAL_LM = "fill-mask", "text-generation"
 # By the model's architecture. Any other is a classifier.
-_TASKS = {"Model": _ENCODER, "ForMaskedLM": _MASKED_LM}
+_TASKS = {"Model": _ENCODER, "ForMaskedLM": _MASKED_LM, "ForCausalLM": _CAUSAL_LM}
 # What each `transformer_task` takes from the model, and the name that it gives that.
 _OUTPUTS = {
     _ENCODER: ("last_hidden_state", TOKENS),
     _CLASSIFIER: ("logits", SCORES),
     _MASKED_LM: ("logits", TOKENS),
+    _CAUSAL_LM: ("logits", NEXT_LOGITS),
 }
 _NOTHING: tuple[Any, ...] = (None, {})
 # These choose how to fetch or compute, and not what.
@@ -88,11 +91,23 @@ def config_overrides(files: Mapping[str, bytes]) -> dict[str, Any]:
     return {name: value for name, value in changes.items() if name not in _HOW}
 
 
-def has_classifier(files: Mapping[str, bytes]) -> bool:
-    """Whether a reranker's score comes from the model's own head, and not from modules."""
+def rerankers_architecture(files: Mapping[str, bytes]) -> str:
+    """How the name ends of the model's class. Modules may score an encoder or a causal LM."""
     if MODULES not in files or kind_of(files) != RERANKER:
-        return True
-    return encoder_settings(files)[1].get("transformer_task") == _CLASSIFIER
+        return "ForSequenceClassification"
+    task = encoder_settings(files)[1].get("transformer_task")
+    return {_CLASSIFIER: "ForSequenceClassification", _CAUSAL_LM: "ForCausalLM"}.get(task, "Model")
+
+
+def chat_of(model: Any, kind: str) -> Chat | None:
+    """The chat template that a task of this kind puts its items through, if any."""
+    files = model._encoder._text_files.contents
+    return find_chat(
+        files,
+        2 if kind == RERANKER else 1,
+        has_modules=MODULES in files and kind_of(files) == kind,
+        may_do_without=model._architecture == "ForSequenceClassification",
+    )
 
 
 def check_kind(files: Mapping[str, bytes], wanted: str) -> None:
@@ -141,13 +156,15 @@ class PipelineSettings:
     query_length: int | None = None
     document_length: int | None = None
     query_expansion: Expansion | None = None
+    chat: Chat | None = None
 
     @classmethod
     def read(cls, model: Any, kind: str) -> Self:
         files = model._encoder._text_files.complete()
         task = _TASKS.get(model._architecture, _CLASSIFIER)
         if task == _CLASSIFIER and kind_of(files) == EMBEDDER:
-            return cls(kind)  # A head was trained on an embedder, whose files came along.
+            # A head was trained on an embedder, whose files came along.
+            return cls(kind, chat=chat_of(model, kind))
         check_kind(files, kind)
         fields = settings_in(files, PIPELINE_SETTINGS)
         own, similarities = KINDS[kind].keys, KINDS[kind].similarities
@@ -167,6 +184,7 @@ class PipelineSettings:
             fields.get("default_prompt_name"),
             **stated,
             **_read_encoder_settings(files, model, task, KINDS[kind].encoder_keys),
+            chat=chat_of(model, kind),
         )
         settings._check()
         return settings
@@ -186,6 +204,12 @@ class PipelineSettings:
             own["query_expansion"] = self.query_expansion._asdict()
         if (task := _TASKS.get(model._architecture, _CLASSIFIER)) != _ENCODER:
             own["transformer_task"] = task
+        # Older versions of the library do not know these keys, so they are written only if needed.
+        stored = encoder_settings(model._encoder._text_files.contents)[1]
+        if self.chat or "modality_config" in stored:
+            of_texts, output = _call_for(task)
+            chats = {"message": of_texts | {"format": self.chat.format}} if self.chat else {}
+            own |= {"modality_config": {"text": of_texts, **chats}, "module_output_name": output}
         return {"max_seq_length": self.max_seq_length} | own
 
     def length_for(self, role: str | None, usual: int) -> int:
@@ -209,6 +233,12 @@ class PipelineSettings:
                 raise ValueError(f"The checkpoint must have a positive {name}, not {value!r}.")
 
 
+def _call_for(task: str) -> tuple[dict[str, str], str]:
+    """A task's entry in `modality_config`, and its `module_output_name`."""
+    method_output, output = _OUTPUTS[task]
+    return {"method": "forward", "method_output_name": method_output}, output
+
+
 def _read_encoder_settings(
     files: Mapping[str, bytes], model: Any, task: str, own: tuple[str, ...]
 ) -> dict[str, Any]:
@@ -216,10 +246,10 @@ def _read_encoder_settings(
     name, fields = encoder_settings(files)
     if task == _MASKED_LM and MODULES in files and b"MLMTransformer" not in files[MODULES]:
         fields = {"transformer_task": _ENCODER} | fields  # Which is a Transformer's default.
-    method_output, output = _OUTPUTS[task]
+    of_texts, output = _call_for(task)
     check_settings(
         name,
-        fields,
+        without_chat(fields),
         followed=(
             *("max_seq_length", "do_lower_case", "tokenizer_args", "processor_kwargs"),
             *("config_args", "config_kwargs", "model_args", "model_kwargs", *own),
@@ -228,9 +258,7 @@ def _read_encoder_settings(
         fixed={
             "transformer_task": [task],
             "module_output_name": [None, output],
-            "modality_config": [
-                {"text": {"method": "forward", "method_output_name": method_output}}
-            ],
+            "modality_config": [{"text": of_texts}],
             **{key: _NOTHING for key in _BY_ROLE if key not in own},
             **dict.fromkeys(("processing_kwargs", "tokenizer_name_or_path"), _NOTHING),
         },

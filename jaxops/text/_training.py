@@ -8,7 +8,9 @@ import numpy as np
 from jaxops._checkpoint.warning import warn
 from jaxops._engine.token_lists import TokenLists
 from jaxops.core.arguments import is_count
+from jaxops.text._chat import Chat
 from jaxops.text._inputs import CutWarning, read_texts, read_texts_or_pairs
+from jaxops.text._pipeline_settings import EMBEDDER, RERANKER, chat_of, kind_of
 from jaxops.text.tokenizer import Tokenizer
 
 Lists = list[np.ndarray]
@@ -20,7 +22,8 @@ def tokenize(
     """The ids and the token types of each text or pair, as the text classes make them."""
     if not (items := read_texts_or_pairs(texts_or_pairs)):
         return [], []
-    (ids, types, _), is_long = _tokenizer(model, max_length).encode(items, max_length)
+    tokenizer = _tokenizer(model, max_length, _chat_for(model, items))
+    (ids, types, _), is_long = tokenizer.encode(items, max_length)
     if is_long.any():
         warn(CutWarning(int(is_long.sum()), max_length))
     return _split(ids), _split(types) if types else list(map(np.zeros_like, _split(ids)))
@@ -56,8 +59,19 @@ def _first_tokens(words: list[str], spans: np.ndarray) -> np.ndarray:
     return np.where((sizes > 0) & (token_starts[firsts] < ends), firsts, -1)
 
 
-def _tokenizer(model: Any, max_length: int) -> Tokenizer:
-    tokenizer = Tokenizer(model._encoder._text_files.contents, model.config)
+def _chat_for(model: Any, items: Sequence[Any]) -> Chat | None:
+    """An embedder's for texts and a reranker's for pairs, if the model can be one."""
+    kind, head = kind_of(model._encoder._text_files.contents), model._architecture
+    if isinstance(items[0], str):
+        is_embedder = kind != RERANKER and head in ("Model", "ForMaskedLM")
+        return chat_of(model, kind or EMBEDDER) if is_embedder else None
+    has_one_logit = head == "ForSequenceClassification" and model.config.num_labels == 1
+    is_reranker = kind == RERANKER or head == "ForCausalLM" or has_one_logit
+    return chat_of(model, RERANKER) if is_reranker else None
+
+
+def _tokenizer(model: Any, max_length: int, chat: Chat | None = None) -> Tokenizer:
+    tokenizer = Tokenizer(model._encoder._text_files.contents, model.config, chat)
     if not is_count(max_length) or tokenizer.room(max_length, 2) < 2:
         raise ValueError(
             f"max_length must leave room beside the special tokens, but is {max_length!r}."

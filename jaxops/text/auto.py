@@ -6,8 +6,9 @@ from typing import Any
 from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.colbert import is_stanfords
 from jaxops._checkpoint.labels import stated_count
-from jaxops._checkpoint.loading import text_files_of
+from jaxops._checkpoint.loading import is_causal_lm, text_files_of
 from jaxops._checkpoint.source import Source
+from jaxops.text._chat import is_for_pairs_alone
 from jaxops.text._classifier import Classifier
 from jaxops.text._embedder import Embedder
 from jaxops.text._entity_tagger import EntityTagger
@@ -31,10 +32,12 @@ _BY_HEAD = {
 
 
 def task_class(name: str | os.PathLike[str], revision: str | None = None) -> Any:
-    """A classifier with one label is a reranker."""
+    """A classifier with one label is a reranker, as is a causal LM whose template needs a pair."""
     source = Source(name, revision)
     if (found := _by_kind(source)) is not Embedder:
         return found
+    if is_causal_lm(source) and is_for_pairs_alone(text_files_of(source).contents):
+        return Reranker
     fields = read_config(source)
     stored = fields.get("architectures") or ()
     heads = (task for end, task in _BY_HEAD.items() for each in stored if each.endswith(end))

@@ -19,14 +19,25 @@ from jaxops._checkpoint.weights import SAFETENSORS
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops.text import modules
-from jaxops.text._pipeline_settings import EMBEDDER, KINDS, SPARSE, PipelineSettings
-from jaxops.text.modules.module import LIBRARY, SCORES, TOKENS, WORD_LOGITS, Context, Folder, Module
+from jaxops.text._chat import Chat
+from jaxops.text._pipeline_settings import EMBEDDER, KINDS, RERANKER, SPARSE, PipelineSettings
+from jaxops.text.modules.module import (
+    LIBRARY,
+    NEXT_LOGITS,
+    SCORES,
+    TOKENS,
+    WORD_LOGITS,
+    Context,
+    Folder,
+    Module,
+)
+from jaxops.text.tokenizer import Tokenizer
 
 _TOKENIZER, _SAVED_LENGTH = "tokenizer_config.json", "jaxops_max_length"
 _FIRST_MODULES = ("Transformer", "MLMTransformer")
 _PYLATES_DENSE = "pylate.models.Dense.Dense"
-# What a model that comes with no modules gets, with its default settings.
-_USUAL_POOLING = {EMBEDDER: modules.Pooling, SPARSE: modules.SpladePooling}
+# What a model that comes with no modules gets.
+_USUAL = {EMBEDDER: modules.Pooling, SPARSE: modules.SpladePooling, RERANKER: modules.LogitScore}
 
 
 class Pipeline(nnx.Module):
@@ -43,7 +54,7 @@ class Pipeline(nnx.Module):
 
     @classmethod
     def from_model(cls, model: Any, kind: str = EMBEDDER) -> Self:
-        """With the modules that it was loaded with. A bare embedder takes its tokens' mean."""
+        """With the modules that it was loaded with. A bare model gets the usual one."""
         files = model._encoder._text_files.complete()
         settings = PipelineSettings.read(model, kind)
         listed = check_modules(files) if settings.has_modules else []
@@ -56,10 +67,15 @@ class Pipeline(nnx.Module):
                     f"Module {index} of {MODULES}, {name}, takes {step.takes} but gets {gives}."
                 )
             gives, width = step.gives, step.width
-        if not steps and (usual := _USUAL_POOLING.get(kind)) and usual.takes == gives:
-            steps, gives = [usual(Folder({f"/{CONFIG}": b"{}"}, ""), width)], usual.gives
+        if not steps and (usual := _USUAL.get(kind)) and usual.takes == gives:
+            folder = Folder({f"/{CONFIG}": as_json(_usual_settings(usual, model))}, "")
+            steps, gives = [usual(folder, width)], usual.gives
         if gives != (wanted := KINDS[kind].gives):
             raise ValueError(f"The modules of {MODULES} end in {gives}, but must give {wanted}.")
+        if steps and steps[0].takes == NEXT_LOGITS:
+            if not isinstance(steps[0], modules.LogitScore):
+                raise ValueError(f"Module 1 of {MODULES} must be LogitScore, after a causal LM.")
+            model.select_tokens(steps[0].token_ids)
         return cls(model, steps, settings)
 
     @property
@@ -71,8 +87,14 @@ class Pipeline(nnx.Module):
         return self.steps[-1].gives != TOKENS if self.steps else self.model._is_per_text
 
     @property
+    def chat(self) -> Chat | None:
+        return self.settings and self.settings.chat
+
+    @property
     def excludes_prompt(self) -> bool:
-        return any(isinstance(x, modules.Pooling) and not x.includes_prompt for x in self.steps)
+        """As in sentence-transformers, a prompt inside a chat template is always pooled."""
+        poolings = (step for step in self.steps if isinstance(step, modules.Pooling))
+        return not self.chat and not all(each.includes_prompt for each in poolings)
 
     @property
     def prompts(self) -> dict[str, str]:
@@ -163,12 +185,29 @@ def check_modules(files: Mapping[str, bytes]) -> list[tuple[str, str]]:
     return listed
 
 
+def _usual_settings(module: type[Module], model: Any) -> dict[str, Any]:
+    """A causal LM is pooled at its last token, and as a reranker it answers "yes" or "no"."""
+    files = model._encoder._text_files
+    if module is modules.LogitScore:
+        find = Tokenizer(files.contents, model.config).library.token_to_id
+        for word in filter(lambda word: find(word) is None, ("yes", "no")):
+            raise ValueError(
+                f"The tokenizer has no token {word!r} for a causal LM to answer with. Save the "
+                "model with sentence-transformers, with a LogitScore module that gives the ids."
+            )
+        return {"true_token_id": find("yes"), "false_token_id": find("no")}
+    is_causal = files.is_causal_lm and model.config.to_dict().get("is_causal", True)
+    return {"pooling_mode": "lasttoken"} if module is modules.Pooling and is_causal else {}
+
+
 def _result_of(model: Any) -> tuple[str, int]:
     """Its name and its width."""
     if model._architecture == "Model":
         return TOKENS, model.config.hidden_size
     if model._architecture == "ForMaskedLM":
         return WORD_LOGITS, model.config.vocab_size
+    if model._architecture == "ForCausalLM":
+        return NEXT_LOGITS, model.config.vocab_size
     return SCORES, model.config.num_labels
 
 

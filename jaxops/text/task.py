@@ -69,6 +69,8 @@ class Task:
 
     # A batch has a place for one text for this many tokens, since each place costs a result.
     _tokens_per_text: Any = 4
+    # The `Auto` class for a causal LM that has no modules, if the task uses that head.
+    _bare_causal_class: Any = None
     # What the devices run, if not the whole pipeline as it is.
     _computation: Any = None
 
@@ -103,13 +105,13 @@ class Task:
                 raise ValueError("A model in memory takes no revision, subfolder or Hub options.")
             is_spread = _loading.is_split(name) or is_sharded(name)
             self._devices = read_devices(devices, is_spread=is_spread)
-            model = _loading.adopt(name, self._auto_class, options)
+            model = _loading.adopt(name, type(self), options)
         else:
             self._devices = read_devices(devices)
             source = Source(name, revision, subfolder, **hub)
-            model = _loading.load(source, self._auto_class, options, self._devices[0])
+            model = _loading.load(source, type(self), options, self._devices[0])
         self._pipeline = self._read_pipeline(model)
-        self._tokenizer = Tokenizer(model._encoder._text_files.complete(), model.config)
+        self._tokenizer = self._read_tokenizer()
         self._max_length = self._read_max_length(max_length)
         self._start()
 
@@ -232,6 +234,10 @@ class Task:
         """It raises if the model does not suit the task."""
         return Pipeline(model)
 
+    def _read_tokenizer(self) -> Tokenizer:
+        files = self.model._encoder._text_files.complete()
+        return Tokenizer(files, self.model.config, self._pipeline.chat)
+
     def _encode(self, items: Sequence[Any], side: Side | None, /) -> Request:
         """The first step. A task's own options follow, as keywords."""
         raise NotImplementedError
@@ -307,7 +313,7 @@ class Task:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._tokenizer = Tokenizer(self.model._encoder._text_files.complete(), self.model.config)
+        self._tokenizer = self._read_tokenizer()
         if forks.is_forked():  # An error now would leave a pool waiting, so the first call raises.
             self._devices = [None]
         else:

@@ -1,8 +1,13 @@
 """Tiny checkpoints of the newer families, whose files are laid out as the published ones are."""
 
+import functools
 import json
+import shutil
 
-from tokenizer_cases import edit, empty_folder, new_folder, vocabulary
+import numpy as np
+from families import saved
+from safetensors.numpy import save_file
+from tokenizer_cases import edit, empty_folder, new_folder, theirs, vocabulary
 from tokenizers import (
     AddedToken,
     Regex,
@@ -162,4 +167,92 @@ def tokenizer_folder(layout):
         edit(folder, **settings, added_tokens_decoder=added, clean_up_tokenization_spaces=False)
     edit(folder, model_max_length=131072)
     edit(folder, "config.json", model_type=model_type)
+    return folder
+
+
+_MODULES = "sentence_transformers.models."
+CAUSAL, CLASSIFIER = "ForCausalLM", "ForSequenceClassification"
+
+
+@functools.cache
+def model_folder(layout, head="", **fields):
+    """A tiny model with no sentence-transformers files, for texts of 96 tokens."""
+    folder, family = tokenizer_folder(layout), LAYOUTS[layout][0]
+    tokenizer = theirs(folder)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 96, "num_labels": 1}
+    original = saved(family, head, **sizes, pad_token_id=tokenizer.pad_token_id, **fields)[1]
+    if head == CLASSIFIER:  # transformers' pipelines know no other limit.
+        edit(folder, model_max_length=96)
+    return shutil.copytree(original, folder, dirs_exist_ok=True)
+
+
+def _with_modules(folder, modules, **settings):
+    listed = [{"idx": 0, "name": "0", "path": "", "type": f"{_MODULES}Transformer"}]
+    for index, (name, config) in enumerate(modules, start=1):
+        path = f"{index}_{name.rpartition('.')[2]}"
+        listed.append({"idx": index, "name": str(index), "path": path, "type": name})
+        if config:
+            (folder / path).mkdir()
+            edit(folder, f"{path}/config.json", **config)
+    (folder / "modules.json").write_text(json.dumps(listed))
+    edit(folder, "config_sentence_transformers.json", **settings)
+
+
+@functools.cache
+def embedder_folder(layout):
+    """Qwen3's says that it is a causal LM, and has no sentence_bert_config.json."""
+    folder = shutil.copytree(model_folder(layout), empty_folder(), dirs_exist_ok=True)
+    modes = {
+        "qwen3-embedding": "lasttoken",
+        "e5-mistral": "lasttoken",
+        "gte-multilingual": "cls_token",
+    }
+    flags = {
+        "pooling_mode_mean_tokens": False,
+        f"pooling_mode_{modes.get(layout, 'mean_tokens')}": True,
+    }
+    modules = [("Pooling", {"word_embedding_dimension": 64, "include_prompt": True} | flags)]
+    prompts = {"query": "Instruct: the cat\nQuery:", "document": ""}
+    widths = [(64, 128), (128, 64)] * (layout == "embeddinggemma")
+    for inputs, outputs in widths:
+        plain = {"bias": False, "activation_function": "torch.nn.modules.linear.Identity"}
+        modules.append(("Dense", {"in_features": inputs, "out_features": outputs} | plain))
+        prompts = {"query": "task: a | query: ", "document": "title: none | text: "}
+    modules = [(_MODULES + name, config) for name, config in [*modules, ("Normalize", None)]]
+    _with_modules(folder, modules, prompts=prompts, similarity_fn_name="cosine")
+    for index, shape in enumerate(widths, start=2):
+        weight = np.random.default_rng(index).standard_normal(shape[::-1], np.float32)
+        save_file({"linear.weight": weight}, folder / f"{index}_Dense/model.safetensors")
+    if layout == "qwen3-embedding":
+        edit(folder, "config.json", architectures=["Qwen3ForCausalLM"])
+    else:
+        edit(folder, "sentence_bert_config.json", max_seq_length=96, do_lower_case=False)
+    return folder
+
+
+@functools.cache
+def causal_reranker():
+    """As Qwen3-Reranker, whose tokenizer_config.json still has a chat model's template."""
+    original = model_folder("qwen3-reranker", CAUSAL)
+    folder = shutil.copytree(original, empty_folder(), dirs_exist_ok=True)
+    edit(folder, chat_template=ASSISTANT)
+    (folder / "chat_template.jinja").write_text(JUDGE)
+    yes, no = theirs(folder).convert_tokens_to_ids(["yes", "no"])
+    score = "sentence_transformers.cross_encoder.modules.logit_score.LogitScore"
+    _with_modules(
+        folder,
+        [(score, {"true_token_id": yes, "false_token_id": no})],
+        model_type="CrossEncoder",
+        activation_fn="torch.nn.modules.linear.Identity",
+        prompts={"query": "New York", "code": "a b"},
+        default_prompt_name="query",
+    )
+    logits = {"method": "forward", "method_output_name": "logits"}
+    edit(
+        folder,
+        "sentence_bert_config.json",
+        transformer_task="text-generation",
+        modality_config={"text": logits, "message": logits | {"format": "flat"}},
+        module_output_name="causal_logits",
+    )
     return folder

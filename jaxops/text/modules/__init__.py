@@ -3,6 +3,7 @@
 from jaxops.text.modules.dense import Dense
 from jaxops.text.modules.dropout import Dropout
 from jaxops.text.modules.layer_norm import LayerNorm
+from jaxops.text.modules.logit_score import LogitScore
 from jaxops.text.modules.module import Module
 from jaxops.text.modules.multi_vector_mask import MultiVectorMask
 from jaxops.text.modules.normalize import Normalize
@@ -12,5 +13,8 @@ from jaxops.text.modules.splade_pooling import SpladePooling
 # By the last word of the type in modules.json.
 MODULES: dict[str, type[Module]] = {
     module.__name__: module
-    for module in (Dense, Dropout, LayerNorm, MultiVectorMask, Normalize, Pooling, SpladePooling)
+    for module in (
+        *(Dense, Dropout, LayerNorm, LogitScore, MultiVectorMask, Normalize),
+        *(Pooling, SpladePooling),
+    )
 }

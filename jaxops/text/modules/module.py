@@ -20,6 +20,8 @@ from jaxops._layers.dropout import DropoutMode
 TOKENS, SENTENCE, SCORES = "token_embeddings", "sentence_embedding", "scores"
 # A masked LM's, which pass as `WordLogits`.
 WORD_LOGITS = "the logits of words"
+# A causal LM's, for the token that would follow each text.
+NEXT_LOGITS = "causal_logits"
 LIBRARY = "sentence_transformers."
 
 
