@@ -50,7 +50,7 @@ class PostNormBlock(nnx.Module):
             attention(settings, rngs),
             output(config.num_attention_heads * config.head_dim, drops_after_attention),
         )
-        self.intermediate = feed_forward(config.intermediate_size, settings, rngs)
+        self.intermediate: Any = feed_forward(config.intermediate_size, settings, rngs)
         self.output = output(config.intermediate_size, drops=True)
 
     def forward(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:

@@ -67,7 +67,9 @@ class GteConfig(RotaryBertConfig):
     def _ntk_as_linear(cls, ntk: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
         """By a factor f, the base grows f times, and every frequency is divided by f^(2 / D)."""
         names = ("rope_theta", "hidden_size", "num_attention_heads", "factor")
-        values = [{**fields, **ntk}.get(name, getattr(cls, name, None)) for name in names]
+        values: list[Any] = [
+            {**fields, **ntk}.get(name, getattr(cls, name, None)) for name in names
+        ]
         if not all(isinstance(x, numbers.Real) and float(x) >= 1 for x in values):
             raise ValueError(
                 f"The ntk rope_scaling needs {', '.join(names)} of at least 1, but got {values}."

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -54,7 +54,6 @@ class NomicBertConfig(RotaryBertConfig):
 
     model_type: str = one_of("nomic_bert", ("nomic_bert",))
     vocab_size: int = integer(30528, 1, MAX_VOCABULARY)
-    type_vocab_size: int = integer(2, 0, MAX_VOCABULARY)
     pad_token_id: int | None = or_null(integer(0, -1, MAX_VOCABULARY))
     max_position_embeddings: int = integer(2048, 1, MAX_POSITION)
     rope_theta: float = positive(1000.0)
@@ -114,7 +113,7 @@ class NomicBertCheckpoint(RotaryBertCheckpoint):
             # The remote code's masked LM has no biases, where transformers' has.
             sizes = {"transform.dense.bias": config.hidden_size, "bias": config.vocab_size}
             zeros = {head + name: np.zeros(size, np.float32) for name, size in sizes.items()}
-            tensors = collections.ChainMap(zeros, tensors)
+            tensors = collections.ChainMap(zeros, cast(dict[str, Any], tensors))
         super().__init__(config, tensors, prefix)
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxops._checkpoint.config import MAX_COUNT, MAX_WIDTH
+from jaxops._checkpoint.config import MAX_COUNT, MAX_VOCABULARY, MAX_WIDTH
 from jaxops._checkpoint.fields import flag, fraction, integer
 from jaxops._checkpoint.rope import RotaryConfig
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, as_numpy, torch_name
@@ -39,7 +39,7 @@ REMOTE_HEADS = (
 
 
 @dataclasses.dataclass(frozen=True, init=False)
-class RotaryBertConfig(RotaryConfig):
+class RotaryBertConfig(RotaryConfig):  # type: ignore[misc]  # A family adds the other defaults.
     """A config that was written for remote code is turned into transformers' own."""
 
     _unsupported = (*RotaryConfig._unsupported, "is_decoder", "is_causal")
@@ -47,7 +47,7 @@ class RotaryBertConfig(RotaryConfig):
     _remote_classes: ClassVar[tuple[str, ...]]
     _remote_repositories: ClassVar[tuple[str, ...]]
 
-    type_vocab_size: int
+    type_vocab_size: int = integer(2, 0, MAX_VOCABULARY)
     hidden_size: int = integer(768, 1, MAX_WIDTH)
     num_hidden_layers: int = integer(12, 1, MAX_COUNT)
     num_attention_heads: int = integer(12, 1, MAX_COUNT)

@@ -95,7 +95,7 @@ def rerankers_architecture(files: Mapping[str, bytes]) -> str:
     """How the name ends of the model's class. Modules may score an encoder or a causal LM."""
     if MODULES not in files or kind_of(files) != RERANKER:
         return "ForSequenceClassification"
-    task = encoder_settings(files)[1].get("transformer_task")
+    task = encoder_settings(files)[1].get("transformer_task", _ENCODER)
     return {_CLASSIFIER: "ForSequenceClassification", _CAUSAL_LM: "ForCausalLM"}.get(task, "Model")
 
 

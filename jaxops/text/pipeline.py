@@ -88,7 +88,7 @@ class Pipeline(nnx.Module):
 
     @property
     def chat(self) -> Chat | None:
-        return self.settings and self.settings.chat
+        return self.settings.chat if self.settings else None
 
     @property
     def excludes_prompt(self) -> bool:
