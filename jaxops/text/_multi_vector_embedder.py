@@ -11,6 +11,7 @@ from jaxops._checkpoint.text_files import MODULES
 from jaxops._engine.inputs import Inputs
 from jaxops._engine.queue import Computation
 from jaxops._engine.token_lists import Texts
+from jaxops.text import _late_interaction
 from jaxops.text._embedder_base import EmbedderBase, Role
 from jaxops.text._inputs import read_texts
 from jaxops.text._pipeline_settings import MULTI_VECTOR, Expansion
@@ -65,6 +66,25 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
             progress=show_progress_bar,
         )
         return vectors[0] if isinstance(texts, str) else vectors
+
+    def similarity(self, queries: Any, documents: Any) -> np.ndarray:
+        """float32 `[len(queries), len(documents)]`: the sum of each query token's best product.
+
+        Each is a list of `[tokens, E]`, one such array, or several in one array that is padded
+        with vectors of zeros. A checkpoint may ask for the mean instead of the sum.
+        """
+        first, second = _as_texts("queries", queries), _as_texts("documents", documents)
+        if len(widths := {text.shape[1] for text in (*first, *second)}) > 1:
+            raise ValueError(f"similarity takes vectors of one length, but got {sorted(widths)}.")
+        scores = _late_interaction.scores(first, second, self._devices[0])
+        if self._settings.similarity_fn_name == "meanmaxsim":
+            scores /= np.array([max(len(query), 1) for query in first])[:, None]
+        return scores
+
+    def warmup(self) -> None:
+        """Compiles every size of batch, and what `similarity` needs for one query at a time."""
+        super().warmup()
+        _late_interaction.warmup(self.dimension, self.max_length, self._devices[0])
 
     def _read_pipeline(self, model: Any) -> Pipeline:
         if MODULES not in (files := model._text_files).complete():
@@ -151,3 +171,14 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
         padded = ids.padded(expansion.length, self._expansion_id)
         attended = padded.lengths if expansion.attend else ids.lengths
         return Texts(padded, types and types.padded(expansion.length, 0), attended)
+
+
+def _as_texts(name: str, given: Any) -> list[np.ndarray]:
+    if getattr(given, "ndim", None) == 3:
+        return [text[text.any(1)] for text in np.asarray(given, np.float32)]
+    is_one = getattr(given, "ndim", None) == 2 or (len(given) and np.ndim(given[0]) == 1)
+    texts = [np.asarray(text, np.float32) for text in ([given] if is_one else given)]
+    for index, text in enumerate(texts):
+        if text.ndim != 2:
+            raise ValueError(f"{name}[{index}] must have shape [tokens, E], but has {text.shape}.")
+    return texts

@@ -28,6 +28,7 @@ from jaxops.text import Embedder, MultiVectorEmbedder, Reranker, SparseEmbedder
 from jaxops.text.auto import task_class
 
 MASK = "2_MultiVectorMask/config.json"
+COLBERT = "colbert-ir/colbertv2.0"
 # Markers and masks may stand in a user's text too.
 CASES = [TEXTS[0], "", "red, cat: 3.5%! 🙂", "[MASK] <mask> [unused1] [Q] dog [MASK]", LONG]
 oracle = functools.partial(text_oracles.sentence_model, kind="MultiVectorEncoder")
@@ -142,6 +143,24 @@ def test_a_model_in_memory_keeps_stanfords_projection(tmp_path):
     assert_same(pickle.loads(pickle.dumps(copy.deepcopy(MultiVectorEmbedder(model)))), theirs)
 
 
+@pytest.mark.parametrize("measure", ["maxsim", "meanmaxsim"])
+def test_similarity(measure):
+    folder = changed(native_colbert, {SETTINGS: {"similarity_fn_name": measure}})
+    ours, theirs, random = MultiVectorEmbedder(folder), oracle(folder), np.random.default_rng(0)
+    # Every product is negative, so padding would win if it counted.
+    queries = [random.random((n, 8), np.float32) for n in [1, 32, 33, 70] * 6]
+    documents = [-random.random((n, 8), np.float32) for n in [1, 32, 33, 5, 9] * 70]
+    padded = np.stack([np.pad(x, [(0, 33 - len(x)), (0, 0)]) for x in documents[:5]])
+    for sides in (queries, documents), (queries[3], documents[2]), (queries[:2], padded):
+        expected = theirs.similarity(*sides).numpy()
+        np.testing.assert_allclose(ours.similarity(*sides), expected, 1e-5, strict=True)
+    assert ours.similarity([], documents).shape == (0, 350)
+    assert ours.similarity(queries, []).shape == (24, 0)
+    assert ours.similarity(queries[0], [np.zeros((0, 8))]).tolist() == [[0]]
+    with pytest.raises(ValueError, match="vectors of one length"):
+        ours.similarity(queries, np.ones((3, 5)))
+
+
 @pytest.mark.parametrize(
     ("layout", "changes", "message"),
     [
@@ -182,3 +201,10 @@ def test_a_key_that_is_new_is_named(layout, file):
 def test_the_wrong_class_names_the_right_one(layout, wrong):
     with pytest.raises(ValueError, match="Use MultiVectorEmbedder"):
         wrong(layout())
+
+
+@pytest.mark.full
+@pytest.mark.hub(COLBERT)
+@pytest.mark.filterwarnings("error:.*jaxops does not know")
+def test_the_published_colbert():
+    assert_same(MultiVectorEmbedder(COLBERT, **EXACT), oracle(COLBERT), [*CASES, 3 * LONG])
