@@ -14,7 +14,7 @@ from jaxops.serve._errors import ClientGone, Refusal, overloaded, plain_error
 from jaxops.serve._fields import read
 from jaxops.serve._http import Headers, Receive, Send, read_json, send_bytes, send_json, stream_json
 from jaxops.serve._metrics import MEDIA_TYPE, Metrics
-from jaxops.serve._models import Model, choose
+from jaxops.serve._models import EMBEDDERS, Model, choose
 from jaxops.serve._settings import Settings
 
 ROUTES = _tei.ROUTES | _openai.ROUTES | _cohere.ROUTES
@@ -35,7 +35,7 @@ class App:
     def start(self, models: Sequence[Model]) -> None:
         """Compiles every size of batch, and only then takes requests."""
         has_prompt = self.settings.default_prompt or self.settings.default_prompt_name
-        if has_prompt and all(model.kind != "embedder" for model in models):
+        if has_prompt and all(model.kind not in EMBEDDERS for model in models):
             raise ValueError("A default prompt is for embedders, and none is served.")
         for model in models:
             model.warmup()

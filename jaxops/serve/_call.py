@@ -40,12 +40,13 @@ class Call:
             raise Refusal(400, "There are no inputs: the list is empty.")
         if len(items) > (most := self.settings.max_client_batch_size):
             raise too_many(len(items), most)
+        before = self._characters
         for item in items:
             self._characters += len(item[0]) + len(item[1]) if type(item) is tuple else len(item)
-        self._size = cost * self._characters + _SIZE_OF_A_TEXT * len(items)
+        self._size = cost * (self._characters - before) + _SIZE_OF_A_TEXT * len(items)
         if self._size > self.model.batcher.small_size:
             self.model.batcher.reserve(self._size)
-            self._reserved = self._size
+            self._reserved += self._size
 
     def close(self) -> None:
         """Once the answer is sent, since it takes memory until then."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxops.serve._call import Call, Route
 from jaxops.serve._fields import COUNT, TEXT, Field, Json, Shape, either, list_of, one_of
-from jaxops.serve._models import Model
+from jaxops.serve._models import RANKERS, Model
 from jaxops.serve._tei import CUT, cutting, ranked
 
 _WITH_TEXT = Shape(
@@ -32,7 +32,7 @@ async def _rerank(call: Call, values: Json) -> Any:
     read = await _beginnings(call.model, texts, values["max_tokens_per_doc"])
     order, logits = await ranked(call, values["query"], read, cutting(values))
     count = min(values["top_n"] or len(texts), len(texts))
-    scores = call.model.task.activation(logits[:count])
+    scores = call.model.scores(logits[:count])
     return {
         "id": str(uuid.uuid4()),
         "model": call.model.name,
@@ -46,7 +46,7 @@ async def _rerank(call: Call, values: Json) -> Any:
 
 RERANK = Route(
     "Cohere's reranking",
-    ["reranker"],
+    RANKERS,
     {
         "query": Field(TEXT, "What the documents should answer."),
         "documents": Field(_DOCUMENTS, "The texts to rank."),

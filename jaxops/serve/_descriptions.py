@@ -6,7 +6,7 @@ from jaxops._version import __version__
 from jaxops.serve._call import Route
 from jaxops.serve._errors import STATUSES
 from jaxops.serve._fields import Json, schema_of
-from jaxops.serve._models import Model
+from jaxops.serve._models import EMBEDDERS, Model
 from jaxops.serve._settings import Settings
 
 _MEDIA = "application/json"
@@ -14,7 +14,7 @@ _MEDIA = "application/json"
 
 def info(model: Model, settings: Settings) -> Json:
     task = model.task
-    if model.kind == "embedder":
+    if model.kind in EMBEDDERS:
         model_type: Json = {
             "embedding": {"pooling": task.pooling.replace("lasttoken", "last_token")}
         }

@@ -7,10 +7,21 @@ from typing import Any
 from jaxops.serve._batching import Batcher
 from jaxops.serve._errors import Refusal
 from jaxops.serve._settings import Settings
-from jaxops.text import Classifier, Embedder, EntityTagger, Reranker
+from jaxops.text import (
+    Classifier,
+    Embedder,
+    EntityTagger,
+    MultiVectorEmbedder,
+    Reranker,
+    SparseEmbedder,
+)
 
+SPARSE, MULTI_VECTOR = "sparse embedder", "multi-vector embedder"
+EMBEDDERS, RANKERS = ("embedder", SPARSE, MULTI_VECTOR), ("reranker", MULTI_VECTOR)
 KINDS = {
     Embedder: "embedder",
+    SparseEmbedder: SPARSE,
+    MultiVectorEmbedder: MULTI_VECTOR,
     Reranker: "reranker",
     Classifier: "classifier",
     EntityTagger: "tagger",
@@ -26,10 +37,10 @@ class Model:
         self.task, self.source, self.name, self.kind = task, source, name, KINDS[type(task)]
         self.header = b"x-served-model", urllib.parse.quote(name).encode()
         self.batcher = Batcher(task)
-        self._default_prompt = ""
-        if self.kind == "embedder":
-            prompt_name, prompt = settings.default_prompt_name, settings.default_prompt
-            self._default_prompt = task.prompt_for(prompt_name, prompt)
+        self._default_prompt = {"prompt": ""}
+        if self.kind in EMBEDDERS:
+            name_of_prompt = settings.default_prompt_name or task.usual_role
+            self._default_prompt = self._prompt(name_of_prompt, settings.default_prompt)
 
     @property
     def labels(self) -> list[str]:
@@ -37,19 +48,28 @@ class Model:
         count = 1 if self.kind == "reranker" else config.num_labels
         return [str(config.id2label.get(index, f"LABEL_{index}")) for index in range(count)]
 
-    def prompt(self, name: str | None) -> str:
+    def prompt(self, name: str | None) -> dict[str, Any]:
+        """The task's options for a request's `prompt_name`."""
         if name is None:
             return self._default_prompt
-        if self.kind != "embedder":
+        if self.kind not in EMBEDDERS:
             raise Refusal(422, f"prompt_name is for embedders, but {self.name} is a {self.kind}.")
         try:
-            return self.task.prompt_for(name)
+            return self._prompt(name)
         except ValueError as error:
             raise Refusal(422, str(error)) from None
+
+    def scores(self, logits: Any) -> Any:
+        """For ranking. A multi-vector embedder's have no activation."""
+        return self.task.activation(logits) if self.kind == "reranker" else logits
 
     def warmup(self) -> None:
         self.task.warmup(*[("sentence", "tokens")] * (self.kind == "embedder"))
         self.task.run(["a"])
+
+    def _prompt(self, name: str | None, text: str | None = None) -> dict[str, Any]:
+        """The name also tells whether texts are queries or documents."""
+        return {"prompt_name": name, "prompt": self.task.prompt_for(name, text)}
 
 
 def choose(models: Sequence[Model], kinds: Sequence[str], name: str | None) -> Model:

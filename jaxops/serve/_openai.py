@@ -38,7 +38,7 @@ async def _embeddings(call: Call, values: Json) -> Any:
             "Send strings. In LangChain, pass check_embedding_ctx_length=False.",
         )
     options = {
-        "prompt": call.model.prompt(None),
+        **call.model.prompt(None),
         "truncate_dim": kept_dimensions(call, values["dimensions"]),
         "normalize_embeddings": True,
     }

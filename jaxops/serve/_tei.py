@@ -23,7 +23,7 @@ from jaxops.serve._fields import (
     list_of,
     one_of,
 )
-from jaxops.serve._models import KINDS
+from jaxops.serve._models import KINDS, MULTI_VECTOR, RANKERS, SPARSE
 
 _SIDE = Shape(
     "left or right",
@@ -54,7 +54,7 @@ def cutting(values: Json) -> Json:
 def _embedding_options(call: Call, values: Json, items: list[Any]) -> Json:
     if values["prompt_name"] is not None and list in map(type, items):
         raise Refusal(422, "Ids are used as they are, so they take no prompt_name.")
-    return cutting(values) | {"prompt": call.model.prompt(values["prompt_name"])}
+    return cutting(values) | call.model.prompt(values["prompt_name"])
 
 
 def kept_dimensions(call: Call, dimensions: int | None) -> int | None:
@@ -65,9 +65,22 @@ def kept_dimensions(call: Call, dimensions: int | None) -> int | None:
 
 async def ranked(call: Call, query: str, texts: list[str], options: Json) -> tuple[Any, Any]:
     """The texts' indices and logits, best first. An activation could round two scores to one."""
-    logits = await call.run([(query, text) for text in texts], options | {"raw_scores": True})
+    if call.model.kind == MULTI_VECTOR:
+        logits = await _late_interaction(call, query, texts, options)
+    else:
+        logits = await call.run([(query, text) for text in texts], options | {"raw_scores": True})
     order = np.argsort(-logits, kind="stable")
     return order.tolist(), logits[order]
+
+
+async def _late_interaction(call: Call, query: str, texts: list[str], options: Json) -> Any:
+    try:
+        asked = await call.run([query], options | call.model.prompt("query"))
+    except Refusal as refusal:
+        message = refusal.message.replace("The input at index 0", "The query")
+        raise Refusal(refusal.status, message) from None
+    documents = await call.run(texts, options | call.model.prompt("document"))
+    return await call.compute(lambda: call.model.task.similarity(asked, documents)[0])
 
 
 async def _embed(call: Call, values: Json) -> Any:
@@ -83,7 +96,12 @@ async def _embed_all(call: Call, values: Json) -> Any:
 
 
 async def _embed_sparse(call: Call, values: Json) -> Any:
-    raise Refusal(424, "This route is for sparse embedders, which jaxops cannot run.")
+    options = _embedding_options(call, values, items := as_list(values["inputs"]))
+    pairs = (
+        zip(x["index"].tolist(), x["value"], strict=True) for x in await call.run(items, options)
+    )
+    # A tuple is written whole, where a list would be streamed an entry at a time.
+    return (tuple({"index": index, "value": value} for index, value in each) for each in pairs)
 
 
 async def _similarity(call: Call, values: Json) -> Any:
@@ -95,7 +113,7 @@ async def _similarity(call: Call, values: Json) -> Any:
 
 async def _rerank(call: Call, values: Json) -> Any:
     order, logits = await ranked(call, values["query"], values["texts"], cutting(values))
-    scores = logits if values["raw_scores"] else call.model.task.activation(logits)
+    scores = logits if values["raw_scores"] else call.model.scores(logits)
     texts = values["texts"] if values["return_text"] else None
     return [
         {"index": index, "score": score} | ({"text": texts[index]} if texts else {})
@@ -133,7 +151,8 @@ async def _tag_for_the_hub(call: Call, values: Json) -> Any:
 
 
 async def _tokenize(call: Call, values: Json) -> Any:
-    prompt, library = call.model.prompt(values["prompt_name"]), call.model.task.tokenizer.library
+    prompt = call.model.prompt(values["prompt_name"])["prompt"]
+    library = call.model.task.tokenizer.library
     call.admit(texts := as_list(values["inputs"]), PER_TOKEN)
     texts, specials = [prompt + text for text in texts], values["add_special_tokens"]
     encodings = await call.compute(lambda: library.encode_batch(texts, add_special_tokens=specials))
@@ -189,11 +208,15 @@ ROUTES = {
         _EXAMPLE,
     ),
     "/embed_all": Route(
-        "For each input, the vectors of its tokens", ["embedder"], _EMBEDDED, _embed_all, _EXAMPLE
+        "For each input, the vectors of its tokens",
+        ["embedder", MULTI_VECTOR],
+        _EMBEDDED,
+        _embed_all,
+        _EXAMPLE,
     ),
     "/embed_sparse": Route(
-        "Always 424, since no sparse embedder can be loaded",
-        [*KINDS.values()],
+        "For each input, {index, value} for each entry that is not zero",
+        [SPARSE],
         _EMBEDDED,
         _embed_sparse,
         _EXAMPLE,
@@ -210,7 +233,7 @@ ROUTES = {
     ),
     "/rerank": Route(
         "A list of {index, score}, best first. With documents for texts, it is /v1/rerank",
-        ["reranker"],
+        RANKERS,
         {
             "query": Field(TEXT, "What the texts should answer."),
             "texts": Field(TEXTS, "The texts to rank."),
@@ -259,6 +282,8 @@ ROUTES = {
 }
 OWN_PATHS = {
     "embedder": "/embed",
+    SPARSE: "/embed_sparse",
+    MULTI_VECTOR: "/embed_all",
     "reranker": "/rerank",
     "classifier": "/predict",
     "tagger": "/tag",

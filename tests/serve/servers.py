@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import text_oracles
+from retrieval_checkpoints import splade, stanford
 from text_checkpoints import checkpoint, classifier, tagger
 
 from jaxops._engine import ladder
@@ -43,6 +44,8 @@ FOLDERS = {
     "reranker": lambda: classifier("score"),
     "classifier": lambda: classifier("red", "green", "blue"),
     "tagger": tagger,
+    "splade": splade,
+    "colbert": stanford,
     "other": lambda: checkpoint(family="roberta"),
 }
 
@@ -118,6 +121,21 @@ def serving(*names, flags=()):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def nothing_compiles():
+    compiled = []
+
+    def listener(event, *_, **__):
+        compiled.extend([event] * ("compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+    assert not compiled
 
 
 @contextlib.contextmanager

@@ -5,11 +5,20 @@ import contextlib
 import json
 import threading
 
-import jax
 import numpy as np
 import pytest
 import text_oracles
-from servers import DEVICES, TOLERANCE, embedder, receive, serving, stalled, task, wait_until
+from servers import (
+    DEVICES,
+    TOLERANCE,
+    embedder,
+    nothing_compiles,
+    receive,
+    serving,
+    stalled,
+    task,
+    wait_until,
+)
 from text_checkpoints import LONG, MAX_LENGTH
 
 from jaxops.serve import _server
@@ -134,18 +143,9 @@ def test_no_more_of_an_answer_is_written_once_its_client_has_gone():
 
 
 def test_no_request_waits_for_the_compiler(server):
-    compiled = []
-
-    def listener(event, *_, **__):
-        compiled.extend([event] * ("compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
+    with nothing_compiles():
         for path in "/embed", "/embed_all", "/predict", "/tag":
             for count in 1, 3, 9, 30, 100:
                 server.post(path, inputs=[["a b c"] if path == "/predict" else "a b c"] * count)
         server.post("/embed", inputs=LONG, normalize=False, dimensions=3, prompt_name="query")
         server.post("/rerank", query="a", texts=[LONG] * 9)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
-    assert not compiled
