@@ -42,13 +42,21 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load(class_name: str, options: argparse.Namespace, **changes: Any) -> Any:
-    """One of the text classes. They need the models' extra, which `--help` does not."""
+    """One of the text classes. They need the models' extra, which `--help` does not.
+
+    "Embedder" stands for whichever of the three the checkpoint calls for.
+    """
     names = "dtype", "precision", "max_length", "too_long", "revision"
     keywords = {name: getattr(options, name) for name in names} | changes
     if keywords["dtype"] == "float32" and not keywords["precision"]:
         # The attention kernels take none, and their warning's advice is for Python.
         keywords["implementation"] = "xla"
-    return getattr(importlib.import_module("jaxops.text"), class_name)(options.model, **keywords)
+    task_class = getattr(importlib.import_module("jaxops.text"), class_name)
+    if class_name == "Embedder":
+        from jaxops.text.auto import embedder_class
+
+        task_class = embedder_class(options.model, options.revision)
+    return task_class(options.model, **keywords)
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:

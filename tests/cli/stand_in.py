@@ -30,6 +30,9 @@ class StandIn:
         self.class_name = class_name
         return self
 
+    def length_for(self, **keywords):
+        return self.max_length
+
     def run(self, items, **keywords):
         self.before(items)
         self.seen += items

@@ -5,10 +5,12 @@ import re
 import numpy as np
 import pytest
 import text_oracles
+from retrieval_checkpoints import splade, stanford
 from text_checkpoints import AWKWARD, NLI, checkpoint, classifier, reader, tagger
 
 from jaxops.cli import main
 from jaxops.text import Classifier, Embedder
+from jaxops.text.auto import task_class
 
 TEXTS = AWKWARD[:5]
 pytestmark = pytest.mark.usefixtures("command")
@@ -35,6 +37,18 @@ def test_an_embedders_cosines(check):
     )
     assert check(checkpoint()) == pytest.approx([cosines.mean(), cosines.min()], abs=2e-4)
     assert 0.99 < cosines.min() < 0.99995
+
+
+@pytest.mark.parametrize("folder", [splade, stanford])
+def test_those_of_sparse_and_multi_vector_embedders(check, folder):
+    kind = "SparseEncoder" if folder is splade else "MultiVectorEncoder"
+    theirs = text_oracles.sentence_model(folder(), kind).encode_document(TEXTS)
+    ours = task_class(folder())(folder(), precision="fp8").encode_document(TEXTS)
+    if folder is splade:
+        ours, theirs = ours.toarray(), theirs.to_dense()
+    pairs = zip(ours, map(np.asarray, theirs), strict=True)
+    cosines = [np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs]
+    assert check(folder()) == pytest.approx([np.mean(cosines), min(cosines)], abs=2e-4)
 
 
 def test_a_classifiers_labels_and_scores(check):

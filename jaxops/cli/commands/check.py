@@ -14,7 +14,7 @@ from jaxops.cli.jobs.input import Input
 
 # For each class, how many texts an item may have, and what it decides.
 _TASKS = {
-    "Embedder": ((1,), None),
+    **dict.fromkeys(("Embedder", "SparseEmbedder", "MultiVectorEmbedder"), ((1,), None)),
     "Reranker": ((2,), None),
     "Classifier": ((1, 2), "label"),
     "EntityTagger": ((1,), "entities"),
@@ -76,10 +76,7 @@ def _agreement(
     decision: str | None, found: Sequence[Any], expected: Sequence[Any]
 ) -> Iterator[str]:
     if isinstance(expected[0], np.ndarray):
-        a, b = (
-            x / np.linalg.norm(x, axis=1, keepdims=True) for x in map(np.stack, (found, expected))
-        )
-        cosines = (a * b).sum(1)
+        cosines = np.array(list(map(_cosine, found, expected)))
         yield f"cosine with float32: {cosines.mean():.4f} on average, {cosines.min():.4f} at least"
         return
     pairs = [(_read(decision, x), _read(decision, y)) for x, y in zip(found, expected, strict=True)]
@@ -88,6 +85,15 @@ def _agreement(
         yield f"same {decision} as float32: {same:.1%} of texts"
     changes = (abs(a[key] - b[key]) for (_, a), (_, b) in pairs for key in a.keys() & b.keys())
     yield f"largest change in a score: {max(changes, default=0):.3g}"
+
+
+def _cosine(a: np.ndarray, b: np.ndarray) -> float:
+    """Of two vectors, of two sparse vectors' entries, or of all the tokens' vectors as one."""
+    if a.dtype.names:
+        width = 1 + max(x["index"].max(initial=0) for x in (a, b))
+        a, b = (np.bincount(x["index"], x["value"], width) for x in (a, b))
+    norms = np.linalg.norm(a) * np.linalg.norm(b)
+    return float(np.vdot(a, b) / norms if norms else np.array_equal(a, b))
 
 
 def _read(decision: str | None, answer: Any) -> tuple[Any, dict[Any, float]]:

@@ -88,7 +88,7 @@ class Actor:
         finished = file.with_suffix(".json")
         if not (file.exists() and finished.exists()):
             tally = run.to_file(file, ".parquet", int)
-            found = {"notices": run.notices(), "max_length": self._task.max_length}
+            found = {"notices": run.notices(), "max_length": run.max_length}
             staged = file.with_suffix(".new")
             staged.write_text(json.dumps(found | {"file": file.name, "tally": vars(tally)}))
             staged.replace(finished)

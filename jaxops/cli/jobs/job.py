@@ -19,6 +19,7 @@ class Job:
         texts: how many texts a record may give.
         first: the option that can stand for the first of two texts.
         outputs: the endings that OUTPUT may have.
+        most_records: from the task, how many a chunk may have, if their results are large.
     """
 
     class_name: str
@@ -28,3 +29,4 @@ class Job:
     texts: tuple[int, ...] = (1,)
     first: str | None = None
     outputs: tuple[str, ...] = (".jsonl", ".parquet")
+    most_records: Callable[[Any], int | None] = lambda task: None

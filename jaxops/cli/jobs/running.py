@@ -56,7 +56,7 @@ def run_job(job: Job, options: argparse.Namespace, task: Any = None) -> None:
         warnings.warn(notice, stacklevel=1)
     with progress(options, survey.records) as count:
         tally = run.to_file(output, ending, count) if output else run.to_standard_output(count)
-    report(tally, task.max_length)
+    report(tally, run.max_length)
 
 
 def progress(options: argparse.Namespace, total: int | None) -> Any:
@@ -87,6 +87,10 @@ class Run:
         self._types = job.fields(task, options)
         self._names = [_unused(name, survey.names) for name in self._types]
 
+    @property
+    def max_length(self) -> int:
+        return self._task.length_for(**self._keywords)
+
     def notices(self) -> list[str]:
         return [
             f'The input has a field "{name}", so the result is written as "{written}".'
@@ -106,7 +110,7 @@ class Run:
             sys.stdout.buffer.write(encoded)
             sys.stdout.buffer.flush()
 
-        return self._pump(self._source.chunks(), JsonLines(self._names), write, count)
+        return self._pump(self._chunks(), JsonLines(self._names), write, count)
 
     def to_file(self, output: Path, ending: str, count: Callable[[int], Any]) -> Tally:
         writer = self._writer_for(output, ending)
@@ -124,6 +128,10 @@ class Run:
             put_in_place(finished, output)
         return tally
 
+    def _chunks(self) -> Iterator[Chunk]:
+        chunks, most = self._source.chunks(), self._job.most_records(self._task)
+        return (part for chunk in chunks for part in chunk.parts(most)) if most else chunks
+
     def _writer_for(self, output: Path, ending: str) -> Writer:
         if ending == ".npy":
             return Npy(self._task.run([], **self._keywords).answers.shape[1])
@@ -134,7 +142,7 @@ class Run:
 
     def _resume(self, work: Work, writer: Writer) -> tuple[Tally, Iterator[Chunk]]:
         """Takes up what an earlier run finished, and gives the chunks that it did not."""
-        tally, chunks = Tally(), filter(len, self._source.chunks())
+        tally, chunks = Tally(), filter(len, self._chunks())
         for chunk in chunks:
             found = work.recall(len(chunk), self._source.digest(chunk), self._options.skip_bad)
             if not found:

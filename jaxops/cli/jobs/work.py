@@ -23,7 +23,7 @@ from jaxops._version import __version__
 from jaxops.cli.jobs.input import stamp
 from jaxops.cli.records.files import PARTIAL
 
-_MODEL_FILES = ".json", ".safetensors", ".bin", ".model", ".txt"
+_MODEL_FILES = ".json", ".safetensors", ".bin", ".model", ".txt", ".metadata"
 # How many of the bad records a report names.
 NAMED = 5
 

@@ -82,6 +82,19 @@ class Chunk(abc.ABC):
     def add(self, name: str, value: str | None) -> None:
         """Gives every record this field, which none has yet."""
 
+    @abc.abstractmethod
+    def _contents(self, rows: slice) -> dict[str, Any]:
+        """The subclass's own fields, for just these records."""
+
+    def parts(self, most: int) -> Iterator["Chunk"]:
+        """Of at most that many records each."""
+        for start in range(0, len(self), most):
+            rows = slice(start, start + most)
+            unparsed = {i - start: x for i, x in self.unparsed.items() if start <= i < rows.stop}
+            yield dataclasses.replace(
+                self, numbers=self.numbers[rows], unparsed=unparsed, **self._contents(rows)
+            )
+
     def values(self, column: str | None) -> Sequence[Any]:
         """One column, with None where a record lacks it."""
         column, records = column or self.default, self.fields()
@@ -166,6 +179,9 @@ class Columns(Chunk):
         if self.unparsed:
             return super().table(schema)
         return table_of(dict(zip(self.names, self.columns, strict=True)), schema)
+
+    def _contents(self, rows: slice) -> dict[str, Any]:
+        return {"columns": [column[rows] for column in self.columns]}
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:

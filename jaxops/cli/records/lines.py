@@ -166,6 +166,9 @@ class Objects(Chunk):
     def schema(self) -> Any:
         return schema_of(list(map(_parse_exactly, self.json())))
 
+    def _contents(self, rows: slice) -> dict[str, Any]:
+        return {"objects": self.objects[rows], "lines": self.lines[rows]}
+
 
 def read_json_lines(name: str, stream: TextIO) -> Iterator[Chunk]:
     for count, (numbers, raw, unparsed) in enumerate(_numbered(name, stream)):

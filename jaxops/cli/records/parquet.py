@@ -60,6 +60,9 @@ class Batch(Chunk):
             return arrow().Table.from_batches([self.batch])
         return table_of(dict(zip(self.names, self.batch.columns, strict=True)), schema)
 
+    def _contents(self, rows: slice) -> dict[str, Any]:
+        return {"batch": self.batch[rows]}
+
     def _records(self, columns: Sequence[Any]) -> list[dict[str, Any]]:
         if len(set(self.names)) < len(self.names):
             raise ValueError(f"two columns of {self.file} have the same name")

@@ -7,6 +7,7 @@ only the results are kept, and the file is made from them and the input.
 
 import dataclasses
 import io
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -14,7 +15,11 @@ from typing import IO, Any
 import numpy as np
 
 from jaxops.cli.records.arrow import arrow, fitting_parquet, unify
-from jaxops.cli.records.chunk import Chunk, as_json, joined
+from jaxops.cli.records.chunk import Chunk, joined
+
+_results_as_json = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, default=lambda array: array.tolist()
+).encode
 
 
 @dataclasses.dataclass
@@ -53,7 +58,7 @@ class JsonLines(Writer):
 
     def encode(self, chunk: Chunk, results: Results) -> memoryview:
         rows = zip(*map(results.spread, results.columns), strict=True)
-        added = (as_json(dict(zip(self._names, row, strict=True))) for row in rows)
+        added = (_results_as_json(dict(zip(self._names, row, strict=True))) for row in rows)
         lines = (f"{joined(own, new)}\n" for own, new in zip(chunk.json(), added, strict=True))
         # A lone surrogate can only stand in a string, where this is its JSON escape.
         return memoryview("".join(lines).encode(errors="backslashreplace"))
