@@ -36,10 +36,16 @@ def checkpoint(name: str, tokenizer: str) -> str:
     """Random weights, under a published tokenizer."""
     folder = Path(_scratch.name, name)
     random_model(name).save_pretrained(folder)
+    add_tokenizer(str(folder), tokenizer)
+    return str(folder)
+
+
+def add_tokenizer(folder: str, tokenizer: str) -> None:
+    """A published checkpoint's, with a limit of 512."""
     shutil.copy(hf_hub_download(tokenizer, "tokenizer.json"), folder)
     settings = json.loads(Path(hf_hub_download(tokenizer, "tokenizer_config.json")).read_bytes())
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"model_max_length": 512}))
-    return str(folder)
+    settings["model_max_length"] = 512
+    Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
 
 
 def warmed_up(folder: str) -> Embedder:

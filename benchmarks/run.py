@@ -15,6 +15,7 @@ RESULTS = Path(__file__).with_name("results.json")
 SUITES = (
     "text",
     "feeding",
+    "sparse_text",
     "command",
     "first_answer",
     "server",
@@ -32,6 +33,7 @@ SUITES = (
     "plain_attention",
     "grouped_attention",
     "max_sim",
+    "sparse_head",
     "long_sequences",
     "sweep",
     "peers",
