@@ -1,9 +1,10 @@
-"""Searches a folder of text files: an embedder finds passages, and a reranker orders them.
+"""Searches a folder of text files: embedders find passages, and a reranker orders them.
 
     pip install '.[models]'
-    python examples/search.py docs "How do I build without CUDA?"
+    python examples/search.py docs "Is CUDA needed?" --sparse prithivida/Splade_PP_en_v1
 
-A passage is a paragraph of a .txt or .md file.
+A passage is a paragraph of a .txt or .md file. The dense embedder finds them by their meaning.
+With --sparse the search is hybrid: a SPLADE model also finds them by their words, such as names.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxops.text import Embedder, Reranker
+from jaxops.text import Embedder, Reranker, SparseEmbedder
 
 CANDIDATES = 30
 
@@ -32,21 +33,31 @@ def passages_in(folder: Path) -> list[tuple[Path, str]]:
     return passages
 
 
+def ranks(embedder: Embedder | SparseEmbedder, query: str, texts: list[str]) -> np.ndarray:
+    """Each text's place, from 1 for the best."""
+    (scores,) = embedder.similarity(embedder.encode_query(query), embedder.encode_document(texts))
+    return 1 + np.argsort(-scores).argsort()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("query")
     parser.add_argument("--top", type=int, default=3)
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--sparse", help="a sparse embedder, for hybrid search")
     parser.add_argument("--reranker", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     arguments = parser.parse_args()
     if not (passages := passages_in(arguments.folder)):
         parser.error(f"{arguments.folder} has no .txt or .md file with any text")
 
-    embedder = Embedder(arguments.embedder)
-    vectors = embedder.encode_document([text for _, text in passages], normalize_embeddings=True)
-    nearest = np.argsort(-vectors @ embedder.encode_query(arguments.query))[:CANDIDATES]
-    candidates = [passages[index][1] for index in nearest]
+    texts, embedders = [text for _, text in passages], [Embedder(arguments.embedder)]
+    if arguments.sparse:
+        embedders.append(SparseEmbedder(arguments.sparse))
+    # Reciprocal rank fusion, since dense and sparse scores are on different scales.
+    fused = sum(1 / (60 + ranks(embedder, arguments.query, texts)) for embedder in embedders)
+    nearest = np.argsort(-fused)[:CANDIDATES]
+    candidates = [texts[index] for index in nearest]
     for hit in Reranker(arguments.reranker).rank(arguments.query, candidates, arguments.top):
         file, text = passages[nearest[hit["corpus_id"]]]
         print(f"{hit['score']:.2f} {file}\n{text}\n")

@@ -2,11 +2,13 @@
 
 import pickle
 import re
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+from retrieval_checkpoints import splade, stanford
 
 from jaxops.core import backend
 from jaxops.core.op import OPS
@@ -14,6 +16,7 @@ from jaxops.core.op import OPS
 ROOT = Path(__file__).resolve().parents[2]
 README = ROOT / "README.md"
 SERVING, RECIPES = ROOT / "docs" / "serving.md", ROOT / "docs" / "recipes.md"
+RETRIEVAL = ROOT / "docs" / "retrieval.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
 CHECKPOINT = re.compile(r'"((?:cross-encoder|microsoft|sentence-transformers)/[\w.-]+)"')
@@ -57,7 +60,7 @@ def run_examples(page):
 @each(
     pytest.param(page, marks=needs_its_checkpoints(page))
     for page in PAGES
-    if examples(page) and page not in (SERVING, RECIPES)
+    if examples(page) and page not in (SERVING, RETRIEVAL, RECIPES)
 )
 def test_the_examples_run_in_order(page):
     run_examples(page)
@@ -68,6 +71,15 @@ def test_both_ways_of_serving_give_the_right_labels():
     names = run_examples(SERVING)
     assert names["labels"] == ["contradiction", "entailment"]
     np.testing.assert_allclose(names["in_input_order"], names["logits"], atol=1e-3)
+
+
+def test_the_retrieval_examples_run_on_small_models(tmp_path, monkeypatch):
+    """A folder of a repository's name is found before the repository."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(splade(), "prithivida/Splade_PP_en_v1")
+    shutil.copytree(stanford(), "colbert-ir/colbertv2.0")
+    names = run_examples(RETRIEVAL)
+    assert (len(names["words"]), names["scores"].shape) == (32, (1, 2))
 
 
 def run_recipe(module):
