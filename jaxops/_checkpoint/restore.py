@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxops._checkpoint.tensors import Checkpoint, ParameterPath
+from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, contiguous
 from jaxops._checkpoint.warning import warn
 
 M = TypeVar("M", bound=nnx.Module)
@@ -73,11 +73,12 @@ def restore(
     for path, parameter in sorted(parameters.items(), key=lambda item: item[0] in fresh):
         value = initial()[path] if path in fresh else checkpoint.read(path, parameter.shape)
         # Cast on the host, so that no device ever holds more than its own shard.
-        value = value.astype(parameter.dtype, order="C")
+        value = contiguous(value, parameter.dtype)
         checksums += [] if path in fresh else [checksum(value)]
         placement = None if sharding is None else sharding(path, value.shape)
         try:
-            parameter.set_value(jax.device_put(value, placement))
+            # Transfers that lagged behind the reading would keep their tensors on the host.
+            parameter.set_value(jax.block_until_ready(jax.device_put(value, placement)))
         except ValueError as error:
             raise ValueError(f"sharding gave {placement} for {path}: {error}") from error
     for _, node in nnx.iter_graph(module):

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxops._checkpoint.config import C
 
@@ -16,6 +17,7 @@ ParameterPath = tuple[Any, ...]
 
 _LEAF_NAMES = {"kernel": "weight", "scale": "weight", "embedding": "weight"}
 _OLD_SPELLINGS = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+_STRIP = 64  # columns
 _BUFFERS = re.compile(r"embeddings\.(position|token_type)_ids$")
 
 
@@ -83,7 +85,9 @@ class Checkpoint(Generic[C]):
     def to_tensors(self, parameters: Mapping[ParameterPath, np.ndarray]) -> dict[str, np.ndarray]:
         """The state dict that transformers expects: the inverse of `read`."""
         tensors = {
-            self.name_of(path): np.ascontiguousarray(x.T if path[-1] == "kernel" else x)
+            self.name_of(path): (
+                contiguous(x.T, x.dtype) if path[-1] == "kernel" else np.ascontiguousarray(x)
+            )
             for path, x in parameters.items()
         }
         # An untied decoder has the bias under its own name too.
@@ -170,6 +174,16 @@ class Checkpoint(Generic[C]):
                 "Quantised checkpoints are not supported."
             )
         return tensor
+
+
+def contiguous(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A copy in C's order. In strips that fit the cache, a transpose is several times as fast."""
+    if array.ndim != 2 or array.flags.c_contiguous:
+        return array.astype(dtype, order="C")
+    copy = np.empty(array.shape, dtype)
+    for start in range(0, array.shape[1], _STRIP):
+        copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+    return copy
 
 
 def as_numpy(tensor: Any) -> np.ndarray:

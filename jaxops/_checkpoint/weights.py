@@ -2,9 +2,10 @@
 
 import importlib.util
 import json
+import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,13 @@ _INDEX = ".index.json"
 INDEXES = (SAFETENSORS + _INDEX, PICKLE + _INDEX)
 WEIGHT_FILES = (SAFETENSORS, INDEXES[0], PICKLE, INDEXES[1])
 _LARGEST_HEADER = 10**8  # The limit of the safetensors format.
-# safetensors gives NumPy every float dtype but these.
-_FLOAT8 = {"F8_E4M3": jnp.float8_e4m3fn, "F8_E5M2": jnp.float8_e5m2}
+_FLOATS = {
+    "F32": jnp.float32,
+    "F16": jnp.float16,
+    "BF16": jnp.bfloat16,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E5M2": jnp.float8_e5m2,
+}
 
 Readers = dict[str, Callable[[], Any]]
 
@@ -89,15 +95,19 @@ def _open_safetensors(file: Path) -> Readers:
                 f"{file} is truncated, from its tensor {name!r} on. Download or copy it again."
             ) from error
         raise ValueError(f"{file} is truncated or damaged: {error}") from error
-    byte_ranges = cache(partial(_byte_ranges, file))
+    byte_ranges = _byte_ranges(file)
+    with file.open("rb") as stream:
+        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
     def read(name: str) -> np.ndarray:
+        """safetensors gives NumPy no float8, and keeps every page that it has read in memory."""
         stored = archive.get_slice(name)
-        if stored.get_dtype() not in _FLOAT8:
+        if stored.get_dtype() not in _FLOATS:
             return archive.get_tensor(name)
-        start, stop = byte_ranges()[name]
-        flat = np.fromfile(file, _FLOAT8[stored.get_dtype()], stop - start, offset=start)
-        return flat.reshape(stored.get_shape())
+        start, stop = byte_ranges[name]
+        data = np.frombuffer(mapped, np.uint8, stop - start, start).copy()
+        mapped.madvise(mmap.MADV_DONTNEED)
+        return data.view(_FLOATS[stored.get_dtype()]).reshape(stored.get_shape())
 
     return {name: partial(read, name) for name in archive.offset_keys()}
 
