@@ -52,3 +52,44 @@ def test_real_tokens_agree(name, head):
         expected = expected.numpy()[real]
         size = np.abs(expected).max() if head == "ForMaskedLM" else 1
         np.testing.assert_allclose(actual[real], expected, 0, 1e-3 * size)
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.full
+@pytest.mark.hub(SMOL)
+def test_a_decoder_agrees_and_is_as_exact_in_bfloat16(implementation):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, padding_side="left")
+    inputs = tokenizer([" ".join(pair) for pair in PAIRS], padding=True, return_tensors="pt")
+    ids, mask = inputs["input_ids"].numpy(), inputs["attention_mask"].numpy()
+
+    def theirs(dtype):
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype)
+        with torch.no_grad():
+            output = model(**inputs, output_hidden_states=True, logits_to_keep=1)
+        return output.hidden_states[-1].float().numpy()[mask != 0], output.logits[
+            :, 0
+        ].float().numpy()
+
+    def ours(dtype, implementation):
+        options = {"dtype": dtype, "param_dtype": dtype, "implementation": implementation}
+        model = auto("ForCausalLM").from_pretrained(SMOL, **options)
+        output = run(model, ids, mask, output_hidden_states=True)
+        return np.float32(output.hidden_states[-1])[mask != 0], np.asarray(output.logits)
+
+    sides = (
+        theirs("float32"),
+        ours("float32", "xla"),
+        theirs("bfloat16"),
+        ours("bfloat16", implementation),
+    )
+    for exact, wide, their_narrow, narrow in zip(*sides, strict=True):
+        print(
+            np.abs(wide - exact).max(),
+            np.linalg.norm(narrow - exact),
+            np.linalg.norm(their_narrow - exact),
+        )
+        np.testing.assert_allclose(wide, exact, 0, 1e-3)
+        assert np.linalg.norm(narrow - exact) <= 1.5 * np.linalg.norm(their_narrow - exact)
