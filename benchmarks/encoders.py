@@ -39,6 +39,33 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "share_att_key": True,
         "norm_rel_ebd": "layer_norm",
     },
+    "Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "vocab_size": 151669,
+        "hidden_size": 1024,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "intermediate_size": 3072,
+        "rope_theta": 1e6,
+    },
+    "EmbeddingGemma": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 768,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 1,
+        "intermediate_size": 1152,
+        "sliding_window": 512,
+        "use_bidirectional_attention": True,
+    },
+}
+CONFIGS["Qwen3-8B"] = CONFIGS["Qwen3-0.6B"] | {
+    "hidden_size": 4096,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "intermediate_size": 12288,
 }
 CONFIGS["MiniLM-L6 for 250,002 words"] = CONFIGS["MiniLM-L6"] | {"vocab_size": 250_002}
 # Each with whether it takes gradients.
@@ -48,8 +75,12 @@ ROWS = [
     ("MiniLM-L6", (128, 128), False),
     ("ModernBERT-base", (32, 512), False),
     ("ModernBERT-base", (2, 8192), False),
+    ("Qwen3-0.6B", (32, 512), False),
+    ("Qwen3-0.6B", (32, 512), True),
+    ("EmbeddingGemma", (32, 512), False),
+    ("EmbeddingGemma", (32, 512), True),
 ]
-ONE_TEXT = [("BERT-base", 128), ("MiniLM-L6", 32)]
+ONE_TEXT = [("BERT-base", 128), ("MiniLM-L6", 32), ("Qwen3-0.6B", 32)]
 
 
 @functools.cache
@@ -59,7 +90,8 @@ def random_model(name: str, auto: Any = AutoModel) -> Any:
             is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
             return jax.random.key(0) if is_key else jnp.zeros(leaf.shape, leaf.dtype)
         if "scale" in jax.tree_util.keystr(path):
-            return jnp.ones(leaf.shape, leaf.dtype)
+            # Gemma adds 1 to it.
+            return jnp.full(leaf.shape, CONFIGS[name]["model_type"] != "gemma3_text", leaf.dtype)
         return random(leaf.shape, leaf.dtype, 0.02)
 
     dtypes = {"dtype": jnp.bfloat16, "param_dtype": jnp.bfloat16}
@@ -84,7 +116,8 @@ def forward_and_backward(model: Any, ids: jax.Array) -> list[Any]:
     graph, parameters, rest = nnx.split(model, nnx.Param, ...)
     out, backward = jax.vjp(lambda p: forward(nnx.merge(graph, p, rest), ids)[0], parameters)
     (gradients,) = backward(jnp.roll(out, 1, -1))
-    return [out, gradients["embeddings"]["word_embeddings"]["embedding"][...], gradients]
+    words = dict(nnx.to_flat_state(gradients))[model._checkpoint_class.words]
+    return [out, words[...], gradients]
 
 
 def in_turns(
@@ -125,6 +158,9 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
         replay, expected = torch_encoders.captured(*arguments)
         for mine, theirs in zip(ours.result()(), expected, strict=False):
             check_agreement(mine, theirs, 0.06)
+        if arguments[0].config.model_type == "gemma3_text":
+            # At this length cuDNN's attention with no window is the quicker baseline.
+            replay, _ = torch_encoders.captured(*arguments, windows=False)
         sides = (ours.result(), jax.block_until_ready), (replay, lambda _: torch_encoders.wait())
         yield compared(*row, *in_turns(*sides))
     for name, length in ONE_TEXT:

@@ -18,6 +18,7 @@ SUITES = (
     "sparse_text",
     "command",
     "first_answer",
+    "large_model",
     "server",
     "fine_tuning",
     "encoders",

@@ -24,6 +24,7 @@ SECONDS, POOL = 5, 256
 MODELS = {
     "BGE-small": (MINILM, [(1, 8), (32, 128), (32, 512)]),
     "ModernBERT-base": ("answerdotai/ModernBERT-base", [(32, 512)]),
+    "Qwen3-0.6B": (MINILM, [(32, 512)]),
 }
 SCRIPT = """
 local requests, last = {}, 0

@@ -15,6 +15,7 @@ def rows() -> Iterator[tuple[str, str, list[str]]]:
     if ON_GPU:
         yield "MiniLM-L6", "10,662 sentences", sentences
         yield "BERT-base", "5,000 articles", corpora.articles()
+        yield "Qwen3-0.6B", "5,000 articles", corpora.articles()
     else:
         yield "MiniLM-L6", "2,000 sentences", sentences[:2000]
     yield "MiniLM-L6", "one sentence", sentences[:1]
@@ -30,7 +31,7 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             continue
         folder = MINILM if name == "MiniLM-L6" else checkpoint(name, MINILM)
         ours = load(folder).encode
-        dtype = {"dtype": "float16" if ON_GPU else "float32"}
+        dtype = {"dtype": load(folder).dtype.name}
         model = SentenceTransformer(folder, model_kwargs=dtype)
         sides = [ours, *(functools.partial(model.encode, batch_size=size) for size in (32, 256))]
         check_agreement(ours(texts), sides[-1](texts))

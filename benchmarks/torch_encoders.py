@@ -17,6 +17,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 Weights = dict[str, torch.Tensor]
+# Each kind of layer, shape and mode is compiled apart. Past this limit a layer would run eagerly.
+torch._dynamo.config.recompile_limit = 64
+# FlashAttention serves only where cuDNN has no kernel, as it may not for heads of 256.
+_BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+# Those of Llama's block, which have no biases here.
+_JOINED = {
+    "qkv": ("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+}
 
 
 def loaded_as(model_class: Any, model: Any) -> Any:
@@ -38,6 +47,11 @@ def weights_of(module: nnx.Module) -> Weights:
         for leaf in "kernel", "bias":
             parts = [arrays.pop(f"attention.self.{n}.{leaf}") for n in ("query", "key", "value")]
             arrays[f"qkv.{leaf}"] = np.concatenate(parts, -1)
+    for name, parts in _JOINED.items():
+        if f"{parts[0]}.kernel" in arrays:
+            arrays[f"{name}.kernel"] = np.concatenate(
+                [arrays.pop(f"{n}.kernel") for n in parts], -1
+            )
     return {
         name: torch.tensor(x.T if name.endswith("kernel") else x)
         .contiguous()
@@ -88,20 +102,30 @@ def bert(model: Any, length: int) -> tuple[Callable[[torch.Tensor], torch.Tensor
     return run, weights
 
 
+def _turns(frequencies: np.ndarray, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    angles = torch.tensor(np.arange(length)[:, None, None] * frequencies).to("cuda", torch.float32)
+    return angles.cos(), angles.sin()
+
+
+def _rotate(t: torch.Tensor, turns: Any) -> torch.Tensor:
+    (first, second), (cos, sin) = t.float().chunk(2, -1), turns
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(t.dtype)
+
+
+def _window(reach: int, length: int) -> Any:
+    return create_block_mask(lambda b, h, i, j: (i - j).abs() <= reach, None, None, length, length)
+
+
 @torch.compile(dynamic=False)
 def _modern_layer(
     w: Weights, x: torch.Tensor, update: Any, turns: Any, window: Any, heads: int, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    def rotate(t: torch.Tensor) -> torch.Tensor:
-        (first, second), (cos, sin) = t.float().chunk(2, -1), turns
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(t.dtype)
-
     normal = x
     if update is not None:
         x = x + update
         normal = _norm(w, "attn_norm", x, eps)
     q, k, v = _dense(w, "attn.Wqkv", normal).unflatten(-1, (3, heads, -1)).unbind(2)
-    q, k, v = (t.transpose(1, 2) for t in (rotate(q), rotate(k), v))
+    q, k, v = (t.transpose(1, 2) for t in (_rotate(q, turns), _rotate(k, turns), v))
     if window is None:
         context = functional.scaled_dot_product_attention(q, k, v)
     else:
@@ -116,22 +140,14 @@ def modernbert(
 ) -> tuple[Callable[[torch.Tensor], torch.Tensor], list[Weights]]:
     config = model.config
     eps = model.config.layer_norm_eps
-    reach = model.config.local_attention // 2
     first, last, *layers = map(
         weights_of, (model.embeddings, nnx.Dict(norm=model.final_norm), *model.layers)
     )
-    window = create_block_mask(
-        lambda b, h, i, j: (i - j).abs() <= reach, None, None, length, length
-    )
-
-    def turns(base: float) -> tuple[torch.Tensor, torch.Tensor]:
-        steps = torch.arange(0, config.head_dim, 2, device="cuda") / config.head_dim
-        angles = torch.arange(length, device="cuda")[:, None, None] / base**steps
-        return angles.cos(), angles.sin()
-
+    steps = np.arange(0, config.head_dim, 2) / config.head_dim
+    window = _window(config.local_attention // 2, length)
     kinds = {
-        True: (turns(config.global_rope_theta), None),
-        False: (turns(config.local_rope_theta), window),
+        True: (_turns(config.global_rope_theta**-steps, length), None),
+        False: (_turns(config.local_rope_theta**-steps, length), window),
     }
 
     def run(ids: torch.Tensor) -> torch.Tensor:
@@ -145,15 +161,82 @@ def modernbert(
     return run, [first, last, *layers]
 
 
-def captured(model: Any, ids: np.ndarray, backward: bool) -> tuple[Callable[[], None], list[Any]]:
+def _rms_norm(w: Weights, name: str, x: torch.Tensor, eps: float, is_gemma: bool) -> torch.Tensor:
+    scale = w[f"{name}.scale"].float() + is_gemma
+    return functional.rms_norm(x.float(), x.shape[-1:], scale, eps).to(x.dtype)
+
+
+@torch.compile(dynamic=False)
+def _decoder_layer(
+    w: Weights,
+    x: torch.Tensor,
+    update: Any,
+    turns: Any,
+    window: Any,
+    heads: tuple[int, int, int],
+    eps: float,
+    is_gemma: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    def norm(name: str, t: torch.Tensor) -> torch.Tensor:
+        return _rms_norm(w, name, t, eps, is_gemma) if f"{name}.scale" in w else t
+
+    if update is not None:
+        x = x + update
+    q, k, v = _dense(w, "qkv", norm("attn_norm", x)).unflatten(-1, (sum(heads), -1)).split(heads, 2)
+    q, k = _rotate(norm("attn.q_norm", q), turns), _rotate(norm("attn.k_norm", k), turns)
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    if window is None:
+        context = functional.scaled_dot_product_attention(
+            q, k, v, is_causal=not is_gemma, enable_gqa=True
+        )
+    else:
+        context = flex_attention(q, k, v, block_mask=window, enable_gqa=True)
+    x = x + norm("attn_output_norm", _dense(w, "attn.o_proj", context.transpose(1, 2).flatten(2)))
+    gates, values = _dense(w, "gate_up", norm("mlp_norm", x)).chunk(2, -1)
+    gates = functional.gelu(gates, approximate="tanh") if is_gemma else functional.silu(gates)
+    return x, norm("mlp_output_norm", _dense(w, "mlp.down_proj", gates * values))
+
+
+def decoder(
+    model: Any, length: int, windows: bool = True
+) -> tuple[Callable[[torch.Tensor], torch.Tensor], list[Weights]]:
+    """Qwen3 or EmbeddingGemma."""
+    config, eps = model.config, model.config.layer_norm_eps
+    is_gemma = config.model_type == "gemma3_text"
+    heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
+    ends = nnx.Dict(word_embeddings=model.embed_tokens, norm=model.norm)
+    first, *layers = map(weights_of, (ends, *model.layers))
+    kinds = {
+        is_local: (
+            _turns(config.rope_of(is_local=is_local).frequencies, length),
+            _window(config.window, length) if is_local and windows else None,
+        )
+        for is_local in set(map(config.is_local, range(len(layers))))
+    }
+
+    def run(ids: torch.Tensor) -> torch.Tensor:
+        x, update = functional.embedding(ids, first["word_embeddings.embedding"]), None
+        x = x * config.hidden_size**0.5 if is_gemma else x
+        for index, w in enumerate(layers):
+            kind = kinds[config.is_local(index)]
+            x, update = _decoder_layer(w, x, update, *kind, heads, eps, is_gemma)
+        return _rms_norm(first, "norm", x + update, eps, is_gemma)
+
+    return run, [first, *layers]
+
+
+_FAMILIES = {"bert": bert, "modernbert": modernbert, "qwen3": decoder, "gemma3_text": decoder}
+
+
+def captured(
+    model: Any, ids: np.ndarray, backward: bool, **options: bool
+) -> tuple[Callable[[], None], list[Any]]:
     """A function that replays the model, and the hidden states and the word table's gradient."""
-    run, weights = (modernbert if model.config.model_type == "modernbert" else bert)(
-        model, ids.shape[1]
-    )
+    run, weights = _FAMILIES[model.config.model_type](model, ids.shape[1], **options)
     tokens = torch.tensor(ids, device="cuda")
 
     def step() -> list[torch.Tensor]:
-        with torch.set_grad_enabled(backward), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with torch.set_grad_enabled(backward), sdpa_kernel(_BACKENDS, set_priority=True):
             out = run(tokens)
             if not backward:
                 return [out]
