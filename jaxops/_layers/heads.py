@@ -33,6 +33,7 @@ from jaxops._layers.projections import (
 )
 from jaxops._layers.settings import Settings
 from jaxops._layers.sparse_head import WordLogits
+from jaxops.core.arguments import is_count
 
 
 class WithHead(Pretrained[C]):
@@ -152,6 +153,7 @@ class _LanguageModel(WithHead[C]):
 
 class MaskedLM(_LanguageModel[C], _PerToken[C]):
     _architecture = "ForMaskedLM"
+    _scores_every_word = True
 
     def _word_logits(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> WordLogits:
         """`_apply`, but for its last product, which a sparse head takes in blocks."""
@@ -201,6 +203,17 @@ class CausalLM(_LanguageModel[C], _PerText[C]):
                 f"but got {token_ids!r}."
             )
         self.token_ids = tuple(ids) or None
+
+    def resize_token_embeddings(self, n: int, *, rngs: nnx.Rngs) -> None:
+        if self.token_ids and is_count(n) and n <= (highest := max(self.token_ids)):
+            raise ValueError(
+                f"resize_token_embeddings: {n} words would leave out {highest}, which is selected."
+            )
+        super().resize_token_embeddings(n, rngs=rngs)
+
+    @property
+    def _scores_every_word(self) -> bool:
+        return self.token_ids is None
 
     def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         return pooling.last(hidden, batch)

@@ -83,10 +83,11 @@ class LlamaConfig(DecoderConfig):
 
     @classmethod
     def _equal_code(cls, fields: Mapping[str, Any]) -> Collection[str]:
-        """gte-Qwen2's code is transformers' without the causal mask, whatever its config says."""
+        """gte-Qwen2's code has no causal mask, so it equals ours only if the config says so too."""
         if fields.get("model_type") != "qwen2" or fields.get("is_causal") is not False:
             return ()
-        return [f"modeling_qwen.Qwen2{model._architecture}" for model in MODELS]
+        endings = "Model", "ForCausalLM", "ForSequenceClassification"
+        return [f"modeling_qwen.Qwen2{ending}" for ending in endings]
 
     def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
         variant = VARIANTS.get(str(given.get("model_type")), VARIANTS["llama"])

@@ -15,7 +15,6 @@ from jaxops._engine.queue import Computation
 from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
 from jaxops._engine.token_lists import IdLists, Texts, TokenLists
 from jaxops._layers.encoder import EncoderModel
-from jaxops._layers.heads import MaskedLM
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
 from jaxops.core import forks
@@ -75,8 +74,9 @@ class Predictor:
         self._truncates, self._progress = too_long == "truncate", progress
         is_split = any(encoder.settings.sequence_axis for encoder in encoders)
         devices = read_devices(devices, is_spread=is_split or is_sharded(model))
-        # A masked LM's logits would fill the memory.
-        platform, has_large_results = platform_of(devices), isinstance(model, MaskedLM)
+        # Logits for every word would fill the memory.
+        has_large_results = getattr(model, "_scores_every_word", False)
+        platform = platform_of(devices)
         usual = _SMALL_SHAPES if has_large_results or platform == "cpu" else _LARGE_SHAPES
         self._shapes = _read_shapes(usual if shapes is None else shapes, self._config.longest_text)
         self._max_length = max(length for _, length in self._shapes)

@@ -69,8 +69,8 @@ _HEADS_THEY_LACK = dict.fromkeys(DECODERS, ("ForMaskedLM",)) | {
     **dict.fromkeys(("eurobert", *ROTARY_BERTS), ("ForQuestionAnswering",)),
     "gemma3_text": ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"),
 }
-# These run Qwen3's code, with other data.
-_LIKE_QWEN3 = ("llama", "mistral", "qwen2")
+# These run Qwen3's block with other data, so a quick run compares just their heads' results.
+_LIKE_QWEN3 = ("llama", "mistral", "qwen2", "eurobert")
 # The others differ from one of these in their names alone.
 KINDS = ("bert", "mpnet", "modernbert", "deberta-v2", "qwen3")
 
@@ -93,7 +93,11 @@ each_kind = pytest.mark.parametrize("family", KINDS)
 every_family_and_head = pytest.mark.parametrize(
     ("family", "head"),
     [
-        _case(family, head, is_quick=head == "ForQuestionAnswering")
+        _case(
+            family,
+            head,
+            is_quick=head == "ForQuestionAnswering" or (family == "eurobert" and bool(head)),
+        )
         for family in FAMILIES
         for head in heads_of(family)
     ],

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 from families import DECODERS, IDS, MASK, auto, in_torch, load, saved
 from flax import nnx
-from tiny_deberta import assert_trees_close, quick_jit, run
+from tiny_deberta import assert_trees_close, parameters, quick_jit, run
 
 from jaxops.models import AutoModel, Predictor, add_lora, pack
 
@@ -81,6 +81,48 @@ def assert_read_and_saved_as_in_transformers(folder, again):
 )
 def test_a_config_is_read_and_saved_as_in_transformers(family, fields, tmp_path):
     assert_read_and_saved_as_in_transformers(edited(family, tmp_path, fields), tmp_path / "again")
+
+
+# What published files state, in their own spelling.
+OLD = {"torch_dtype": "bfloat16", "use_cache": True, "attention_dropout": 0.0, "rope_scaling": None}
+PUBLISHED = {
+    "Qwen3-0.6B": {
+        **{"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 1024, "head_dim": 128},
+        **{"num_attention_heads": 16, "num_key_value_heads": 8, "intermediate_size": 3072},
+        **{"max_window_layers": 28, "sliding_window": None, "use_sliding_window": False},
+        **{"rope_theta": 1000000, "tie_word_embeddings": True, "eos_token_id": 151645},
+    },
+    "EmbeddingGemma": {
+        **{"model_type": "gemma3_text", "vocab_size": 262144, "hidden_size": 768, "head_dim": 256},
+        **{"num_attention_heads": 3, "num_key_value_heads": 1, "intermediate_size": 1152},
+        **{"_sliding_window_pattern": 6, "sliding_window": 512, "rope_local_base_freq": 10000.0},
+        **{"use_bidirectional_attention": True, "hidden_activation": "gelu_pytorch_tanh"},
+        **{"attn_logit_softcapping": None, "final_logit_softcapping": None, "rope_theta": 1e6},
+    },
+    "EuroBERT-610m": {
+        **{"model_type": "eurobert", "hidden_size": 1152, "head_dim": 64, "rope_theta": 250000},
+        **{"num_attention_heads": 18, "num_key_value_heads": 6, "intermediate_size": 4096},
+        **{"clf_pooling": "late", "hidden_dropout": 0.0, "pretraining_tp": 1},
+        **{"mask_token": "<|mask|>", "pad_token": "<|end_of_text|>"},
+    },
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_gives_transformers_tensors(name):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    fields = OLD | PUBLISHED[name] | {"num_hidden_layers": 6}
+    model = nnx.eval_shape(lambda: AutoModel.from_config(fields, rngs=nnx.Rngs(0)))
+    with torch.device("meta"):
+        theirs = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**fields))
+    names = model._checkpoint_class(model.config, {})
+    assert {
+        names.name_of(path): x.shape[:: -1 if path[-1] == "kernel" else 1]
+        for path, x in parameters(model).items()
+    } == {name: x.shape for name, x in theirs.state_dict().items()}
+    kinds = [LOCAL if model.config.is_local(layer) else GLOBAL for layer in range(6)]
+    assert kinds == getattr(theirs.config, "layer_types", [GLOBAL] * 6)
 
 
 ORIGINAL = {"original_max_position_embeddings": 256}
@@ -235,6 +277,8 @@ def test_the_other_rows_of_the_output_table_are_not_multiplied(family):
     for wrong in [], [30], [-1], [1.5], 3, "yes":
         with pytest.raises(ValueError, match="token_ids must list integers from 0 to 29"):
             model.select_tokens(wrong)
+    with pytest.raises(ValueError, match="would leave out 17"):
+        model.resize_token_embeddings(17, rngs=nnx.Rngs(0))
 
 
 @pytest.mark.filterwarnings("ignore:Could not find a config file")

@@ -86,10 +86,5 @@ def test_a_decoder_agrees_and_is_as_exact_in_bfloat16(implementation):
         ours("bfloat16", implementation),
     )
     for exact, wide, their_narrow, narrow in zip(*sides, strict=True):
-        print(
-            np.abs(wide - exact).max(),
-            np.linalg.norm(narrow - exact),
-            np.linalg.norm(their_narrow - exact),
-        )
         np.testing.assert_allclose(wide, exact, 0, 1e-3)
         assert np.linalg.norm(narrow - exact) <= 1.5 * np.linalg.norm(their_narrow - exact)
