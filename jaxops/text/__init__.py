@@ -8,7 +8,7 @@ from jaxops.text._multi_vector_embedder import MultiVectorEmbedder
 from jaxops.text._question_answerer import QuestionAnswerer
 from jaxops.text._reranker import Reranker
 from jaxops.text._sparse_embedder import SparseEmbedder
-from jaxops.text._training import tokenize, tokenize_words
+from jaxops.text.training import tokenize, tokenize_words
 from jaxops.text.zero_shot import ZeroShotClassifier
 
 __all__ = [
