@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._engine.token_lists import IdLists
+from jaxops._engine.token_lists import IdLists, TokenLists
 from jaxops.core.arguments import is_count
 from jaxops.models._packing import Packed, first_fit, lay_out, read_for_rows
 
@@ -32,7 +32,7 @@ class Epoch(Sequence[Any]):
 
     def __init__(
         self,
-        texts: IdLists,
+        texts: IdLists | TokenLists,
         length: int,
         *,
         batch_size: int,
@@ -42,7 +42,9 @@ class Epoch(Sequence[Any]):
         for name, value in ("batch_size", batch_size), ("row_multiple", row_multiple):
             if not is_count(value):
                 raise ValueError(f"Epoch: {name} must be a positive integer, but got {value!r}.")
-        self._ids, self._length = read_for_rows("Epoch", texts, length), length
+        if not isinstance(texts, TokenLists):
+            texts = read_for_rows("Epoch", texts, length)
+        self._ids, self._length = texts, length
         order = np.arange(self._ids.lengths.size)
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)

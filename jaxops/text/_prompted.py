@@ -29,7 +29,8 @@ class PromptedTask(Task):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes a sentence-transformers folder, with the weights in their `dtype`."""
-        self._pipeline.save(folder, max_length=self._max_length, prompts=self.prompts)
+        pipeline = self._trained or self._pipeline
+        pipeline.save(folder, max_length=self._max_length, prompts=self.prompts)
 
     @property
     def _settings(self) -> PipelineSettings:

@@ -65,7 +65,13 @@ class Task:
 
     Attributes:
         max_length: as given, or as found.
+        metrics, history: the held-out scores, and each epoch's, in a result of `jaxops.train`.
     """
+
+    metrics: dict[str, float]
+    history: list[dict[str, float]]
+    # What `jaxops.train` made, in float32 on the host. It is saved in place of the rounded copy.
+    _trained: Pipeline | None = None
 
     # A batch has a place for one text for this many tokens, since each place costs a result.
     _tokens_per_text: Any = 4
@@ -151,7 +157,7 @@ class Task:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights in their `dtype`, with the tokenizer, any modules and `max_length`."""
-        self._pipeline.save(folder, max_length=self._max_length)
+        (self._trained or self._pipeline).save(folder, max_length=self._max_length)
 
     def prepare(
         self,
