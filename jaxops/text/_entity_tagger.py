@@ -43,7 +43,7 @@ class EntityTagger(Task):
         is_cut = self._too_long == "truncate"
         windows = slide(pieces, room, only_first=is_cut)
         skipped = self._tokenizer.special_tokens(1)[0]
-        tags = _read_tags(labels_of(self.model.config))
+        tags = read_tags(labels_of(self.model.config))
 
         def decode(logits: list[np.ndarray]) -> Iterator[list[dict[str, Any]]]:
             for item, own in enumerate(windows.by_item()):
@@ -70,7 +70,7 @@ class EntityTagger(Task):
         return is_marker
 
 
-class _Tag(NamedTuple):
+class Tag(NamedTuple):
     """What a label says of a word: its entity's type or None, and whether it is first or last."""
 
     group: str | None
@@ -78,25 +78,25 @@ class _Tag(NamedTuple):
     ends: bool = False
 
 
-def _read_tags(labels: list[str]) -> list[_Tag]:
+def read_tags(labels: list[str]) -> list[Tag]:
     prefixed = {label: match for label in labels if (match := _PREFIXED.fullmatch(label))}
     # Beside plain names, such as PHONE, the first letter of E-MAIL is no prefix.
     has_scheme = {*labels} - {*prefixed} <= {"O"} or any(
         match[1] in "BI" and match[2] for match in prefixed.values()
     )
 
-    def read(label: str) -> _Tag:
+    def read(label: str) -> Tag:
         if has_scheme and label in prefixed:
             prefix, group = prefixed[label].groups("ENTITY")
         else:
             prefix, group = "I", label
-        return _Tag(None if group == "O" else group, prefix in "BSU", prefix in "ELSU")
+        return Tag(None if group == "O" else group, prefix in "BSU", prefix in "ELSU")
 
     return list(map(read, labels))
 
 
 def _entities(
-    text: str, offsets: np.ndarray, is_marker: np.ndarray, scores: np.ndarray, tags: list[_Tag]
+    text: str, offsets: np.ndarray, is_marker: np.ndarray, scores: np.ndarray, tags: list[Tag]
 ) -> Iterator[dict[str, Any]]:
     words = find_words(text, offsets * ~is_marker[:, None])
     labels = scores.argmax(-1)
@@ -107,7 +107,7 @@ def _entities(
     has_label = (is_marker & is_entity)[before] & (offsets[before, 1] >= words.starts)
     firsts = np.where(has_label, before, words.firsts)
     chances = scores[firsts].max(-1).tolist()
-    for group, first, last in _groups([tags[label] for label in labels[firsts].tolist()]):
+    for group, first, last in groups([tags[label] for label in labels[firsts].tolist()]):
         start, end = int(words.starts[first]), int(words.ends[last])
         yield {
             "entity_group": group,
@@ -118,10 +118,10 @@ def _entities(
         }
 
 
-def _groups(tags: list[_Tag]) -> Iterator[tuple[str, int, int]]:
+def groups(tags: list[Tag]) -> Iterator[tuple[str, int, int]]:
     """Each entity's type, and its first and last word."""
     first = 0
-    for last, (tag, following) in enumerate(itertools.pairwise([*tags, _Tag(None, begins=True)])):
+    for last, (tag, following) in enumerate(itertools.pairwise([*tags, Tag(None, begins=True)])):
         if tag.ends or following.begins or following.group != tag.group:
             if tag.group is not None:
                 yield tag.group, first, last

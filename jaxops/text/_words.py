@@ -1,6 +1,7 @@
 """The words of a text, and the tokens that make up each."""
 
 import functools
+import itertools
 import re
 import string
 import unicodedata
@@ -47,6 +48,15 @@ def find_words(text: str, offsets: np.ndarray) -> Words:
     is_last = np.roll(is_first, -1)
     starts, ends = runs[first_runs[is_first], 0], runs[last_runs[is_last], 1]
     return Words(tokens[is_first], tokens[is_last], starts, ends)
+
+
+def join_words(words: list[str]) -> tuple[str, np.ndarray]:
+    """The text that they make, with spaces unless their script has none, and where each starts."""
+    spaced = [
+        word if _WITHOUT_SPACES.match(word[-1:]) and _WITHOUT_SPACES.match(after) else f"{word} "
+        for word, after in itertools.pairwise(words)
+    ]
+    return "".join([*spaced, words[-1]]), np.cumsum([0, *map(len, spaced)])
 
 
 @functools.lru_cache(2**16)

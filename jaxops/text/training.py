@@ -1,4 +1,4 @@
-"""Ids for training, from the tokenizer that a model was loaded with."""
+"""Ids for a training loop, and what else `jaxops.train` needs of this package."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,9 +9,20 @@ from jaxops._checkpoint.warning import warn
 from jaxops._engine.token_lists import TokenLists
 from jaxops.core.arguments import is_count
 from jaxops.text._chat import Chat
-from jaxops.text._inputs import CutWarning, read_texts, read_texts_or_pairs
-from jaxops.text._pipeline_settings import EMBEDDER, RERANKER, chat_of, kind_of
+from jaxops.text._inputs import CutWarning, is_sequence, read_items, read_texts, read_texts_or_pairs
+from jaxops.text._pipeline_settings import EMBEDDER, RERANKER, chat_of, config_overrides, kind_of
+from jaxops.text._scores import SIMILARITIES, sigmoid
 from jaxops.text.tokenizer import Tokenizer
+
+__all__ = [
+    "SIMILARITIES",
+    "config_overrides",
+    "is_sequence",
+    "read_items",
+    "sigmoid",
+    "tokenize",
+    "tokenize_words",
+]
 
 Lists = list[np.ndarray]
 

@@ -14,6 +14,7 @@ from jaxops.cli.commands import (
     rerank,
     serve,
     tag,
+    train,
     zero_shot,
 )
 
@@ -24,6 +25,7 @@ COMMANDS = {
     "rerank": rerank.COMMAND,
     "tag": tag.COMMAND,
     "answer": answer.COMMAND,
+    "train": train.COMMAND,
     "serve": serve.COMMAND,
     "check": check.COMMAND,
     "describe": describe.COMMAND,

@@ -1,0 +1,172 @@
+"""Trains a head for one label of several, for any number of labels, or for a number."""
+
+import numbers
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax  # type: ignore[import-untyped]
+
+from jaxops.text import Classifier
+from jaxops.text.training import is_sequence
+from jaxops.train._base import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Head, Name, load
+from jaxops.train._examples import (
+    check_variety,
+    each,
+    is_missing,
+    is_number,
+    read_columns,
+    read_pair,
+    read_text,
+    wrong,
+)
+from jaxops.train._loop import fit
+from jaxops.train._metrics import pearson, ratio, spearman
+from jaxops.train._objective import Metrics, Objective, Tokens, one_each
+from jaxops.train._options import Options
+
+
+def classifier(
+    name: Name,
+    texts_or_pairs: Iterable[str] | Iterable[Sequence[str]],
+    labels: Iterable[Any],
+    **options: Any,
+) -> Classifier:
+    """Trains a `Classifier`. The checkpoint keeps its head if that has all of these labels.
+
+    Args:
+        name: a repository on the Hugging Face Hub, or a folder.
+        texts_or_pairs: a text for each example, or a pair for each.
+        labels: a name or an integer for each example. Floats make it a regression. Lists hold all
+            the labels that apply to each example, which may be none.
+        **options: see `Options`.
+    """
+    settings = Options(**options)
+    items, given = read_columns(texts_or_pairs=texts_or_pairs, labels=labels)
+    items = each(read_pair if is_sequence(items[0]) else read_text, items)
+    problem, values = _read_labels(given)
+    base, task = load(Classifier, name, settings, Head(_names(problem, values), problem))
+    if problem == REGRESSION:
+        _state_no_activation(base.pipeline.model)
+    targets, (loss, score) = _targets(problem, values, task.labels), _PROBLEMS[problem]
+    objective = Objective(
+        tokens=Tokens.of(task, (items, {})),
+        texts=one_each(len(items)),
+        targets=targets,
+        loss=lambda logits, targets, is_real: loss(logits[:, 0], targets).mean(where=is_real),
+        score=lambda logits, examples: score(logits[:, 0], targets[examples]),
+        classes=targets if problem == SINGLE_LABEL else None,
+    )
+    del task
+    return fit(base, objective, settings)
+
+
+def _read_labels(labels: list[Any]) -> tuple[str, list[Any]]:
+    """The kind of problem, and for each example a name, a tuple of names or a number."""
+    spellings: dict[str, str] = {}
+
+    def read_name(label: Any) -> str:
+        if is_missing(label) or not isinstance(label, str | numbers.Integral | np.bool_):
+            raise wrong("the label", "a name or an integer", label)
+        name = read_text(str(label), "the label")
+        plain = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")
+        # They would be trained as two classes.
+        if (earlier := spellings.setdefault(plain, name)) != name:
+            raise ValueError(f"the label {name!r} was spelt {earlier!r} before")
+        return name
+
+    def read_names(labels: Any) -> tuple[str, ...]:
+        if not is_sequence(labels):
+            raise wrong("the list of labels", "a list, as the first example's is", labels)
+        if len(names := {*map(read_name, labels)}) < len(labels):
+            raise wrong("the list", "the labels that apply, once each, and not 0s and 1s", labels)
+        return tuple(sorted(names))
+
+    def read_number(label: Any) -> float:
+        if not is_number(label):
+            raise wrong("the label", "a finite number, since others are floats", label)
+        return float(label)
+
+    values: list[Any]
+    if is_sequence(labels[0]):
+        problem, values = MULTI_LABEL, each(read_names, labels)
+    elif not isinstance(labels[0], str) and any(isinstance(x, float | np.floating) for x in labels):
+        problem, values = REGRESSION, each(read_number, labels)
+    else:
+        problem, values = SINGLE_LABEL, each(read_name, labels)
+    check_variety("labels" if problem == MULTI_LABEL else "label", values)
+    return problem, values
+
+
+def _names(problem: str, values: list[Any]) -> list[str]:
+    """In order, which for integers is that of their values."""
+    if problem == REGRESSION:
+        return []
+    names = sorted({*values} if problem == SINGLE_LABEL else set().union(*values))
+    return sorted(names, key=int) if all(re.fullmatch(r"-?\d+", x) for x in names) else names
+
+
+def _targets(problem: str, values: list[Any], labels: list[str]) -> np.ndarray:
+    if problem == REGRESSION:
+        return np.array(values, np.float32)
+    indices = {label: index for index, label in enumerate(labels)}
+    if problem == SINGLE_LABEL:
+        return np.array([indices[name] for name in values], np.int32)
+    applies = np.zeros((len(values), len(labels)), bool)
+    for row, names in zip(applies, values, strict=True):
+        row[[indices[name] for name in names]] = True
+    return applies
+
+
+def _state_no_activation(model: Any) -> None:
+    """The server and `CrossEncoder` take one output for a reranker's, and would add a sigmoid."""
+    stated = {"sentence_transformers": {"activation_fn": "torch.nn.modules.linear.Identity"}}
+    model._change_settings(config=type(model.config)(**model.config.to_dict() | stated))
+
+
+def _multi_label_loss(logits: jax.Array, applies: jax.Array) -> jax.Array:
+    return optax.sigmoid_binary_cross_entropy(logits, applies).mean(1)
+
+
+def _regression_loss(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    return optax.squared_error(outputs[:, 0], targets)
+
+
+def _single_label_scores(logits: np.ndarray, targets: np.ndarray) -> Metrics:
+    classes = np.arange(logits.shape[1])
+    found, wanted = logits.argmax(1)[:, None] == classes, targets[:, None] == classes
+    return {"accuracy": _accuracy(found, wanted), "f1": _macro_f1(found, wanted)}
+
+
+def _multi_label_scores(logits: np.ndarray, applies: np.ndarray) -> Metrics:
+    return {"f1": _macro_f1(logits > 0, applies), "accuracy": _accuracy(logits > 0, applies)}
+
+
+def _regression_scores(outputs: np.ndarray, targets: np.ndarray) -> Metrics:
+    found, wanted = outputs[:, 0], targets.astype(np.float64)
+    return {
+        "r2": 1 - ratio(np.square(found - wanted).mean(), wanted.var()),
+        "pearson": pearson(found, wanted),
+        "spearman": spearman(found, wanted),
+    }
+
+
+def _accuracy(found: np.ndarray, wanted: np.ndarray) -> float:
+    return float((found == wanted).all(1).mean())
+
+
+def _macro_f1(found: np.ndarray, wanted: np.ndarray) -> float:
+    """The mean over the labels that are found or wanted anywhere."""
+    hits, counts = (found & wanted).sum(0), found.sum(0) + wanted.sum(0)
+    return ratio((2 * hits / counts.clip(1)).sum(), np.count_nonzero(counts))
+
+
+# Each one's loss for each example, and its scores.
+_PROBLEMS: dict[str, tuple[Any, Any]] = {
+    SINGLE_LABEL: (optax.softmax_cross_entropy_with_integer_labels, _single_label_scores),
+    MULTI_LABEL: (_multi_label_loss, _multi_label_scores),
+    REGRESSION: (_regression_loss, _regression_scores),
+}

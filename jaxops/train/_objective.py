@@ -1,0 +1,93 @@
+"""What a task gives the loop: its tokens, its targets, its loss and its score."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxops._checkpoint.warning import warn
+from jaxops._engine.token_lists import Texts, TokenLists
+from jaxops.text.task import CutWarning, Task
+
+Metrics = dict[str, float]
+
+# Texts that are tokenised at once. The library's results take far more memory than their ids.
+CHUNK = 8192
+
+
+class Tokens(NamedTuple):
+    """Texts as the model takes them. Without `types`, every token's is 0."""
+
+    ids: TokenLists
+    types: TokenLists | None
+    prompt_lengths: np.ndarray
+
+    @classmethod
+    def of(cls, task: Task, *columns: tuple[Sequence[Any], dict[str, Any]]) -> Self:
+        """Items, each list with its keywords for `prepare`, just as the task would run them."""
+        requests = [
+            task.prepare(items[start : start + CHUNK], **options)
+            for items, options in columns
+            for start in range(0, len(items), CHUNK)
+        ]
+        return cls.joined([(x.texts, x.is_cut) for x in requests], task.max_length)
+
+    @classmethod
+    def joined(cls, chunks: Sequence[tuple[Texts, np.ndarray]], max_length: int) -> Self:
+        """Each chunk comes with which of its texts were cut."""
+        if cut := sum(int(is_cut.sum()) for _, is_cut in chunks):
+            warn(CutWarning(cut, max_length))
+        parts = [texts for texts, _ in chunks]
+        lengths = np.concatenate([x.ids.lengths for x in parts])
+
+        def end_to_end(lists: list[Any]) -> TokenLists:
+            return TokenLists.end_to_end(np.concatenate([x.joined() for x in lists]), lengths)
+
+        return cls(
+            end_to_end([x.ids for x in parts]),
+            end_to_end([x.types for x in parts]) if parts[0].types else None,
+            np.concatenate([np.full(x.ids.lengths.size, x.prompt_length) for x in parts]),
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Objective:
+    """N examples, of which each has K outputs: one for each of its texts, or for each token.
+
+    Attributes:
+        tokens: of all texts.
+        texts: `[N, texts]`, which of those each example has.
+        targets: `[N, ...]`. With outputs for each token, K is the longest text's length.
+        loss: of a batch's outputs `[B, K, width]`, its targets, and `[B]` bools that are False
+            where it is padded.
+        score: of some examples' outputs and their indices. The first score picks the best epoch.
+        classes: `[N]`, if the same share of each class is to be held out.
+        settings: whatever else the loss depends on.
+    """
+
+    tokens: Tokens
+    texts: np.ndarray
+    targets: np.ndarray
+    loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+    score: Callable[[np.ndarray, np.ndarray], Metrics]
+    classes: np.ndarray | None = None
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def split(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The examples to train on, and those that are held out."""
+        order = np.random.default_rng(seed).permutation(len(self.texts))
+        if self.classes is not None:
+            # Each class is spread evenly along the order, so that any start has its share.
+            order = order[self.classes[order].argsort(kind="stable")]
+            sizes = np.unique(self.classes, return_counts=True)[1]
+            fractions = np.concatenate([(np.arange(size) + 0.5) / size for size in sizes])
+            order = order[fractions.argsort(kind="stable")]
+        count = min(round(share * order.size), order.size - 1)
+        return np.sort(order[count:]), np.sort(order[:count])
+
+
+def one_each(count: int) -> np.ndarray:
+    """`Objective.texts`, where example i is text i."""
+    return np.arange(count)[:, None]
