@@ -54,13 +54,14 @@ class Base(NamedTuple):
 
     pipeline: Pipeline
     kind: type[Task]
-    max_length: int
+    max_length: int | None
 
     def result(self, trained: Pipeline, metrics: Metrics, history: list[Metrics]) -> Any:
         """From a pipeline whose weights are on the host."""
         placed = jax.device_put(trained)
         task = self.kind(placed.model, max_length=self.max_length)
-        task._pipeline.steps = placed.steps  # The class has read the checkpoint's own.
+        # The class has read the checkpoint's own modules, and may have changed its lengths.
+        task._pipeline.steps, trained.settings = placed.steps, task._pipeline.settings
         vars(task).update(_trained=trained, metrics=metrics, history=history)
         return task
 
@@ -76,7 +77,7 @@ def load(kind: type[T], name: Name, options: Options, head: Head | None = None) 
     task = kind(model, max_length=options.max_length)
     if rank := options.rank:
         add_lora(model, rank, 2 * rank, rngs=nnx.Rngs(options.seed))
-    return Base(task._read_pipeline(model), kind, task.max_length), task
+    return Base(task._read_pipeline(model), kind, options.max_length), task
 
 
 def _load(kind: type[Task], name: Name, options: Options, head: Head | None) -> Any:

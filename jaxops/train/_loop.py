@@ -82,12 +82,11 @@ class _Run:
         config = json.dumps(model.config.to_dict(), sort_keys=True).encode()
         files = {**model._encoder._text_files.contents, "config": config}
         return objective.settings | {
-            "examples": _digest([*tokens, objective.texts, objective.targets]),
+            "tokenised examples": _digest([*tokens, objective.texts, objective.targets]),
             "model": _digest([*self._learner.initial_weights, np.bytes_(digest(files))]),
             "epochs": self._epochs,
             "batch_size": int(options.batch_size),
             "learning_rate": self._peak,
-            "max_length": self._base.max_length,
             "lora": options.rank,
             "held_out": float(options.held_out),
             "seed": int(options.seed),

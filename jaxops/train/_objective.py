@@ -48,8 +48,13 @@ class Tokens(NamedTuple):
         return cls(
             end_to_end([x.ids for x in parts]),
             end_to_end([x.types for x in parts]) if parts[0].types else None,
-            np.concatenate([np.full(x.ids.lengths.size, x.prompt_length) for x in parts]),
+            np.concatenate([*map(_prompt_lengths, parts)]),
         )
+
+
+def _prompt_lengths(texts: Texts) -> np.ndarray:
+    given = texts.prompt_lengths
+    return np.zeros_like(texts.ids.lengths) if given is None else given
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ from jaxops.text import Classifier, Embedder, EntityTagger, Reranker
 from jaxops.train import _loop
 
 NEW = ["red cat dog wet", "blue night Paris wet"]
-FAST = {"epochs": 8, "batch_size": 8, "learning_rate": 0.01, "held_out": 0.25}
+FAST = {"epochs": 8, "batch_size": 8, "learning_rate": 0.005, "held_out": 0.25}
 with_and_without_lora = pytest.mark.parametrize(
     "lora", [False, pytest.param(True, marks=pytest.mark.full)], ids=["whole", "LoRA"]
 )

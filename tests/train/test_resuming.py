@@ -1,7 +1,6 @@
 """A run that is stopped goes on to the same result, as does one that two processes share."""
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 import training_process
+from processes import child_environment
 from training_data import TEXTS, sentence_folder, weights_in
 from training_process import run
 
@@ -43,8 +43,8 @@ def assert_goes_on(state, first_step, unbroken, folder):
 
 def start(stack, *arguments):
     # gRPC would send even loopback traffic to a proxy.
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = child_environment(JAX_PLATFORMS="cpu").items()
+    environment = {k: v for k, v in variables if not k.lower().endswith("_proxy")}
     command = [sys.executable, training_process.__file__, sentence_folder(True), *arguments]
     process = stack.enter_context(subprocess.Popen(map(str, command), env=environment))
     stack.callback(process.kill)
@@ -66,7 +66,7 @@ def test_a_stopped_run_goes_on_and_no_other_does(unbroken, tmp_path):
     ):
         run(sentence_folder(True), checkpoints=state)
     for cause, options in {
-        "examples": {"positives": [*TEXTS[:41], "another"]},
+        "tokenised examples": {"positives": [*TEXTS[:41], "another"]},
         "model": {"model": sentence_folder(False)},
         "dimensions, learning_rate": {"dimensions": [16, 8], "learning_rate": 0.1},
     }.items():

@@ -36,7 +36,7 @@ def share_a_run(model, folder, port, number):
     from ring_process import join
 
     join(int(port), int(number))
-    with pytest.raises(ValueError, match="The processes differ in their examples"):
+    with pytest.raises(ValueError, match="The processes differ in their tokenised examples"):
         run(model, TEXTS[int(number) :][:42])
     run(model, checkpoints=folder / "state").save(folder / number)
 
