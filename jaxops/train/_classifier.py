@@ -161,7 +161,7 @@ def _accuracy(found: np.ndarray, wanted: np.ndarray) -> float:
 def _macro_f1(found: np.ndarray, wanted: np.ndarray) -> float:
     """The mean over the labels that are found or wanted anywhere."""
     hits, counts = (found & wanted).sum(0), found.sum(0) + wanted.sum(0)
-    return ratio((2 * hits / counts.clip(1)).sum(), np.count_nonzero(counts))
+    return ratio((2 * hits / counts.clip(1)).sum(), (counts > 0).sum())
 
 
 # Each one's loss for each example, and its scores.

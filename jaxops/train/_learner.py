@@ -42,12 +42,12 @@ class Learner:
 
     def __init__(self, pipeline: Pipeline, loss: Callable[..., jax.Array], seed: int) -> None:
         self._pipeline, self._loss, self._seed = pipeline, loss, seed
-        self._graph, params, self._streams, frozen = nnx.split(
-            pipeline, nnx.Param, nnx.RngState, ...
-        )
-        params, frozen = to_host((params, frozen))
+        parts: Any = nnx.split(pipeline, nnx.RngState, nnx.Param, ...)
+        self._graph, self._streams = parts[:2]
+        params, frozen = to_host(parts[2:])
         nnx.update(pipeline, params, frozen)
-        (params, self._tree), (frozen, self._frozen_tree) = map(jax.tree.flatten, (params, frozen))
+        self._trees: Any = [*map(jax.tree.structure, (params, frozen))]
+        params, frozen = map(jax.tree.leaves, (params, frozen))
         self.initial_weights: Arrays = [*params, *frozen]
 
         mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
@@ -84,7 +84,7 @@ class Learner:
         return np.asarray(outputs)[step.is_real]
 
     def pipeline_with(self, params: Arrays) -> Pipeline:
-        nnx.update(self._pipeline, self._tree.unflatten(params))
+        nnx.update(self._pipeline, self._trees[0].unflatten(params))
         return self._pipeline
 
     def _on_devices(self, step: Step) -> Step:
@@ -108,7 +108,7 @@ class Learner:
 
         def run(part: tuple[Rows, Any]) -> jax.Array:
             rows, index = part
-            weights = self._tree.unflatten(params), self._frozen_tree.unflatten(frozen)
+            weights = map(jax.tree.unflatten, self._trees, (params, frozen))
             outputs = nnx.merge(self._graph, *weights, self._streams, copy=True)(
                 *rows[:3],
                 max_texts=rows.prompt_lengths.shape[1],
