@@ -1,5 +1,6 @@
 """Public texts, from the folder of NLTK's data that NLTK_DATA names."""
 
+import collections
 import os
 import re
 from pathlib import Path
@@ -30,6 +31,15 @@ def articles() -> list[str]:
 def reuters() -> list[str]:
     """All 10,788 articles of Reuters-21578."""
     return [file.read_text("latin-1") for file in sorted(_corpus("reuters").glob("t*/*"))]
+
+
+def headlines() -> tuple[list[str], list[str]]:
+    """Those articles' headlines and bodies, where there are both and neither is a repeat."""
+    parts = (article.partition("\n") for article in reuters())
+    pairs = [(title.strip(), " ".join(body.split())) for title, _, body in parts if body.strip()]
+    counts = collections.Counter(text for pair in pairs for text in pair)
+    kept = [pair for pair in pairs if max(map(counts.get, pair)) == 1]
+    return [title for title, _ in kept], [body for _, body in kept]
 
 
 def brown() -> list[str]:

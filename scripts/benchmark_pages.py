@@ -24,7 +24,6 @@ _TABLE = re.compile(r"^<!-- (.*) -->\n(?:\nOn .*:\n\n(?:\|.*\n)+)?", re.MULTILIN
 # For each table in the chart, its baseline and the rows to show.
 _SHOWN = {
     "text": ("sentence-transformers", slice(None)),
-    "fine_tuning": ("transformers", slice(1)),
     "encoders": ("compiled PyTorch in a CUDA graph", slice(None)),
 }
 # What the authors of Infinity have published for an H100, by row and column of the server's table.
@@ -136,7 +135,7 @@ def _speed_ups(rows: list[list[str]], shown: slice) -> Iterator[tuple[str, float
     """Our time is under "jaxops", and the baseline's follows it."""
     ours = rows[0].index("jaxops")
     for row in rows[1:][shown]:
-        label = ", ".join(row[:ours]) if ours > 1 else f"{rows[0][0]}, an epoch"
+        label = ", ".join(row[:ours])
         yield label, float(row[ours + 1]) / float(row[ours])
 
 

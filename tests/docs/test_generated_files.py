@@ -15,7 +15,7 @@ from jaxops.core.op import OPS
 
 RESULTS = {
     name: {"machine": "a card", "rows": [["Work", "jaxops", "Theirs"], ["a", "10", theirs]]}
-    for name, theirs in {"text": "40", "fine_tuning": "20", "encoders": "5"}.items()
+    for name, theirs in {"text": "40", "encoders": "5"}.items()
 }
 
 
@@ -53,8 +53,8 @@ def test_the_reference_leaves_out_an_op_that_is_not_exported(monkeypatch):
 def test_bars_are_the_baselines_time_over_ours():
     svg = ElementTree.fromstring(pages.speed_chart(RESULTS))
     bars = [float(bar.get("width")) for bar in svg if bar.get("class") in ("ours", "peer")]
-    assert [4 * bar / bars[0] for bar in bars] == pytest.approx([4, 2, 0.5], abs=0.01)
-    assert {"4.00x", "2.00x", "0.50x"} <= set(svg.itertext())
+    assert [4 * bar / bars[0] for bar in bars] == pytest.approx([4, 0.5], abs=0.01)
+    assert {"4.00x", "0.50x"} <= set(svg.itertext())
 
 
 def test_the_servers_bars_are_our_rate_over_theirs_or_their_wait_over_ours():

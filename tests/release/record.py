@@ -19,6 +19,7 @@ import jaxops
 import jaxops.cli
 import jaxops.models
 import jaxops.text
+import jaxops.train
 
 SIZES = {
     "vocab_size": 20,
@@ -94,7 +95,7 @@ OF_A_CONFIG = ("__init__", "id2label", "label2id", "num_labels", "to_dict")
 def signatures():
     """Each name that the manual shows, with its parameters if it can be called."""
     found = {"jaxops.cli.read_records": _parameters(jaxops.cli.read_records)}
-    for module in (jaxops, jaxops.models, jaxops.text):
+    for module in (jaxops, jaxops.models, jaxops.text, jaxops.train):
         for name in module.__all__:
             value = getattr(module, name)
             found[f"{module.__name__}.{name}"] = _parameters(value)
