@@ -34,7 +34,7 @@ class Options(NamedTuple):
 def load(source: Source, task: Any, options: Options, device: Any) -> Any:
     """Each tensor goes to the device in the dtype that it is used in, and nowhere else."""
     files = text_files_of(source).contents
-    auto, dtype = _auto_class(task, files, lambda: is_causal_lm(source)), options.dtype
+    auto, dtype = auto_class(task, files, lambda: is_causal_lm(source)), options.dtype
     if dtype is None and device.platform == "gpu":
         dtype = auto._class_for(read_config(source))._checkpoint_class.config_class._half_dtype
     with jax.default_device(device), _naming_the_right_class(files, auto):
@@ -56,7 +56,7 @@ def adopt(model: Any, task: Any, options: Options) -> Any:
             "Predictor takes modules of your own."
         )
     files = model._encoder._text_files.complete()
-    auto = _auto_class(task, files, lambda: model._architecture == "ForCausalLM")
+    auto = auto_class(task, files, lambda: model._architecture == "ForCausalLM")
     if auto._architecture == "Model":
         model = model._encoder
     if model._architecture != auto._architecture:
@@ -80,7 +80,7 @@ def is_split(model: nnx.Module) -> bool:
     return isinstance(model, Pretrained) and model.settings.sequence_axis is not None
 
 
-def _auto_class(task: Any, files: Mapping[str, bytes], is_causal: Callable[[], bool]) -> Any:
+def auto_class(task: Any, files: Mapping[str, bytes], is_causal: Callable[[], bool]) -> Any:
     if task._bare_causal_class and MODULES not in files and is_causal():
         return task._bare_causal_class
     return task._auto_class(files)

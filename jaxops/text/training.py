@@ -5,18 +5,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._checkpoint.loading import is_causal_lm, text_files_of
+from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.warning import warn
 from jaxops._engine.token_lists import TokenLists
 from jaxops.core.arguments import is_count
 from jaxops.text._chat import Chat
 from jaxops.text._inputs import CutWarning, is_sequence, read_items, read_texts, read_texts_or_pairs
+from jaxops.text._loading import auto_class
 from jaxops.text._pipeline_settings import EMBEDDER, RERANKER, chat_of, config_overrides, kind_of
 from jaxops.text._scores import SIMILARITIES, sigmoid
 from jaxops.text.tokenizer import Tokenizer
 
 __all__ = [
     "SIMILARITIES",
-    "config_overrides",
+    "how_to_load",
     "is_sequence",
     "read_items",
     "sigmoid",
@@ -59,6 +62,12 @@ def tokenize_words(
         tokens, owners = np.unique(firsts, return_index=True)
         started[skipped + tokens[tokens >= 0]] = owners[tokens >= 0]
     return ids, starts
+
+
+def how_to_load(task: Any, source: Source) -> tuple[Any, dict[str, Any]]:
+    """The `Auto` class that a text class picks for a checkpoint, and its changes to the config."""
+    files = text_files_of(source).contents
+    return auto_class(task, files, lambda: is_causal_lm(source)), config_overrides(files)
 
 
 def _first_tokens(words: list[str], spans: np.ndarray) -> np.ndarray:

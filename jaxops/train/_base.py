@@ -10,12 +10,11 @@ from flax import nnx
 
 from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.labels import spelt_out
-from jaxops._checkpoint.loading import text_files_of
 from jaxops._checkpoint.source import Source
 from jaxops._layers.lora import add_lora, without_adapters
 from jaxops.text.pipeline import Pipeline
 from jaxops.text.task import Task
-from jaxops.text.training import config_overrides
+from jaxops.text.training import how_to_load
 from jaxops.train._objective import Metrics
 from jaxops.train._options import Options
 
@@ -82,8 +81,7 @@ def load(kind: type[T], name: Name, options: Options, head: Head | None = None) 
 
 def _load(kind: type[Task], name: Name, options: Options, head: Head | None) -> Any:
     source = Source(name, options.revision)
-    files = text_files_of(source).contents
-    auto, changes = kind._auto_class(files), config_overrides(files)
+    auto, changes = how_to_load(kind, source)
     has_labels = head and auto._architecture in _WITH_LABELS
     if head and has_labels and not head.is_stored(read_config(source), auto._architecture):
         changes |= head.as_new()

@@ -71,7 +71,7 @@ def is_number(value: Any) -> bool:
 
 
 def read_text(value: Any, subject: str = "the text") -> str:
-    if not isinstance(value, str):
+    if not isinstance(value, str) or not value:
         raise wrong(subject, "a str", value)
     if _SURROGATE.search(value):
         raise ValueError(f"{subject} is not valid Unicode, since it has a lone surrogate")

@@ -24,6 +24,7 @@ BAD_THIRD = [
     ("classifier", ABC, [["x"], [], "y"], "must be a list"),
     ("classifier", ABC, [[0, 1], [1, 0], [1, 1]], "not 0s and 1s"),
     ("classifier", ABC, ["yes", "no", "Yes."], "'Yes.' was spelt 'yes' before"),
+    ("classifier", ["a", "b", ""], ABC, "the text is missing"),
     ("classifier", ["a", "b", None], ABC, "the text is missing"),
     ("classifier", ["a", "b", "\ud83d"], ABC, "lone surrogate"),
     ("classifier", [*PAIRS[:2], "ab"], ABC, "the pair must be two texts"),
