@@ -5,8 +5,7 @@ Run `python -m scripts.op_reference` in the root, which reads the checkout and n
 
 import inspect
 import re
-import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import jaxops
 from jaxops.core.expression import Expression
 from jaxops.core.op import OPS
 from jaxops.core.spec import Attribute, Constraint, Spec, Tensor
+from scripts.markdown import code, paragraph, signature, table
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 
@@ -35,7 +35,7 @@ The models run these too, so their names show in profiles. They may change in an
 def render() -> str:
     exported = (getattr(jaxops, name) for name in jaxops.__all__)
     ops = [function for function in exported if hasattr(function, "spec")]
-    overview = _table(
+    overview = table(
         ["Op", "Computes", "Stands in for"],
         ([f"[`{op.spec.name}`](#{op.spec.name})", op.spec.summary, _origin(op.spec)] for op in ops),
     )
@@ -46,9 +46,9 @@ def render() -> str:
 
 def _internal_ops() -> str:
     specs = sorted((op.spec for op in OPS.values() if op.is_internal), key=lambda spec: spec.name)
-    return _table(
+    return table(
         ["Op", "Computes", "The kernel needs"],
-        ([f"`{s.name}`", s.summary, _code(c.that for c in s.kernel_limits)] for s in specs),
+        ([f"`{s.name}`", s.summary, code(c.that for c in s.kernel_limits)] for s in specs),
     )
 
 
@@ -56,37 +56,31 @@ def _section(op: Any) -> Iterator[str]:
     spec, parameters = op.spec, inspect.signature(op).parameters
     description, _, rest = inspect.cleandoc(op.__doc__).partition("\n\nArgs:")
     yield f"## {spec.name}"
-    yield f"```text\n{_signature(op)}\n```"
+    yield signature(op.__name__, op)
     yield description
-    yield _table(
+    yield table(
         ["Input", "Shape", "Dtype", "Meaning"],
         (
             [f"`{name}`" if name in parameters else f"*{name}*", *_tensor(tensor)]
             for name, tensor in spec.inputs.items()
         ),
     )
-    yield _table(
+    yield table(
         ["Attribute", "Type", "Default", "Meaning"],
         ([f"`{name}`", *_attribute(attribute)] for name, attribute in spec.attributes.items()),
     )
-    yield _table(
+    yield table(
         ["Output", "Shape", "Dtype", "Meaning"],
         ([f"`{name}`", *_tensor(tensor)] for name, tensor in spec.outputs.items()),
     )
-    yield _paragraph(f"Returns: {rest.partition('Returns:')[2]}")
-    yield _table(["Where", "Is"], _definitions(spec))
+    yield paragraph(f"Returns: {rest.partition('Returns:')[2]}")
+    yield table(["Where", "Is"], _definitions(spec))
     yield _conditions("A call needs", "Or the error says", spec.constraints)
     yield _conditions("The kernel needs", "Or the warning says", spec.kernel_limits)
     if spec.backward:
         limits = spec.backward.kernel_limits
         yield _conditions("The backward kernel also needs", "Or the warning says", limits)
     yield _facts(spec)
-
-
-def _signature(function: Callable[..., Any]) -> str:
-    parameters = inspect.signature(function).parameters.values()
-    plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-    return textwrap.fill(f"{function.__name__}{plain}", 96, subsequent_indent="    ")
 
 
 def _tensor(tensor: Tensor) -> list[str]:
@@ -99,7 +93,7 @@ def _tensor(tensor: Tensor) -> list[str]:
     ]
     return [
         f"`{tensor.repeated}` parts of {shape}" if tensor.repeated else shape,
-        _code(tensor.dtypes),
+        code(tensor.dtypes),
         " ".join(filter(None, notes)),
     ]
 
@@ -113,7 +107,7 @@ def _attribute(attribute: Attribute) -> list[str]:
 def _definitions(spec: Spec) -> Iterator[list[str]]:
     """The type variables, and those derived names that the tables use."""
     for name, dtypes in spec.types.items():
-        yield [f"`{name}`", f"one of {_code(dtypes)}"]
+        yield [f"`{name}`", f"one of {code(dtypes)}"]
     tensors = [*spec.inputs.values(), *spec.outputs.values()]
     shown = [term for tensor in tensors for term in (*tensor.shape, *tensor.dtypes, tensor.when)]
     shown += [constraint.that for constraint in (*spec.constraints, *spec.kernel_limits)]
@@ -130,15 +124,15 @@ def _names(expressions: Iterable[Expression], spec: Spec) -> Iterator[str]:
 
 def _conditions(needs: str, otherwise: str, constraints: Iterable[Constraint]) -> str:
     rows = ([f"`{c.that}`", re.sub(r"\{(\w+)\}", r"`\1`", c.otherwise)] for c in constraints)
-    return _table([needs, otherwise], rows)
+    return table([needs, otherwise], rows)
 
 
 def _facts(spec: Spec) -> str:
-    gradients = _code(spec.backward.gradients) if spec.backward else "none"
+    gradients = code(spec.backward.gradients) if spec.backward else "none"
     tolerances = ", ".join(f"{value:g} in {dtype}" for dtype, value in spec.tolerances.items())
     source = "from a kernel" if spec.has_kernel else "(the op has no kernel)"
     return (
-        f"- Batch dims, which may be sharded: {_code(spec.batch)}\n"
+        f"- Batch dims, which may be sharded: {code(spec.batch)}\n"
         f"- Gradients {source}: {gradients}\n"
         f"- Tolerance of the reference cases: {tolerances}"
     )
@@ -149,23 +143,6 @@ def _origin(spec: Spec) -> str:
         return ""
     versions = ", ".join(map(str, origin.get("versions", ())))
     return f"{origin['library']} `{origin['name']}` {versions}".rstrip()
-
-
-def _code(items: Iterable[object]) -> str:
-    return ", ".join(f"`{item}`" for item in items)
-
-
-def _paragraph(text: str) -> str:
-    return textwrap.fill(" ".join(text.split()), 100)
-
-
-def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A Markdown table, or nothing if it has no rows."""
-    top, *lines = (
-        "| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |"
-        for row in (heading, *rows)
-    )
-    return "\n".join([top, "|" + "---|" * len(heading), *lines]) if lines else ""
 
 
 if __name__ == "__main__":

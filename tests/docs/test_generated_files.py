@@ -1,10 +1,11 @@
-"""The op reference, the benchmarks' tables and the chart are current, and follow their sources."""
+"""The references, the benchmarks' tables and the charts are current, and follow their sources."""
 
 import dataclasses
+import importlib
 import re
-import runpy
-import types
+import sys
 from pathlib import Path
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -20,16 +21,23 @@ RESULTS = {
 
 
 def script(name):
-    file = Path(__file__).resolve().parents[2] / "scripts" / f"{name}.py"
-    return types.SimpleNamespace(**runpy.run_path(str(file)))
+    # Last on the path, so that the checkout's jaxops/ does not hide the wheel.
+    with mock.patch.object(sys, "path", [*sys.path, str(Path(__file__).resolve().parents[2])]):
+        return importlib.import_module(f"scripts.{name}")
 
 
-reference, pages = script("op_reference"), script("benchmark_pages")
+reference, api, pages = map(script, ("op_reference", "api_reference", "benchmark_pages"))
 
 
-def test_the_reference_is_current():
-    written = reference.PAGE.read_text(encoding="utf-8")
-    assert written == reference.render(), "Run python -m scripts.op_reference"
+@pytest.mark.parametrize("writer", [reference, api], ids=lambda writer: writer.__name__)
+def test_a_reference_is_current(writer):
+    written = writer.PAGE.read_text(encoding="utf-8")
+    assert written == writer.render(), f"Run python -m {writer.__name__}"
+
+
+@pytest.mark.parametrize("package", api.PACKAGES, ids=lambda package: package.__name__)
+def test_the_api_reference_has_every_public_name(package):
+    assert set(package.__all__) <= set(re.findall(r"^### (.*)", api.render(), re.MULTILINE))
 
 
 def test_the_tables_and_the_chart_are_current():
