@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from jaxops import models, text
+from jaxops import models, text, train
 from scripts.markdown import code, signature, table
 
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
-PACKAGES = text, models
+PACKAGES = text, train, models
 
 _INTRODUCTION = """\
 <!-- Written by `python -m scripts.api_reference`. Edit a docstring, and run it again. -->
@@ -83,7 +83,9 @@ def _members(subject: type) -> Iterator[tuple[str, Any]]:
 
 def _docstring(subject: Any) -> Iterator[str]:
     """A list of arguments or attributes becomes a table, and indented text a block of code."""
-    for block in inspect.cleandoc(subject.__doc__ or "").split("\n\n"):
+    prose = inspect.cleandoc(subject.__doc__ or "")
+    # An indented block goes on over blank lines.
+    for block in re.findall(r"^ .*(?:\n+ .*)*|^\S.*(?:\n.+)*", prose, re.MULTILINE):
         heading, _, rest = block.partition("\n")
         if column := {"Args:": "Argument", "Attributes:": "Attribute"}.get(heading):
             entries = (x.split(":", 1) for x in re.split(r"\n(?=\S)", textwrap.dedent(rest)))

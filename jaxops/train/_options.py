@@ -76,7 +76,6 @@ class Options:
 
     @property
     def rank(self) -> int:
-        """Of the adapters, or 0."""
         return _LORA_RANK if self.lora is True else int(self.lora or 0)
 
     def epochs_for(self, examples: int) -> int:

@@ -142,6 +142,12 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
+def test_the_readme_names_every_op():
+    table = read(README).partition("## Ops")[2].partition("##")[0]
+    ops = {name for name, op in OPS.items() if not op.is_internal}
+    assert ops <= set(re.findall(r"`(\w+)`", table))
+
+
 def test_the_readme_lists_every_page():
     listed = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", read(README), re.MULTILINE)
     assert {ROOT / path for path in listed} == set(PAGES) - {README}
