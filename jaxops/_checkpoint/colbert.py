@@ -11,9 +11,10 @@ from typing import Any
 import safetensors.numpy
 
 from jaxops._checkpoint.known_settings import settings_in
-from jaxops._checkpoint.source import CONFIG
+from jaxops._checkpoint.source import CONFIG, Source
 from jaxops._checkpoint.tensors import as_numpy
 from jaxops._checkpoint.text_files import COLBERT_SETTINGS, MODULES, PIPELINE_SETTINGS, read_modules
+from jaxops._checkpoint.warning import warn
 from jaxops._checkpoint.weights import SAFETENSORS
 
 PROJECTION = "linear.weight"
@@ -31,10 +32,14 @@ def metadata_in(files: Mapping[str, bytes]) -> dict[str, Any]:
     return fields.get("config") or fields
 
 
-def as_pylates(files: Mapping[str, bytes], projection: Any) -> Mapping[str, bytes]:
+def as_pylates(source: Source, files: Mapping[str, bytes], projection: Any) -> Mapping[str, bytes]:
     """The text files with the `projection`, if any, as a module. Those that have one stay."""
     if any(kind.endswith(".Dense") for kind, _ in read_modules(files.get(MODULES, b"[]"))):
         return files
+    if file := source.expected(COLBERT_SETTINGS):
+        files = {**files, COLBERT_SETTINGS: file.read_bytes()}
+    elif COLBERT_SETTINGS not in files:
+        warn(f"{source.name} has no {COLBERT_SETTINGS}, so it gets ColBERT's default settings.")
     stated = metadata_in(files)
     settings = {
         "model_type": "ColBERT",

@@ -55,7 +55,8 @@ def load(
         pipelines.append(base)
     files = TextFiles.read(source, base, pipelines)
     if is_encoder and (projection is not None or colbert.is_stanfords(read_config(source))):
-        files = dataclasses.replace(files, contents=colbert.as_pylates(files.contents, projection))
+        contents = colbert.as_pylates(base, files.contents, projection)
+        files = dataclasses.replace(files, contents=contents)
     model._encoder._text_files = dataclasses.replace(
         files,
         unknown=tuple(name for name in files.unknown if name in TOKENIZER or _runs_pipeline(model)),

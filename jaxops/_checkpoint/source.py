@@ -76,6 +76,10 @@ class Source:
         """The file, unless it does not exist or the Hub is out of reach."""
         return self._files.available(self._path(name))
 
+    def expected(self, name: str) -> Path | None:
+        """`available`, but asked for even if it is not listed, as on some mirrors."""
+        return self._files.available(self._path(name), trusts_listing=False)
+
     def exists(self, name: str) -> bool | None:
         """None if the Hub is out of reach, and its cache does not know."""
         return True if self.available(name) else self._files.is_listed(self._path(name))
@@ -90,7 +94,7 @@ class _Folder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def available(self, path: str) -> Path | None:
+    def available(self, path: str, trusts_listing: bool = True) -> Path | None:
         file = self.folder / path
         if file.is_symlink() and not file.exists():
             raise FileNotFoundError(f"{file} links to {file.readlink()}, which does not exist.")
@@ -119,8 +123,9 @@ class _Repository:
         # Why the Hub is no longer asked, if that was not the caller's wish.
         self._outage: BaseException | None = None
 
-    def available(self, path: str) -> Path | None:
-        is_ruled_out = path in self._absent or (self._listing and path not in self._listing)
+    def available(self, path: str, trusts_listing: bool = True) -> Path | None:
+        is_unlisted = trusts_listing and self._listing and path not in self._listing
+        is_ruled_out = path in self._absent or is_unlisted
         if path not in self._found and not is_ruled_out:
             self._download(path)
         return self._found.get(path)

@@ -97,7 +97,9 @@ def test_the_settings_are_followed(layout, changes):
 
 def test_stanfords_defaults():
     (folder := copy_of(stanford())).joinpath(METADATA).unlink()
-    assert_same(task_class(folder)(folder, **EXACT), oracle(folder))
+    with pytest.warns(UserWarning, match="has no artifact.metadata"):
+        ours = task_class(folder)(folder, **EXACT)
+    assert_same(ours, oracle(folder))
 
 
 def test_a_calls_options():

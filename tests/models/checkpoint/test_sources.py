@@ -70,7 +70,8 @@ def hub(files, refused, tmp_path_factory, monkeypatch):
             if "listing" in refused or "/tree/" not in self.path:
                 return self.send_error(404)
             tokens.append(self.headers.get("Authorization"))
-            entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+            listed = (name for name in files if not name.endswith(".metadata"))  # As on a mirror.
+            entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in listed]
             self.send_response(200)
             self.end_headers()
             self.wfile.write(json.dumps(entries).encode())
@@ -98,6 +99,16 @@ def test_all_files_come_from_one_commit_and_then_from_the_cache(model, hub, revi
     tokens.clear()
     assert_same_parameters(load("a/b", revision=revision, local_files_only=True, **options), model)
     assert tokens == []
+
+
+def test_a_colberts_settings_are_found_where_the_listing_lacks_them(hub, files):
+    config = json.loads(files["c/config.json"]) | {"architectures": ["HF_ColBERT"]}
+    files["c/config.json"] = json.dumps(config).encode()
+    files["c/artifact.metadata"] = b'{"doc_maxlen": 9}'
+    for is_offline in False, True:
+        model = DebertaModel.from_pretrained("a/b", local_files_only=is_offline, **hub[1])
+        settings = model._text_files.contents["config_sentence_transformers.json"]
+        assert json.loads(settings)["document_length"] == 9
 
 
 def test_absent_files_cost_few_requests(hub, files):
