@@ -113,7 +113,9 @@ def test_a_calls_options():
 
 
 def test_a_call_of_many_chunks_and_batches():
-    assert_same(usual(), oracle(stanford()), [f"{i} {x}" for i, x in enumerate(TEXTS * 90)])
+    texts = [f"{'red ' * (i % 7)}{text}".ljust(3000) for i, text in enumerate(TEXTS * 3)]
+    ours = MultiVectorEmbedder(stanford(), max_batch_tokens=32, **EXACT)
+    assert_same(ours, oracle(stanford()), texts)
 
 
 def test_a_cut_names_the_length_that_applies():

@@ -54,8 +54,9 @@ def test_texts_queries_and_documents():
 
 
 def test_a_call_of_many_chunks_and_batches():
-    texts = [f"{text} {'red ' * (i % 7)}" for i, text in enumerate(TEXTS * 90)]
-    assert_same(usual().encode(texts), oracle(splade()).encode(texts))
+    texts = [f"{'red ' * (i % 7)}{text}".ljust(3000) for i, text in enumerate(TEXTS * 3)]
+    ours = SparseEmbedder(splade(), max_batch_tokens=64, **EXACT)
+    assert_same(ours.encode(texts), oracle(splade()).encode(texts))
 
 
 def test_max_active_dims():
