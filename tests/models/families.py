@@ -69,10 +69,19 @@ _HEADS_THEY_LACK = dict.fromkeys(DECODERS, ("ForMaskedLM",)) | {
     **dict.fromkeys(("eurobert", *ROTARY_BERTS), ("ForQuestionAnswering",)),
     "gemma3_text": ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"),
 }
-# These run Qwen3's block with other data, so a quick run compares just their heads' results.
-_LIKE_QWEN3 = ("llama", "mistral", "qwen2", "eurobert")
+# The decoders share a block, so without --full only Qwen3 takes every test, and each of the others
+# is compared in the heads that tell it apart.
+_QUICK_DECODERS = {
+    ("qwen3",),
+    ("qwen3", "ForSequenceClassification"),
+    ("qwen2", "ForQuestionAnswering"),
+    ("llama", "ForTokenClassification"),
+    ("gemma3_text", "ForSequenceClassification"),
+    ("eurobert", "ForSequenceClassification"),
+    ("eurobert", "ForMaskedLM"),
+}
 # The others differ from one of these in their names alone.
-KINDS = ("bert", "mpnet", "modernbert", "deberta-v2", "qwen3")
+KINDS = ("bert", "mpnet", "modernbert", "deberta-v2")
 
 
 def heads_of(family):
@@ -83,24 +92,18 @@ def language_model(family):
     return "ForMaskedLM" if "ForMaskedLM" in heads_of(family) else "ForCausalLM"
 
 
-def _case(family, *heads, is_quick=False):
-    marks = [pytest.mark.full] * (family in _LIKE_QWEN3 and not is_quick)
-    return pytest.param(family, *heads, marks=marks, id="-".join(filter(None, (*heads, family))))
+def _case(family, *heads):
+    is_full = family in DECODERS and (family, *heads) not in _QUICK_DECODERS
+    name = "-".join(filter(None, (*heads, family)))
+    return pytest.param(family, *heads, marks=[pytest.mark.full] * is_full, id=name)
 
 
 every_family = pytest.mark.parametrize("family", [_case(family) for family in FAMILIES])
-each_kind = pytest.mark.parametrize("family", KINDS)
+each_kind = pytest.mark.parametrize(
+    "family", [*KINDS, pytest.param("qwen3", marks=pytest.mark.full)]
+)
 every_family_and_head = pytest.mark.parametrize(
-    ("family", "head"),
-    [
-        _case(
-            family,
-            head,
-            is_quick=head == "ForQuestionAnswering" or (family == "eurobert" and bool(head)),
-        )
-        for family in FAMILIES
-        for head in heads_of(family)
-    ],
+    ("family", "head"), [_case(family, head) for family in FAMILIES for head in heads_of(family)]
 )
 
 _scratch = tempfile.TemporaryDirectory()

@@ -8,16 +8,23 @@ import jax
 import numpy as np
 import pytest
 import safetensors.numpy
+import text_oracles
 from families import DECODERS, IDS, MASK, auto, in_torch, load, saved
 from flax import nnx
+from text_checkpoints import AWKWARD, NLI, checkpoint
 from tiny_deberta import assert_trees_close, parameters, quick_jit, run
 
 from jaxops.models import AutoModel, Predictor, add_lora, pack
+from jaxops.text import Classifier, QuestionAnswerer
 
 pytestmark = pytest.mark.filterwarnings("error:The checkpoint", "error:.*has no field")
 CLASSIFIER, CAUSAL = "ForSequenceClassification", "ForCausalLM"
 GLOBAL, LOCAL = "full_attention", "sliding_attention"
 LAST = [23, 8, 23]  # The column of each row's last real token.
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def edited(family, folder, fields, head=""):
@@ -53,16 +60,16 @@ def assert_read_and_saved_as_in_transformers(folder, again):
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
-        ("llama", {"is_causal": False, "sliding_window": 2, "rope_theta": 50}),
+        full("llama", {"is_causal": False, "sliding_window": 2, "rope_theta": 50}),
         ("mistral", {"is_causal": False}),
-        ("mistral", {"sliding_window": None, "attention_bias": True}),
-        ("mistral", {"layer_types": [GLOBAL]}),
-        ("qwen2", {"use_sliding_window": False}),
-        ("qwen2", {"layer_types": [LOCAL, GLOBAL], "sliding_window": 1}),
+        full("mistral", {"sliding_window": None, "attention_bias": True}),
+        full("mistral", {"layer_types": [GLOBAL]}),
+        full("qwen2", {"use_sliding_window": False}),
+        full("qwen2", {"layer_types": [LOCAL, GLOBAL], "sliding_window": 1}),
         ("qwen3", {"rope_scaling": {"type": "yarn", "factor": 4.0}, "rope_theta": 1000000}),
         ("gemma3_text", {"use_bidirectional_attention": False, "sliding_window_pattern": 2}),
-        ("gemma3_text", {"use_bidirectional_attention": False, "is_causal": False}),
-        (
+        full("gemma3_text", {"use_bidirectional_attention": False, "is_causal": False}),
+        full(
             "gemma3_text",
             {"layer_types": [LOCAL, GLOBAL], "rope_theta": 50.0, "rope_local_base_freq": 9.0}
             | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
@@ -175,6 +182,7 @@ def test_a_keyword_displaces_the_other_spelling(keywords, base, factor, tmp_path
     np.testing.assert_allclose(rope.frequencies, base ** -(np.arange(8) / 8) / factor)
 
 
+@pytest.mark.full
 def test_a_keyword_displaces_the_stored_layer_types():
     theirs = saved("qwen2", max_window_layers=0)[0]
     assert_same_states(load("qwen2", max_window_layers=0), theirs)
@@ -193,7 +201,7 @@ def test_a_kind_that_depends_on_length_holds_until_it_would_act(tmp_path):
         Predictor(model)([longer[0, :25]])
 
 
-@pytest.mark.parametrize("pad_token_id", [0, None])
+@pytest.mark.parametrize("pad_token_id", [0, full(None)])
 def test_a_classifier_pools_the_last_token_that_is_not_the_paddings(pad_token_id):
     theirs, folder = saved("qwen3", CLASSIFIER, pad_token_id=pad_token_id)
     model = auto(CLASSIFIER).from_pretrained(folder, implementation="xla")
@@ -211,6 +219,7 @@ def test_a_classifier_pools_the_last_token_that_is_not_the_paddings(pad_token_id
 @pytest.mark.parametrize(
     ("pooling", "stated"), [("bos", "classifier_pooling"), ("mean", "clf_pooling")]
 )
+@pytest.mark.full
 def test_euroberts_other_poolings_under_either_name(pooling, stated, tmp_path):
     theirs, original = saved("eurobert", CLASSIFIER, classifier_pooling=pooling)
     folder = shutil.copytree(original, tmp_path / "copy")
@@ -222,6 +231,7 @@ def test_euroberts_other_poolings_under_either_name(pooling, stated, tmp_path):
     assert_trees_close(run(model, IDS[:2], MASK[:2]).logits, expected, 1e-4)
 
 
+@pytest.mark.full
 def test_euroberts_tied_decoder_keeps_its_bias():
     theirs, folder = saved("eurobert", "ForMaskedLM", tie_word_embeddings=True, mlp_bias=True)
     model = auto("ForMaskedLM").from_pretrained(folder, implementation="xla")
@@ -236,8 +246,8 @@ def next_logits(theirs):
     ("family", "fields"),
     [
         ("llama", {}),
-        ("qwen3", {}),
-        ("gemma3_text", {"use_bidirectional_attention": False, "final_logit_softcapping": 2.0}),
+        full("qwen3", {}),
+        full("gemma3_text", {"use_bidirectional_attention": False, "final_logit_softcapping": 2.0}),
     ],
 )
 def test_chosen_tokens_have_transformers_logits_and_gradients(family, fields, tmp_path):
@@ -264,7 +274,7 @@ def test_chosen_tokens_have_transformers_logits_and_gradients(family, fields, tm
         np.testing.assert_allclose(ours.detach(), parameter.grad, atol=bound, err_msg=name)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", [full("llama"), "qwen3"])
 def test_the_other_rows_of_the_output_table_are_not_multiplied(family):
     model = load(family, CAUSAL)
     model.select_tokens(np.array([17, 4]))
@@ -282,6 +292,7 @@ def test_the_other_rows_of_the_output_table_are_not_multiplied(family):
 
 
 @pytest.mark.filterwarnings("ignore:Could not find a config file")
+@pytest.mark.full
 def test_a_causal_models_adapter_goes_to_peft_and_back(tmp_path):
     peft, model = pytest.importorskip("peft"), load("qwen3", CAUSAL)
     add_lora(model, 2, targets=["all-linear"], rngs=nnx.Rngs(0))
@@ -294,7 +305,7 @@ def test_a_causal_models_adapter_goes_to_peft_and_back(tmp_path):
     assert_trees_close(run(ours, IDS, MASK).logits, next_logits(theirs).detach(), 1e-4)
 
 
-@pytest.mark.parametrize("head", [CAUSAL, "ForQuestionAnswering"])
+@pytest.mark.parametrize("head", [full(CAUSAL), "ForQuestionAnswering"])
 def test_the_encoder_is_found_under_any_head_beside_old_buffers(head, tmp_path):
     theirs, folder = saved("llama", head)[0], edited("llama", tmp_path, {}, head)
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
@@ -313,7 +324,7 @@ def test_a_row_of_many_causal_texts_gives_what_each_gives_alone():
         assert_trees_close([packed[row, start:stop], flat], [alone, alone], 1e-4)
 
 
-@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("kind", [full(jax.sharding.AxisType.Auto), jax.sharding.AxisType.Explicit])
 def test_weights_are_split_over_devices_and_stay_so(kind):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model", axis_types=(kind,))
 
@@ -394,6 +405,29 @@ def test_a_head_that_a_family_lacks_is_refused():
 def test_fp8_is_refused_by_name(family):
     with pytest.raises(ValueError, match=f'"fp8" is not supported for {family}'):
         load(family).for_inference(precision="fp8")
+
+
+@pytest.mark.full
+def test_a_classifier_takes_rows_that_are_split_over_devices():
+    mesh = jax.sharding.Mesh(
+        jax.devices("cpu")[:2], "x", axis_types=(jax.sharding.AxisType.Explicit,)
+    )
+    model = load("gemma3_text", CLASSIFIER)
+    with jax.set_mesh(mesh):
+        logits = run(model, *jax.device_put((IDS[1:], MASK[1:]), jax.P("x"))).logits
+    expected = in_torch(saved("gemma3_text", CLASSIFIER)[0], IDS[1:], MASK[1:]).logits.detach()
+    assert_trees_close(logits, expected, 1e-4)
+
+
+@pytest.mark.full
+def test_the_text_classes_classify_and_answer():
+    texts, exact = AWKWARD[:4], {"dtype": "float32", "implementation": "xla"}
+    folder = checkpoint(CLASSIFIER, NLI, "qwen3", num_key_value_heads=1)
+    found = Classifier(folder, **exact)(texts)
+    text_oracles.assert_same_scores(found, text_oracles.classes(folder, texts))
+    folder = checkpoint("ForQuestionAnswering", (), "qwen3", num_key_value_heads=1)
+    expected = [text_oracles.answer(folder, "Who?", text) for text in texts]
+    text_oracles.assert_same_spans(QuestionAnswerer(folder, **exact)("Who?", texts), expected)
 
 
 def test_a_causal_sequence_is_not_split():

@@ -154,7 +154,7 @@ def test_dropout_is_where_transformers_has_it(family, monkeypatch):
     assert sorted(found) == sorted(filter(None, expected))
 
 
-@pytest.mark.parametrize("family", [*KINDS, "gte"])
+@pytest.mark.parametrize("family", [*KINDS, "gte", pytest.param("qwen3", marks=pytest.mark.full)])
 def test_remat_sharding_and_a_replaced_projection(family):
     def step(model, ids):
         return nnx.grad(lambda m: m(ids, MASK[:2]).last_hidden_state[..., 0].sum())(model)
