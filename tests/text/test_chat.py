@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from layouts import ASSISTANT, JUDGE, START, STOP, said_by, tokenizer_folder
+from published_layouts import ASSISTANT, JUDGE, START, STOP, said_by, tokenizer_folder
 from tokenizer_cases import as_lists, edit, ours, published_folder, random_texts
 
 ENCODER = "sentence_bert_config.json"

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import text_oracles
-from layouts import (
+from published_layouts import (
     ASSISTANT,
     CAUSAL,
     CLASSIFIER,

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
-from layouts import LAYOUTS, tokenizer_folder
 from packaging.version import Version
 from processes import child_environment
+from published_layouts import LAYOUTS, tokenizer_folder
 from tokenizer_cases import (
     CHINESE,
     as_lists,
