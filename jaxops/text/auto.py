@@ -39,7 +39,8 @@ def task_class(name: str | os.PathLike[str], revision: str | None = None) -> Any
     if is_causal_lm(source) and is_for_pairs_alone(text_files_of(source).contents):
         return Reranker
     fields = read_config(source)
-    stored = fields.get("architectures") or ()
+    # GTE's multilingual embedder lists a tagger second, for the weights of its words.
+    stored = (fields.get("architectures") or [])[:1]
     heads = (task for end, task in _BY_HEAD.items() for each in stored if each.endswith(end))
     task = next(heads, Embedder)
     return Reranker if task is Classifier and stated_count(fields) == 1 else task

@@ -201,7 +201,8 @@ def _with_modules(folder, modules, **settings):
 @functools.cache
 def embedder_folder(layout):
     """Qwen3's says that it is a causal LM, and has no sentence_bert_config.json."""
-    folder = shutil.copytree(model_folder(layout), empty_folder(), dirs_exist_ok=True)
+    head = "ForTokenClassification" if layout == "gte-multilingual" else ""
+    folder = shutil.copytree(model_folder(layout, head), empty_folder(), dirs_exist_ok=True)
     modes = {
         "qwen3-embedding": "lasttoken",
         "e5-mistral": "lasttoken",
@@ -223,6 +224,8 @@ def embedder_folder(layout):
     for index, shape in enumerate(widths, start=2):
         weight = np.random.default_rng(index).standard_normal(shape[::-1], np.float32)
         save_file({"linear.weight": weight}, folder / f"{index}_Dense/model.safetensors")
+    if head:
+        edit(folder, "config.json", architectures=["NewModel", f"New{head}"])
     if layout == "qwen3-embedding":
         edit(folder, "config.json", architectures=["Qwen3ForCausalLM"])
     else:
