@@ -7,7 +7,7 @@ from typing import Any
 from jaxops.serve._call import Call, Route
 from jaxops.serve._fields import COUNT, TEXT, Field, Json, Shape, either, list_of, one_of
 from jaxops.serve._models import RANKERS, Model
-from jaxops.serve._tei import CUT, cutting, ranked
+from jaxops.serve._tei import CUT, INSTRUCTION, ranked
 
 _WITH_TEXT = Shape(
     "an object with a text",
@@ -30,7 +30,7 @@ async def _beginnings(model: Model, texts: list[str], tokens: int | None) -> lis
 async def _rerank(call: Call, values: Json) -> Any:
     texts = [each if type(each) is str else each["text"] for each in values["documents"]]
     read = await _beginnings(call.model, texts, values["max_tokens_per_doc"])
-    order, logits = await ranked(call, values["query"], read, cutting(values))
+    order, logits = await ranked(call, read, values)
     count = min(values["top_n"] or len(texts), len(texts))
     scores = call.model.scores(logits[:count])
     return {
@@ -53,6 +53,7 @@ RERANK = Route(
         "top_n": Field(COUNT, "How many of the best to return. Null: all.", None),
         "max_tokens_per_doc": Field(COUNT, "How many of each document's tokens to read.", None),
         "rank_fields": Field(list_of(one_of("text"), '["text"]'), "Only the text counts.", None),
+        **INSTRUCTION,
         **CUT,
     },
     _rerank,

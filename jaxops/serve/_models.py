@@ -65,7 +65,7 @@ class Model:
 
     def warmup(self) -> None:
         self.task.warmup(*[("sentence", "tokens")] * (self.kind == "embedder"))
-        self.task.run(["a"])
+        self.task.run([("a", "b")] if self.kind == "reranker" else ["a"])
 
     def _prompt(self, name: str | None, text: str | None = None) -> dict[str, Any]:
         """The name also tells whether texts are queries or documents."""

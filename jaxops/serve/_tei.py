@@ -40,6 +40,10 @@ CUT = {
     "truncation_direction": Field(_SIDE, "The end at which a long text is cut.", None),
 }
 _PROMPT = {"prompt_name": Field(TEXT, "Which of the model's prompts goes before each text.", None)}
+INSTRUCTION = {
+    "instruction": Field(TEXT, "The reranker's prompt. Null: the model's default.", None),
+    "prompt_name": Field(TEXT, "Picks one of the reranker's own prompts instead.", None),
+}
 _RAW = {"raw_scores": Field(FLAG, "Whether scores are logits.", False)}
 _EMBEDDED = {"inputs": Field(INPUT, "Ids are used as they are, with no prompt."), **CUT, **_PROMPT}
 _STRINGS = {"inputs": Field(either(TEXT, TEXTS), "One text or several.")}
@@ -63,12 +67,17 @@ def kept_dimensions(call: Call, dimensions: int | None) -> int | None:
     return dimensions
 
 
-async def ranked(call: Call, query: str, texts: list[str], options: Json) -> tuple[Any, Any]:
+async def ranked(call: Call, texts: list[str], values: Json) -> tuple[Any, Any]:
     """The texts' indices and logits, best first. An activation could round two scores to one."""
+    query, options = values["query"], cutting(values)
+    prompts = {"prompt": values["instruction"], "prompt_name": values["prompt_name"]}
     if call.model.kind == MULTI_VECTOR:
+        if any(prompts.values()):
+            raise Refusal(422, f"A {MULTI_VECTOR} ranks with no instruction or prompt_name.")
         logits = await _late_interaction(call, query, texts, options)
     else:
-        logits = await call.run([(query, text) for text in texts], options | {"raw_scores": True})
+        pairs = [(query, text) for text in texts]
+        logits = await call.run(pairs, options | prompts | {"raw_scores": True})
     order = np.argsort(-logits, kind="stable")
     return order.tolist(), logits[order]
 
@@ -112,7 +121,7 @@ async def _similarity(call: Call, values: Json) -> Any:
 
 
 async def _rerank(call: Call, values: Json) -> Any:
-    order, logits = await ranked(call, values["query"], values["texts"], cutting(values))
+    order, logits = await ranked(call, values["texts"], values)
     scores = logits if values["raw_scores"] else call.model.scores(logits)
     texts = values["texts"] if values["return_text"] else None
     return [
@@ -238,6 +247,7 @@ ROUTES = {
             "query": Field(TEXT, "What the texts should answer."),
             "texts": Field(TEXTS, "The texts to rank."),
             "return_text": Field(FLAG, "Whether each result has its text.", False),
+            **INSTRUCTION,
             **CUT,
             **_RAW,
         },

@@ -36,11 +36,13 @@ def task_class(name: str | os.PathLike[str], revision: str | None = None) -> Any
     source = Source(name, revision)
     if (found := _by_kind(source)) is not Embedder:
         return found
-    if is_causal_lm(source) and is_for_pairs_alone(text_files_of(source).contents):
+    files = text_files_of(source).contents
+    if is_causal_lm(source) and is_for_pairs_alone(files):
         return Reranker
     fields = read_config(source)
-    # GTE's multilingual embedder lists a tagger second, for the weights of its words.
-    stored = (fields.get("architectures") or [])[:1]
+    stored = fields.get("architectures") or ()
+    if kind_of(files) == EMBEDDER:  # GTE's multilingual one lists a tagger second.
+        stored = stored[:1]
     heads = (task for end, task in _BY_HEAD.items() for each in stored if each.endswith(end))
     task = next(heads, Embedder)
     return Reranker if task is Classifier and stated_count(fields) == 1 else task

@@ -10,6 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import text_oracles
+from published_layouts import causal_reranker
 from text_checkpoints import AWKWARD, LONG, NLI, checkpoint, classifier, reader, tagger
 from text_oracles import assert_same_scores, assert_same_spans
 
@@ -73,6 +74,13 @@ def test_classify_and_zero_shot(command, table):
 def test_rerank(command, table, first):
     records, _ = command("rerank", classifier("score"), table, *first)
     expected = text_oracles.relevance(classifier("score"), [("Who?", text) for text in TEXTS])
+    np.testing.assert_allclose(column(records, "score"), expected, 0, 1e-4)
+
+
+def test_rerank_with_a_causal_lm_and_an_instruction(command, table):
+    records, _ = command("rerank", causal_reranker(), table, "--query", "a", "--prompt", "York")
+    oracle = text_oracles.sentence_model(causal_reranker(), "CrossEncoder")
+    expected = oracle.predict([("a", text) for text in TEXTS], prompt="York")
     np.testing.assert_allclose(column(records, "score"), expected, 0, 1e-4)
 
 

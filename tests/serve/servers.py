@@ -11,6 +11,7 @@ from unittest import mock
 
 import jax
 import text_oracles
+from published_layouts import causal_reranker
 from retrieval_checkpoints import splade, stanford
 from text_checkpoints import checkpoint, classifier, tagger
 
@@ -47,6 +48,7 @@ FOLDERS = {
     "splade": splade,
     "colbert": stanford,
     "other": lambda: checkpoint(family="roberta"),
+    "causal": causal_reranker,
 }
 
 

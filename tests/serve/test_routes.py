@@ -100,6 +100,29 @@ def test_similarity(server):
         )
 
 
+def test_a_causal_reranker_with_its_instructions():
+    texts = ["the cat", "{{ a }}", "New York " * 90]
+    oracle = text_oracles.sentence_model(FOLDERS["causal"](), "CrossEncoder")
+    with serving("causal") as server:
+        server.app.models[0].warmup()
+        for fields, options in [
+            ({}, {}),
+            ({"instruction": "York"}, {"prompt": "York"}),
+            ({"prompt_name": "code"}, {"prompt_name": "code"}),
+        ]:
+            expected = oracle.predict([("cats", text) for text in texts], **options)
+            hits = server.post("/rerank", query="cats", texts=texts, **fields)
+            assert_close([hit["score"] for hit in hits], expected[[hit["index"] for hit in hits]])
+            hits = server.post("/v2/rerank", query="cats", documents=texts, **fields)["results"]
+            assert_close([hit["relevance_score"] for hit in hits], np.sort(expected)[::-1])
+        for path, body in [
+            ("/rerank", {"query": "cats", "texts": texts, "truncate": False}),
+            ("/rerank", {"query": "cats", "texts": texts, "prompt_name": "none"}),
+            ("/predict", {"inputs": "a text that is no pair"}),
+        ]:
+            assert server.ask(path, body).status == 422
+
+
 def test_rerank(server):
     scores = text_oracles.relevance(FOLDERS["reranker"](), [("Who?", x) for x in TEXTS[:6]])
     order = np.argsort(-scores).tolist()
