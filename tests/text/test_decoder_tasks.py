@@ -41,10 +41,10 @@ def copy_of(folder, tmp_path):
 @pytest.mark.parametrize(
     "layout",
     [
-        *("qwen3-embedding", "embeddinggemma", "nomic-embed"),
+        *("qwen3-embedding", "embeddinggemma"),
         *(
             pytest.param(layout, marks=pytest.mark.full)
-            for layout in ("e5-mistral", "eurobert", "gte-multilingual")
+            for layout in ("e5-mistral", "eurobert", "nomic-embed", "gte-multilingual")
         ),
     ],
 )
