@@ -1,9 +1,7 @@
 """The trainer knows no family, so each kind of model must work through the same calls."""
 
-import importlib
-from pathlib import Path
-
 import numpy as np
+import published_layouts as layouts
 import pytest
 import text_oracles
 from training_data import COLOURS, PHRASES, QUIET, TEXTS, weights_in
@@ -18,12 +16,6 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-@pytest.fixture
-def layouts(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "text")
-    return importlib.import_module("layouts")
-
-
 def saved_after_learning(result, folder):
     assert result.history[-1]["loss"] < result.history[1]["loss"]
     result.save(folder)
@@ -33,9 +25,14 @@ def saved_after_learning(result, folder):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("layout", "head", "lora"),
-    [("qwen2.5", "ForCausalLM", False), ("llama-2", "ForCausalLM", True), ("nomic-embed", "", 4)],
+    [
+        ("qwen2.5", "ForCausalLM", False),
+        ("llama-2", "ForCausalLM", True),
+        ("nomic-embed", "", 4),
+        ("gte-multilingual", "", False),
+    ],
 )
-def test_a_classifier(layouts, tmp_path, layout, head, lora):
+def test_a_classifier(tmp_path, layout, head, lora):
     folder = layouts.model_folder(layout, head)
     result = train.classifier(folder, TEXTS[:24], COLOURS[:24], lora=lora, **SHORT)
     expected = text_oracles.classes(saved_after_learning(result, tmp_path), NEW)
@@ -44,7 +41,7 @@ def test_a_classifier(layouts, tmp_path, layout, head, lora):
 
 @pytest.mark.full
 @pytest.mark.parametrize("layout", ["qwen3-embedding", "embeddinggemma", "qwen2.5"])
-def test_an_embedder(layouts, tmp_path, layout):
+def test_an_embedder(tmp_path, layout):
     """The last is a bare causal LM with a chat template."""
     is_bare = layout == "qwen2.5"
     folder = (
@@ -65,7 +62,7 @@ def test_an_embedder(layouts, tmp_path, layout):
 @pytest.mark.parametrize(
     ("is_bare", "lora"), [(False, False), full(False, True), full(True, False)]
 )
-def test_a_causal_reranker(layouts, tmp_path, is_bare, lora):
+def test_a_causal_reranker(tmp_path, is_bare, lora):
     torch = pytest.importorskip("torch")
     bare = layouts.model_folder("qwen3-reranker", "ForCausalLM")
     folder = bare if is_bare else layouts.causal_reranker()
