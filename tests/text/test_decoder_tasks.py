@@ -34,6 +34,10 @@ def assert_close(found, expected):
     np.testing.assert_allclose(found, expected, 1e-4, 1e-4, strict=True)
 
 
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def copy_of(folder, tmp_path):
     return shutil.copytree(folder, tmp_path / "copy")
 
@@ -42,10 +46,7 @@ def copy_of(folder, tmp_path):
     "layout",
     [
         *("qwen3-embedding", "embeddinggemma"),
-        *(
-            pytest.param(layout, marks=pytest.mark.full)
-            for layout in ("e5-mistral", "eurobert", "nomic-embed", "gte-multilingual")
-        ),
+        *map(full, ("e5-mistral", "eurobert", "nomic-embed", "gte-multilingual")),
     ],
 )
 def test_published_embedders_with_their_prompts_and_texts_that_are_cut(layout, tmp_path):
@@ -74,7 +75,7 @@ def test_the_end_token_survives_a_cut_and_the_template_is_not_used(side):
 
 @pytest.mark.parametrize(
     ("layout", "fields", "pooling"),
-    [("qwen2.5", {}, "lasttoken"), ("llama-3", {"is_causal": False}, "mean")],
+    [("qwen2.5", {}, "lasttoken"), full("llama-3", {"is_causal": False}, "mean")],
 )
 def test_a_bare_causal_lm_embeds_as_in_the_library(layout, fields, pooling, tmp_path):
     """The first has a chat template."""
@@ -89,6 +90,7 @@ def test_a_bare_causal_lm_embeds_as_in_the_library(layout, fields, pooling, tmp_
         np.testing.assert_array_equal(np.hstack(ids), ours.prepare(TEXTS).texts.ids.tokens)
 
 
+@pytest.mark.full
 def test_a_chat_embedder_pools_its_prompt_too(tmp_path):
     theirs = text_oracles.sentence_model(model_folder("qwen2.5"))
     theirs.set_pooling_include_prompt(False)
@@ -143,7 +145,7 @@ def test_a_causal_rerankers_settings_are_followed(file, changes, tmp_path):
 
 @pytest.mark.parametrize(
     ("layout", "head"),
-    [("qwen3-reranker", CAUSAL), ("qwen3-reranker", CLASSIFIER), ("llama-3", CLASSIFIER)],
+    [("qwen3-reranker", CAUSAL), ("qwen3-reranker", CLASSIFIER), full("llama-3", CLASSIFIER)],
 )
 def test_a_bare_folder_reranks_as_in_the_library(layout, head, tmp_path):
     folder = model_folder(layout, head)
@@ -165,6 +167,7 @@ def test_a_classifier_whose_template_has_no_place_for_a_pair_goes_without_it(tmp
     assert_close(text_oracles.relevance(tmp_path, pairs), expected)
 
 
+@pytest.mark.full
 def test_a_classifier_uses_no_template_as_in_transformers():
     folder = model_folder("qwen3-reranker", CLASSIFIER)
     found = Classifier(folder, **ONE_SIZE)(TEXTS)
