@@ -70,8 +70,12 @@ _HEADS_THEY_LACK = dict.fromkeys(DECODERS, ("ForMaskedLM",)) | {
     "gemma3_text": ("ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM"),
 }
 # The decoders share a block, so without --full only Qwen3 takes every test, and each of the others
-# is compared in the heads that tell it apart.
-_QUICK_DECODERS = {
+# is compared in the heads that tell it apart. So it is with GTE and Nomic.
+_QUICK = {
+    ("gte",),
+    ("gte", "ForSequenceClassification"),
+    ("gte", "ForMaskedLM"),
+    ("nomic_bert", "ForTokenClassification"),
     ("qwen3",),
     ("qwen3", "ForSequenceClassification"),
     ("qwen2", "ForQuestionAnswering"),
@@ -93,7 +97,7 @@ def language_model(family):
 
 
 def _case(family, *heads):
-    is_full = family in DECODERS and (family, *heads) not in _QUICK_DECODERS
+    is_full = family in DECODERS | ROTARY_BERTS and (family, *heads) not in _QUICK
     name = "-".join(filter(None, (*heads, family)))
     return pytest.param(family, *heads, marks=[pytest.mark.full] * is_full, id=name)
 
