@@ -40,6 +40,7 @@ def test_an_embedders_cosines(check):
 
 
 @pytest.mark.parametrize("folder", [splade, stanford])
+@pytest.mark.full
 def test_those_of_sparse_and_multi_vector_embedders(check, folder):
     kind = "SparseEncoder" if folder is splade else "MultiVectorEncoder"
     theirs = text_oracles.sentence_model(folder(), kind).encode_document(TEXTS)

@@ -20,6 +20,7 @@ def test_search_finds_the_paragraph_that_answers(run, tmp_path):
     assert report.endswith("rivers.txt\nThe Seine is in Paris.\n\n")
 
 
+@pytest.mark.full
 def test_hybrid_search_fuses_both_rankings(run, tmp_path):
     words = ["red", "blue", "cat", "dog", "Paris", "wet", "night"]
     texts, query = [f"{a} {b}" for a in words for b in words], "red cat in Paris"

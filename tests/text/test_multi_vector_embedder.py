@@ -95,11 +95,20 @@ def test_the_settings_are_followed(layout, changes):
     assert_same(MultiVectorEmbedder(folder, **EXACT), oracle(folder))
 
 
+@pytest.mark.full
 def test_stanfords_defaults():
     (folder := copy_of(stanford())).joinpath(METADATA).unlink()
     with pytest.warns(UserWarning, match="has no artifact.metadata"):
         ours = task_class(folder)(folder, **EXACT)
     assert_same(ours, oracle(folder))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("narrow", [{"dtype": "bfloat16"}, {"precision": "fp8"}])
+def test_a_narrow_query_attends_to_no_mask_either(narrow):
+    found = MultiVectorEmbedder(stanford(), **narrow).encode_query("red")
+    assert found.dtype == np.float32
+    assert np.vecdot(found, oracle(stanford()).encode_query("red").numpy()).min() > 0.99
 
 
 def test_a_calls_options():
@@ -112,6 +121,7 @@ def test_a_calls_options():
         usual().encode("a", task="passage")
 
 
+@pytest.mark.full
 def test_a_call_of_many_chunks_and_batches():
     texts = [f"{'red ' * (i % 7)}{text}".ljust(3000) for i, text in enumerate(TEXTS * 3)]
     ours = MultiVectorEmbedder(stanford(), max_batch_tokens=32, **EXACT)

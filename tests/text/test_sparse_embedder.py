@@ -76,6 +76,16 @@ def test_a_vector_may_have_every_entry_or_none(bias, tmp_path):
     assert found.nnz == (bias > 0) * 400 * len(TEXTS)
 
 
+def test_a_text_that_is_not_finite_is_named_and_spoils_no_other():
+    model, texts = AutoModelForMaskedLM.from_pretrained(splade()), ["red", "dog " * 9, "cat"]
+    table = model.bert.embeddings.position_embeddings.embedding
+    table[...] = table[...].at[6].set(np.nan)
+    ours = SparseEmbedder(model)
+    assert ours.run(texts, max_active_dims=3).is_finite.tolist() == [True, False, True]
+    with pytest.raises(ValueError, match="index 1 gives a result that is not finite"):
+        ours.encode(texts)
+
+
 def test_the_settings_are_followed_and_saved(tmp_path):
     edit((folder := copy_of(splade())) / SETTINGS, max_active_dims=9)
     edit(folder / POOLING, pooling_strategy="sum", activation_function="log1p_relu", chunk_size=4)
@@ -94,6 +104,7 @@ def test_a_bare_masked_lm_takes_the_maximum():
     assert_same(SparseEmbedder(folder, **EXACT).encode(TEXTS), oracle(folder).encode(TEXTS))
 
 
+@pytest.mark.full
 def test_copies():
     expected = oracle(splade()).encode_query(TEXTS[0])
     assert_same(pickle.loads(pickle.dumps(copy.deepcopy(usual()))).encode_query(TEXTS[0]), expected)

@@ -143,3 +143,17 @@ def test_activations_by_torchs_names(name):
 def test_other_activations_are_refused(name):
     with pytest.raises(ValueError, match=name):
         of_torch(name)
+
+
+@pytest.mark.parametrize(
+    "family", ["mpnet", *(pytest.param(x, marks=pytest.mark.full) for x in ("qwen3", "gte"))]
+)
+def test_tokens_that_none_attends_to_still_get_results(family):
+    """They are padding with a word of its own, which transformers computes too."""
+    torch, counts = pytest.importorskip("torch"), np.int32([[24], [9], [1]])
+    batch = Batch.from_mask(IDS, None).attending_to_first(counts)
+    with jax.default_matmul_precision("highest"):
+        found = quick_jit(lambda model: model._apply(batch))(load(family))
+    mask = torch.tensor(np.arange(24) < counts)
+    expected = saved(family)[0](torch.tensor(IDS), mask).last_hidden_state
+    np.testing.assert_allclose(found, expected.detach().numpy(), 0, 1e-4)

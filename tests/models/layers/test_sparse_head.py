@@ -56,13 +56,17 @@ def test_neither_direction_holds_all_the_logits():
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 4 * tokens * words / 10
 
 
+RARER = "distilbert", "electra", "modernbert", "deberta-v2", "eurobert", "nomic_bert", "gte"
+
+
 @pytest.mark.parametrize(
-    "family", ["bert", "distilbert", "electra", "modernbert with biases", "deberta-v2"]
+    "family",
+    ["bert", "modernbert with biases", *(pytest.param(x, marks=pytest.mark.full) for x in RARER)],
 )
 def test_a_masked_lm_gives_the_operands_of_its_logits(family):
     run = jax.jit(lambda model: model._word_logits(Batch.from_mask(IDS[:2], MASK[:2])))
     with jax.default_matmul_precision("highest"):
         vectors, table, bias = jax.device_get(run(load(family, "ForMaskedLM")))
     expected = in_torch(saved(family, "ForMaskedLM")[0], IDS[:2], MASK[:2]).logits.detach().numpy()
-    is_real = MASK[:2] == 1
-    np.testing.assert_allclose((vectors @ table.T + bias)[is_real], expected[is_real], 0, 1e-4)
+    logits, is_real = vectors @ table.T + (0 if bias is None else bias), MASK[:2] == 1
+    np.testing.assert_allclose(logits[is_real], expected[is_real], 0, 1e-4)
