@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from jaxops._engine.inputs import Inputs
 from jaxops._engine.queue import Computation
 from jaxops.text._embedder_base import EmbedderBase, Role
-from jaxops.text._inputs import read_texts
 from jaxops.text._pipeline_settings import EMBEDDER
 from jaxops.text._scores import SIMILARITIES, normalize
 from jaxops.text.modules import Normalize, Pooling
@@ -86,14 +85,8 @@ class Embedder(EmbedderBase[np.ndarray]):
             batch_size: changes nothing, since batches are filled by tokens.
             show_progress_bar: overrides the constructor's `progress`.
         """
-        vectors = self._answer(
-            read_texts("texts", texts),
-            prompt=self.prompt_for(prompt_name, prompt),
-            task=task,
-            normalize_embeddings=normalize_embeddings,
-            truncate_dim=truncate_dim,
-            progress=show_progress_bar,
-        )
+        own = {"normalize_embeddings": normalize_embeddings, "truncate_dim": truncate_dim}
+        vectors = self._embed(texts, prompt_name, prompt, task, show_progress_bar, own)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def similarity(self, a: ArrayLike, b: ArrayLike) -> np.ndarray:

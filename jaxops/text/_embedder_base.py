@@ -9,6 +9,7 @@ import numpy as np
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops.core.arguments import is_count
 from jaxops.models import AutoModel
+from jaxops.text._inputs import read_texts
 from jaxops.text._pipeline_settings import check_kind
 from jaxops.text._prompted import ROLES, PromptedTask
 from jaxops.text.pipeline import check_modules
@@ -56,6 +57,19 @@ class EmbedderBase(PromptedTask, Generic[Vectors]):
         check_modules(files)
         return cls._model_class
 
+    def _embed(
+        self,
+        texts: str | Iterable[str],
+        prompt_name: str | None,
+        prompt: str | None,
+        task: Role,
+        progress: bool | None,
+        own: dict[str, Any],
+    ) -> Any:
+        """The answers for `encode`, which passes on the options of the class's `own`."""
+        items, prompt = read_texts("texts", texts), self.prompt_for(prompt_name, prompt)
+        return self._answer(items, prompt=prompt, task=task, progress=progress, **own)
+
     def _read_max_length(self, given: int | None) -> int:
         """One that is given replaces the documents' own length, and bounds the queries'."""
         length, settings = super()._read_max_length(given), self._settings
@@ -89,8 +103,8 @@ class EmbedderBase(PromptedTask, Generic[Vectors]):
     ) -> tuple[Texts, np.ndarray]:
         """Texts after their prompt, or lists of ids, and which of them are cut."""
         length = self.length_for(task=task, prompt_name=prompt_name)
-        name = prompt_name or (self.usual_role if task == "by prompt" else prompt_name)
-        prefix = self.prompt_for(name, prompt)
+        usual = self.usual_role if task == "by prompt" else None
+        prefix = self.prompt_for(usual if prompt_name is None else prompt_name, prompt)
         if isinstance(items[0], str):
             return self._tokenize(items, side, prefix, length)
         # These have their special tokens, so the one at the end that is cut stays.

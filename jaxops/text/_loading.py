@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxops._checkpoint.adapters import read_config
+from jaxops._checkpoint.colbert import is_stanfords
 from jaxops._checkpoint.loading import is_causal_lm, text_files_of
 from jaxops._checkpoint.source import Source
 from jaxops._checkpoint.text_files import MODULES
@@ -37,7 +38,7 @@ def load(source: Source, task: Any, options: Options, device: Any) -> Any:
     auto, dtype = auto_class(task, files, lambda: is_causal_lm(source)), options.dtype
     if dtype is None and device.platform == "gpu":
         dtype = auto._class_for(read_config(source))._checkpoint_class.config_class._half_dtype
-    with jax.default_device(device), _naming_the_right_class(files, auto):
+    with jax.default_device(device), _naming_the_right_class(source, files, auto):
         model = auto._trained(
             source,
             config_overrides(files),
@@ -87,13 +88,16 @@ def auto_class(task: Any, files: Mapping[str, bytes], is_causal: Callable[[], bo
 
 
 @contextlib.contextmanager
-def _naming_the_right_class(files: Mapping[str, bytes], auto: Any) -> Iterator[None]:
+def _naming_the_right_class(
+    source: Source, files: Mapping[str, bytes], auto: Any
+) -> Iterator[None]:
     """For an embedder that lacks the job's head. It is tried, since an adapter may bring one."""
     try:
         yield
     except ValueError as error:
-        kind, is_encoder = kind_of(files), auto._architecture in ("Model", "ForMaskedLM")
-        if is_encoder or kind not in (EMBEDDER, SPARSE, MULTI_VECTOR):
+        kind = MULTI_VECTOR if is_stanfords(read_config(source)) else kind_of(files)
+        is_its_job = auto._architecture == ("ForMaskedLM" if kind == SPARSE else "Model")
+        if is_its_job or kind not in (EMBEDDER, SPARSE, MULTI_VECTOR):
             raise
         advice = f"It was saved as a {kind}. Use {KINDS[kind].class_name}."
         raise ValueError(f"{error} {advice}") from error

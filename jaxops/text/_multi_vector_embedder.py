@@ -1,7 +1,7 @@
 """A vector for each token, as ColBERT gives, and the scores of queries and documents by them."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,8 +13,7 @@ from jaxops._engine.queue import Computation
 from jaxops._engine.token_lists import Texts
 from jaxops.text import _late_interaction
 from jaxops.text._embedder_base import EmbedderBase, Role
-from jaxops.text._inputs import read_texts
-from jaxops.text._pipeline_settings import MULTI_VECTOR, Expansion
+from jaxops.text._pipeline_settings import EMBEDDER, MULTI_VECTOR, Expansion, check_kind, kind_of
 from jaxops.text._pylate import native_files
 from jaxops.text._scores import normalize
 from jaxops.text.modules import MultiVectorMask
@@ -57,14 +56,8 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
         The arguments are those of `Embedder.encode`, but vectors that `truncate_dim` shortens are
         always normalised again.
         """
-        vectors = self._answer(
-            read_texts("texts", texts),
-            prompt=self.prompt_for(prompt_name, prompt),
-            task=task,
-            normalize_embeddings=normalize_embeddings,
-            truncate_dim=truncate_dim,
-            progress=show_progress_bar,
-        )
+        own = {"normalize_embeddings": normalize_embeddings, "truncate_dim": truncate_dim}
+        vectors = self._embed(texts, prompt_name, prompt, task, show_progress_bar, own)
         return vectors[0] if isinstance(texts, str) else vectors
 
     def similarity(self, queries: Any, documents: Any) -> np.ndarray:
@@ -86,8 +79,14 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
         super().warmup()
         _late_interaction.warmup(self.dimension, self.max_length, self._devices[0])
 
+    @classmethod
+    def _auto_class(cls, files: Mapping[str, bytes]) -> Any:
+        """Beside a dense embedder's files, the weights may yet hold Stanford's projection."""
+        return cls._model_class if kind_of(files) == EMBEDDER else super()._auto_class(files)
+
     def _read_pipeline(self, model: Any) -> Pipeline:
-        if MODULES not in (files := model._text_files).complete():
+        check_kind((files := model._text_files).complete(), MULTI_VECTOR)
+        if MODULES not in files.contents:
             raise ValueError(
                 f"The checkpoint has neither a {MODULES} nor Stanford's linear.weight, so it has "
                 "no trained projection of its tokens. Use Embedder, or name a ColBERT."

@@ -12,7 +12,6 @@ from jaxops._engine.queue import Computation
 from jaxops.core.arguments import is_count
 from jaxops.models import AutoModelForMaskedLM
 from jaxops.text._embedder_base import EmbedderBase, Role
-from jaxops.text._inputs import read_texts
 from jaxops.text._pipeline_settings import SPARSE
 from jaxops.text.pipeline import Pipeline
 from jaxops.text.request import Request
@@ -55,13 +54,8 @@ class SparseEmbedder(EmbedderBase[Any]):
         """
         from scipy.sparse import csr_array  # It is slow to import.
 
-        rows = self._answer(
-            read_texts("texts", texts),
-            max_active_dims=max_active_dims,
-            prompt=self.prompt_for(prompt_name, prompt),
-            task=task,
-            progress=show_progress_bar,
-        )
+        own = {"max_active_dims": max_active_dims}
+        rows = self._embed(texts, prompt_name, prompt, task, show_progress_bar, own)
         entries = np.concatenate([np.empty(0, sparse.ENTRY), *rows])
         offsets = np.cumsum([0, *map(len, rows)], dtype=np.int32 if entries.size < 2**31 else int)
         shape = (self.dimension,) if isinstance(texts, str) else (len(rows), self.dimension)

@@ -97,7 +97,7 @@ def test_the_settings_are_followed(layout, changes):
 
 @pytest.mark.full
 def test_stanfords_defaults():
-    (folder := copy_of(stanford())).joinpath(METADATA).unlink()
+    folder = without_metadata()
     with pytest.warns(UserWarning, match="has no artifact.metadata"):
         ours = task_class(folder)(folder, **EXACT)
     assert_same(ours, oracle(folder))
@@ -210,8 +210,23 @@ def test_a_key_that_is_new_is_named(layout, file):
         MultiVectorEmbedder(changed(layout, {file: {"tomorrows_key": 1}}))
 
 
+def without_metadata():
+    (folder := copy_of(stanford())).joinpath(METADATA).unlink()
+    return folder
+
+
+def test_a_dense_embedders_modules_count_only_without_stanfords_projection():
+    names = "sentence_transformers.models.Transformer", "sentence_transformers.models.Pooling"
+    for folder in (dense := copy_of(checkpoint())), (colbert := without_metadata()):
+        list_modules(folder, dict(zip(("", "1_Pooling"), names, strict=True)))
+        edit(folder / "1_Pooling/config.json")
+    assert task_class(colbert)(colbert).dimension == 8
+    with pytest.raises(ValueError, match="Use Embedder"):
+        MultiVectorEmbedder(dense)
+
+
 @pytest.mark.parametrize("wrong", [Embedder, SparseEmbedder, Reranker])
-@pytest.mark.parametrize("layout", [stanford, pylate, native_colbert])
+@pytest.mark.parametrize("layout", [stanford, without_metadata, pylate, native_colbert])
 def test_the_wrong_class_names_the_right_one(layout, wrong):
     with pytest.raises(ValueError, match="Use MultiVectorEmbedder"):
         wrong(layout())
