@@ -8,6 +8,11 @@
 `Options` has the keywords of all four functions. A result's `metrics` are its held-out scores.
 """
 
+try:
+    import optax  # type: ignore[import-untyped]  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ImportError(f"Training needs {error.name}: pip install 'jaxops[train]'") from error
+
 from jaxops.train._classifier import classifier
 from jaxops.train._embedder import embedder
 from jaxops.train._examples import ExampleError

@@ -34,6 +34,8 @@ class Head(NamedTuple):
 
     def is_stored(self, fields: Mapping[str, Any], architecture: str) -> bool:
         """Whether a checkpoint with this config has a trained head that will do."""
+        if architecture not in _WITH_LABELS:
+            return True  # Its scores come from modules, or from a causal LM's words.
         if not any(name.endswith(architecture) for name in fields.get("architectures") or ()):
             return False
         stored: Collection[str] = spelt_out(dict(fields)).get("label2id", ())
@@ -48,52 +50,40 @@ class Head(NamedTuple):
         return {"new_head": True, "id2label": labels, **problem_type}
 
 
-class Base(NamedTuple):
-    """A checkpoint with float32 weights that can be trained, and the text class that runs it."""
-
-    pipeline: Pipeline
-    kind: type[Task]
-    max_length: int | None
-
-    def result(self, trained: Pipeline, metrics: Metrics, history: list[Metrics]) -> Any:
-        """From a pipeline whose weights are on the host."""
-        placed = jax.device_put(trained)
-        task = self.kind(placed.model, max_length=self.max_length)
-        # The class has read the checkpoint's own modules, and may have changed its lengths.
-        task._pipeline.steps, trained.settings = placed.steps, task._pipeline.settings
-        vars(task).update(_trained=trained, metrics=metrics, history=history)
-        return task
-
-
-def load(kind: type[T], name: Name, options: Options, head: Head | None = None) -> tuple[Base, T]:
-    """Also the untrained task, to tokenise with. It holds a copy of the weights."""
+def load(kind: type[T], name: Name, options: Options, head: Head | None = None) -> T:
+    """The text class, which tokenises. Its pipeline has float32 weights that can be trained."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(
             f"Training starts from a repository's name or a folder, but got a {type(name).__name__}"
             ". Save a model in memory first, with save_pretrained."
         )
-    model = without_adapters(_load(kind, name, options, head))
+    model = without_adapters(_read_model(kind, name, options, head))
     task = kind(model, max_length=options.max_length)
     if rank := options.rank:
         add_lora(model, rank, 2 * rank, rngs=nnx.Rngs(options.seed))
-    return Base(task._read_pipeline(model), kind, options.max_length), task
+    task._pipeline = Pipeline(model, task._read_pipeline(model).steps, task._pipeline.settings)
+    task._start()  # Which lets go of the frozen copy.
+    return task
 
 
-def _load(kind: type[Task], name: Name, options: Options, head: Head | None) -> Any:
-    source = Source(name, options.revision)
+def finish(base: T, options: Options, metrics: Metrics, history: list[Metrics]) -> T:
+    """A task to use, from one whose pipeline has been trained and lies on the host."""
+    placed = jax.device_put(base._pipeline)
+    task = type(base)(placed.model, max_length=options.max_length)
+    task._pipeline.steps = placed.steps  # The class has read the checkpoint's own.
+    vars(task).update(_trained=base._pipeline, metrics=metrics, history=history)
+    return task
+
+
+def _read_model(kind: type[Task], name: Name, options: Options, head: Head | None) -> Any:
+    source, dtype = Source(name, options.revision), options.compute_dtype
     auto, changes = how_to_load(kind, source)
-    has_labels = head and auto._architecture in _WITH_LABELS
-    if head and has_labels and not head.is_stored(read_config(source), auto._architecture):
-        changes |= head.as_new()
+    # The attention kernels take no float32.
+    keywords = {"dtype": dtype, "implementation": "xla" if dtype.name == "float32" else None}
+    if head is None or head.is_stored(read_config(source), auto._architecture):
+        return auto._trained(source, changes, **keywords)
+    keywords |= changes | head.as_new()
     with warnings.catch_warnings():
-        if has_labels:
-            warnings.filterwarnings("ignore", ".* Train the model before you use it")
-        return auto.from_pretrained(
-            name,
-            revision=source.revision,
-            dtype=options.compute_dtype,
-            # The attention kernels take no float32.
-            implementation="xla" if options.compute_dtype.name == "float32" else None,
-            rngs=nnx.Rngs(options.seed),
-            **changes,
-        )
+        warnings.filterwarnings("ignore", ".* Train the model before you use it")
+        rngs = nnx.Rngs(options.seed)
+        return auto.from_pretrained(name, revision=source.revision, rngs=rngs, **keywords)

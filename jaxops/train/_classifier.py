@@ -48,9 +48,9 @@ def classifier(
     items, given = read_columns(texts_or_pairs=texts_or_pairs, labels=labels)
     items = each(read_pair if is_sequence(items[0]) else read_text, items)
     problem, values = _read_labels(given)
-    base, task = load(Classifier, name, settings, Head(_names(problem, values), problem))
+    task = load(Classifier, name, settings, Head(_names(problem, values), problem))
     if problem == REGRESSION:
-        _state_no_activation(base.pipeline.model)
+        _state_no_activation(task.model)
     targets, (loss, score) = _targets(problem, values, task.labels), _PROBLEMS[problem]
     objective = Objective(
         tokens=Tokens.of(task, (items, {})),
@@ -60,8 +60,7 @@ def classifier(
         score=lambda logits, examples: score(logits[:, 0], targets[examples]),
         classes=targets if problem == SINGLE_LABEL else None,
     )
-    del task
-    return fit(base, objective, settings)
+    return fit(task, objective, settings)
 
 
 def _read_labels(labels: list[Any]) -> tuple[str, list[Any]]:

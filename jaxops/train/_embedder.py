@@ -50,7 +50,7 @@ def embedder(
         check_variety("anchor", (anchor for anchor, _ in examples))
         if settings.batch_size < 2:
             raise ValueError("batch_size must be at least 2, since there are no other negatives.")
-    base, task = load(Embedder, name, settings)
+    task = load(Embedder, name, settings)
     widths = _read_dimensions(dimensions, task.dimension)
     queries, documents, texts = _numbered(examples)
     similarity, width = SIMILARITIES[task._settings.similarity_fn_name], task.dimension
@@ -64,8 +64,7 @@ def embedder(
         score=lambda vectors, chosen: _recalls(similarity, vectors[..., :width], texts[chosen]),
         settings={"dimensions": widths},
     )
-    del task
-    return fit(base, objective, settings)
+    return fit(task, objective, settings)
 
 
 def _read_examples(*columns: list[Any]) -> list[tuple[str, ...]]:

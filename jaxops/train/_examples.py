@@ -32,7 +32,11 @@ def read_columns(**columns: Any) -> list[list[Any]]:
     for name, column in columns.items():
         if isinstance(column, str):
             raise TypeError(f"{name} must be a list, with an entry for each example, not a str.")
-    lists = {name: read_items(name, column) for name, column in columns.items()}
+    # The entries of any library's array become Python's own values.
+    lists = {
+        name: read_items(name, column.tolist() if hasattr(column, "tolist") else column)
+        for name, column in columns.items()
+    }
     if len({*map(len, lists.values())}) > 1:
         counts = ", ".join(f"{name} has {len(each)}" for name, each in lists.items())
         raise ValueError(f"Each list must have an entry for each example, but {counts}.")

@@ -83,9 +83,8 @@ class Learner:
         outputs = self._predict(self.state.params, self._frozen, self._on_devices(step), None)
         return np.asarray(outputs)[step.is_real]
 
-    def pipeline_with(self, params: Arrays) -> Pipeline:
+    def give_pipeline(self, params: Arrays) -> None:
         nnx.update(self._pipeline, self._trees[0].unflatten(params))
-        return self._pipeline
 
     def _on_devices(self, step: Step) -> Step:
         return step._replace(rows=_placed(step.rows, self._by_row))

@@ -16,7 +16,8 @@ from jax.experimental import multihost_utils
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from jaxops._checkpoint.text_files import digest
-from jaxops.train._base import Base
+from jaxops.text.task import Task
+from jaxops.train._base import finish
 from jaxops.train._batches import Batches
 from jaxops.train._learner import Learner, to_host
 from jaxops.train._objective import Metrics, Objective
@@ -27,7 +28,7 @@ _WARM_UP = 0.1
 _STRETCH = 16
 
 
-def fit(base: Base, objective: Objective, options: Options) -> Any:
+def fit(base: Task, objective: Objective, options: Options) -> Any:
     run = _Run(base, objective, options)
     with contextlib.ExitStack() as stack:
         if options.checkpoints is not None:
@@ -52,20 +53,20 @@ class _Progress:
 
 
 class _Run:
-    def __init__(self, base: Base, objective: Objective, options: Options) -> None:
+    def __init__(self, base: Task, objective: Objective, options: Options) -> None:
         self._base, self._objective, self._options = base, objective, options
         self._seen, self._unseen = objective.split(options.held_out, options.seed)
         self._epochs = options.epochs_for(self._seen.size)
         self._epoch_steps = math.ceil(self._seen.size / options.batch_size)
         self._steps = self._epochs * self._epoch_steps
-        self._peak = options.rate_for(base.pipeline.model.config.hidden_size)
+        self._peak = options.rate_for(base.model.config.hidden_size)
         self._is_shown = options.progress and jax.process_index() == 0
-        self._learner = Learner(base.pipeline, objective.loss, options.seed)
+        self._learner = Learner(base._pipeline, objective.loss, options.seed)
         self._batches = Batches(
             objective,
             (self._order(epoch) if epoch else self._unseen for epoch in range(self._epochs + 1)),
             options.batch_size,
-            is_per_text=base.pipeline.is_per_text,
+            is_per_text=base._pipeline.is_per_text,
             devices=jax.device_count(),
             most_tokens=options.max_batch_tokens or self._learner.most_tokens(),
         )
@@ -76,7 +77,7 @@ class _Run:
 
     def identity(self) -> dict[str, Any]:
         """All that settles the result, but for the devices."""
-        objective, options, model = self._objective, self._options, self._base.pipeline.model
+        objective, options, model = self._objective, self._options, self._base.model
         ids, types, _ = objective.tokens
         tokens = [ids.tokens, ids.lengths, *([types.tokens] if types else [])]
         config = json.dumps(model.config.to_dict(), sort_keys=True).encode()
@@ -126,7 +127,8 @@ class _Run:
             print(f"On {self._unseen.size} held-out examples:")
             for name, value in metrics.items():
                 print(f"  {name}: {before[name]:.4f} before, {value:.4f} after")
-        return self._base.result(self._learner.pipeline_with(self._best), metrics, history)
+        self._learner.give_pipeline(self._best)
+        return finish(self._base, self._options, metrics, history)
 
     def _order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self._options.seed, epoch]).permutation(self._seen)

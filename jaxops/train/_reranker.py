@@ -32,7 +32,7 @@ def reranker(
     items, given = read_columns(pairs=pairs, scores=scores)
     items, targets = each(read_pair, items), np.array(each(_read_score, given), np.float32)
     check_variety("score", targets.tolist())
-    base, task = load(Reranker, name, settings, Head())
+    task = load(Reranker, name, settings, Head())
     objective = Objective(
         tokens=Tokens.of(task, (items, {})),
         texts=one_each(len(items)),
@@ -41,8 +41,7 @@ def reranker(
         score=lambda logits, examples: _scores(logits[:, 0, 0], targets[examples]),
         classes=targets > targets.mean(),
     )
-    del task
-    return fit(base, objective, settings)
+    return fit(task, objective, settings)
 
 
 def _read_score(score: Any) -> float:

@@ -36,7 +36,7 @@ def tagger(
     sentences = each(_read, *read_columns(sentences_as_words=sentences_as_words, labels=labels))
     names = sorted({x for _, own in sentences for x in own}, key=lambda x: (x != "O", x))
     check_variety("label", names)
-    base, task = load(EntityTagger, name, settings, Head(names))
+    task = load(EntityTagger, name, settings, Head(names))
     chunks = [label_tokens(task, sentences[i : i + CHUNK]) for i in range(0, len(sentences), CHUNK)]
     tokens, config = Tokens.joined([x[:2] for x in chunks], task.max_length), task.model.config
     firsts = [each for chunk in chunks for each in chunk.firsts]
@@ -60,8 +60,7 @@ def tagger(
     objective = Objective(
         tokens=tokens, texts=one_each(len(sentences)), targets=targets, loss=_loss, score=score
     )
-    del task
-    return fit(base, objective, settings)
+    return fit(task, objective, settings)
 
 
 def _read(words: Any, labels: Any) -> tuple[list[str], list[str]]:

@@ -1,11 +1,14 @@
 """What cannot be trained on is refused before a model is loaded, by its index."""
 
+import json
 import re
+import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from text_checkpoints import checkpoint
-from training_data import COLOURS, QUIET, TEXTS, sentence_folder
+from training_data import COLOURS, QUIET, TEXTS, sentence_folder, weights_in
 
 from jaxops import train
 from jaxops.models import AutoModel
@@ -17,7 +20,7 @@ BAD_THIRD = [
     ("classifier", ABC, ["x", "y", " "], "the label is missing"),
     ("classifier", ABC, ["x", "y", np.nan], "the label is missing"),
     ("classifier", ABC, [0, 1, np.nan], "the label is missing"),
-    ("classifier", ABC, [0.5, 1, np.inf], "must be a finite number"),
+    ("classifier", np.array(ABC), np.array([0.5, 1, np.inf]), "must be a finite number"),
     ("classifier", ABC, [0.5, 1, "high"], "must be a finite number"),
     ("classifier", ABC, ["x", "y", 0.5], "must be a name or an integer"),
     ("classifier", ABC, ["x", "y", ["x"]], "must be a name or an integer"),
@@ -84,6 +87,22 @@ def test_a_bad_keyword(name, value):
 def test_bad_dimensions(dimensions):
     with pytest.raises(ValueError, match="dimensions must list integers from 1 to 16"):
         train.embedder(sentence_folder(), ABC, ABC, dimensions=dimensions)
+
+
+@pytest.mark.parametrize("kind", ["SparseEncoder", "MultiVectorEncoder", "CrossEncoder"])
+def test_another_kind_of_checkpoint_is_refused_by_name(tmp_path, kind):
+    folder = shutil.copytree(sentence_folder(), tmp_path / "other")
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"model_type": kind}))
+    with pytest.raises(ValueError, match=kind):
+        train.embedder(folder, ABC, ABC)
+
+
+def test_a_projection_that_would_be_lost_is_refused(tmp_path):
+    folder = shutil.copytree(checkpoint(), tmp_path / "projected")
+    tensors = weights_in(folder) | {"projection.weight": np.ones((8, 32), np.float32)}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=r"projection\.weight"):
+        train.embedder(folder, ABC, ABC)
 
 
 def test_a_model_in_memory_is_refused():

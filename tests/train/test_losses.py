@@ -121,7 +121,7 @@ def test_cached_gradients_equal_plain_ones_with_dropout_on():
     run, step = prepared(
         train.embedder, sentence_folder(True), TEXTS[:24], LONG, max_batch_tokens=64
     )
-    learner, pipeline, key = run._learner, run._base.pipeline, jax.random.key(0)
+    learner, pipeline, key = run._learner, run._base._pipeline, jax.random.key(0)
     assert len(step.rows.ids) > 1
     graph, params, rest = nnx.split(pipeline, nnx.Param, ...)
 

@@ -218,8 +218,9 @@ def test_the_best_epoch_is_kept_and_each_program_compiles_once(capsys, tmp_path)
         result = train.classifier(checkpoint(), texts, COLOURS, **FAST | {"epochs": 6}, **EXACT)
     assert result.metrics["accuracy"] == 0.7
     result.save(tmp_path / "result")
-    learner = runs.pop()._learner
-    learner.pipeline_with(weights[4]).save(tmp_path / "fourth")
+    learner = (run := runs.pop())._learner
+    learner.give_pipeline(weights[4])
+    run._base.save(tmp_path / "fourth")
     np.testing.assert_equal(weights_in(tmp_path / "result"), weights_in(tmp_path / "fourth"))
     assert (learner._update._cache_size(), learner._predict._cache_size()) == (1, 1)
     printed, shown = capsys.readouterr()
@@ -249,7 +250,7 @@ def test_an_epoch_has_each_example_once_in_a_new_order():
 )
 def test_a_head_is_kept_only_for_its_own_labels(labels, expected):
     run, _ = prepared(train.classifier, classifier(*NLI), TEXTS[: len(labels)], labels)
-    model, stored = run._base.pipeline.model, weights_in(classifier(*NLI))["classifier.weight"]
+    model, stored = run._base.model, weights_in(classifier(*NLI))["classifier.weight"]
     assert tuple(model.config.id2label.values()) == expected
     assert np.array_equal(model.classifier.kernel[...].T, stored) == (expected == NLI)
 
@@ -261,6 +262,6 @@ def test_an_adapter_is_merged_before_it_is_trained_on(tmp_path):
     model.save_adapter(tmp_path / "adapter")
     run, _ = prepared(train.embedder, tmp_path / "adapter", PHRASES[:4], TEXTS[:4])
     assert not run._learner._frozen
-    run._base.pipeline.save(tmp_path / "merged")
+    run._base.save(tmp_path / "merged")
     expected = text_oracles.embeddings(tmp_path / "adapter", NEW)
     np.testing.assert_allclose(text_oracles.embeddings(tmp_path / "merged", NEW), expected, 0, 1e-4)

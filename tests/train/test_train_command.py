@@ -49,6 +49,7 @@ def test_from_two_files_to_a_folder(capsys):
         ("classifier", "text,label\na,1.1\nb,x", [["a", "b"], ["1.1", "x"]], {}),
         ("classifier --regression", "text,label\na,1\nb,2", [["a", "b"], [1.0, 2.0]], {}),
         ("classifier --no-regression", "text,label\na,1.10", [["a"], ["1.10"]], {}),
+        ("classifier", [{"text": "a", "label": 1.0}], [["a"], [1.0]], {}),
         ("classifier", [{"text": "a", "label": "1.5"}], [["a"], ["1.5"]], {}),
         ("classifier", [{"text": "a", "label": ["x"]}], [["a"], [["x"]]], {}),
         (

@@ -55,7 +55,8 @@ def loss_and_gradients(run, step, folder):
     learner = run._learner
     arguments = learner.state.params, learner._frozen, learner._on_devices(step), jax.random.key(0)
     loss, gradients = jax.jit(jax.value_and_grad(learner._loss_of))(*arguments)
-    learner.pipeline_with(jax.device_get(gradients)).save(folder)
+    learner.give_pipeline(jax.device_get(gradients))
+    run._base.save(folder)
     return float(loss), weights_in(folder)
 
 

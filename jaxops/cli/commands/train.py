@@ -1,6 +1,7 @@
 """`jaxops train`."""
 
 import argparse
+import decimal
 import itertools
 import re
 import sys
@@ -77,7 +78,8 @@ def _label(record: Record, column: str) -> Any:
 
 def _number(record: Record, column: str) -> Any:
     """A table's cell has no type, so it is a number if it is written as one."""
-    value = record.value(column)
+    if isinstance(value := record.value(column), decimal.Decimal):
+        return float(value)
     if not record.is_row or not _NUMBER.fullmatch(value := value.strip()):
         return value
     return int(value) if value.lstrip("+-").isdecimal() else float(value)
