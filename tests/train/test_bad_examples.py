@@ -110,7 +110,9 @@ def test_a_model_in_memory_is_refused():
         train.embedder(AutoModel.from_pretrained(checkpoint()), ABC, ABC)
 
 
-@pytest.mark.parametrize("epochs", [1, 5], ids=["in the last step", "earlier"])
+@pytest.mark.parametrize(
+    "epochs", [1, pytest.param(5, marks=pytest.mark.full)], ids=["in the last step", "earlier"]
+)
 def test_a_loss_that_stops_being_finite(epochs):
     options = {"learning_rate": 1e30, "held_out": 0, "epochs": epochs}
     with pytest.raises(ValueError, match=f"stopped being finite by step {min(epochs, 2)} of"):

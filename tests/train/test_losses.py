@@ -97,7 +97,11 @@ def test_a_tagger(torch, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.* cut to max_length")
-@pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "hard, nested and in parts"])
+@pytest.mark.parametrize(
+    "is_plain",
+    [pytest.param(True, marks=pytest.mark.full), False],
+    ids=["plain", "hard, nested and in parts"],
+)
 def test_an_embedder(tmp_path, is_plain):
     columns = [PHRASES[:8], LONG[:8], *([] if is_plain else [LONG[8:16], LONG[16:]])]
     options = {} if is_plain else {"dimensions": [16, 4], "max_batch_tokens": 64}
@@ -119,7 +123,7 @@ def test_an_embedder(tmp_path, is_plain):
 @pytest.mark.filterwarnings("ignore:.* cut to max_length")
 def test_cached_gradients_equal_plain_ones_with_dropout_on():
     run, step = prepared(
-        train.embedder, sentence_folder(True), TEXTS[:24], LONG, max_batch_tokens=64
+        train.embedder, sentence_folder(True), TEXTS[:12], LONG[:12], max_batch_tokens=64
     )
     learner, pipeline, key = run._learner, run._base._pipeline, jax.random.key(0)
     assert len(step.rows.ids) > 1

@@ -70,7 +70,9 @@ def assert_same_classes(result, folder, served):
     assert_same_scores([{x["label"]: x["score"] for x in each} for each in answers], expected)
 
 
-@pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])
+@pytest.mark.parametrize(
+    "lora", [pytest.param(False, marks=pytest.mark.full), True], ids=["whole", "LoRA"]
+)
 def test_a_classifier(tmp_path, served, sklearn, lora):
     # One label in five is wrong, so that the scores are not all 1.
     labels = [7 if i % 5 == 0 else 10 if x == "red" else 2 for i, x in enumerate(COLOURS)]
@@ -91,6 +93,7 @@ def test_a_classifier(tmp_path, served, sklearn, lora):
     )
 
 
+@pytest.mark.full
 def test_a_regressor(tmp_path, served, sklearn, stats):
     labels = np.array([2.0 * (x.startswith("red")) + 0.1 * len(x.split()) for x in TEXTS])
     result, unseen = held_out_of(train.classifier, checkpoint(), TEXTS, labels, **FAST)
@@ -121,6 +124,7 @@ def test_a_classifier_of_many_labels(tmp_path, served, sklearn):
     assert_same_classes(result, tmp_path, served)
 
 
+@pytest.mark.full
 @with_and_without_lora
 def test_a_reranker_from_an_embedder(tmp_path, served, stats, lora):
     pairs, scores = [("cat", x) for x in TEXTS], np.array(COLOURS) == "red"

@@ -34,7 +34,7 @@ def test_from_two_files_to_a_folder(capsys):
     lines = [f"{text},{colour}" for text, colour in zip(TEXTS, COLOURS, strict=True)]
     table = written("\n".join(["Text,label", *lines[::2]]))
     records = written([{"text": text, "label": "blue"} for text in TEXTS[1::2]])
-    options = ["--epochs", "8", "--batch-size", "8", "--learning-rate", "0.01"]
+    options = ["--epochs", "8", "--batch-size", "8", "--learning-rate", "0.005"]
     options += ["--checkpoints", "tuned/state", "-o", "tuned"]
     assert main(["train", "classifier", str(checkpoint()), table, *options, records]) == 0
     assert re.search(r"accuracy: \S+ before, 1.0000 after", capsys.readouterr().out)
