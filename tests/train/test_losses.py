@@ -24,6 +24,7 @@ from jaxops.text.tagging import label_tokens
 from jaxops.train._embedder import _loss
 
 PAIRS = list(zip(PHRASES[:5], TEXTS[30:35], strict=True))
+NUMBERS = [0.5, 2, -1.0, 0.0, 3.5]
 # Long enough that their batch has several rows for each device.
 LONG = [f"{text} {'It rained all night ' * (2 + i % 3)}" for i, text in enumerate(TEXTS[:24])]
 
@@ -54,12 +55,13 @@ def assert_same(ours, loss, *modules):
     ("names", "problem_type", "labels", "targets"),
     [
         (NLI, None, [NLI[i] for i in (2, 0, 1, 1, 0)], [2, 0, 1, 1, 0]),
-        (("score",), "regression", [0.5, 2, -1.0, 0.0, 3.5], [0.5, 2, -1.0, 0.0, 3.5]),
-        (
+        pytest.param(("score",), "regression", NUMBERS, NUMBERS, marks=pytest.mark.full),
+        pytest.param(
             ("a", "b"),
             "multi_label_classification",
             [["a"], [], ["b", "a"], ["b"], ["a"]],
             [[1.0, 0], [0, 0], [1, 1], [0, 1], [1, 0]],
+            marks=pytest.mark.full,
         ),
     ],
     ids=["single", "regression", "multi"],
@@ -169,6 +171,7 @@ def test_repeats_and_padding_are_no_negatives():
     assert loss == pytest.approx(np.mean(expected), rel=1e-5)
 
 
+@pytest.mark.full
 def test_a_run_takes_the_steps_of_adamw_with_clipping_warm_up_and_decay(torch):
     folder, labels = classifier(*NLI, **NO_DROPOUT), [2, 0, 1, 1, 0]
     options = {"epochs": 20, "learning_rate": 0.003, "held_out": 0}

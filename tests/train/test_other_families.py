@@ -8,12 +8,9 @@ from training_data import COLOURS, PHRASES, QUIET, TEXTS, weights_in
 
 from jaxops import train
 
+pytestmark = pytest.mark.full
 SHORT = {"epochs": 4, "batch_size": 12, "learning_rate": 0.002, "held_out": 0, **QUIET}
 NEW = ["red cat dog wet", "blue night Paris wet"]
-
-
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
 
 
 def saved_after_learning(result, folder):
@@ -22,7 +19,6 @@ def saved_after_learning(result, folder):
     return folder
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("layout", "head", "lora"),
     [
@@ -39,7 +35,6 @@ def test_a_classifier(tmp_path, layout, head, lora):
     text_oracles.assert_same_scores(result(NEW), expected)
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("layout", ["qwen3-embedding", "embeddinggemma", "qwen2.5"])
 def test_an_embedder(tmp_path, layout):
     """The last is a bare causal LM with a chat template."""
@@ -59,9 +54,7 @@ def test_an_embedder(tmp_path, layout):
     np.testing.assert_allclose(result.encode_query(NEW), expected, 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("is_bare", "lora"), [(False, False), full(False, True), full(True, False)]
-)
+@pytest.mark.parametrize(("is_bare", "lora"), [(False, False), (False, True), (True, False)])
 def test_a_causal_reranker(tmp_path, is_bare, lora):
     torch = pytest.importorskip("torch")
     bare = layouts.model_folder("qwen3-reranker", "ForCausalLM")

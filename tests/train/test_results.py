@@ -32,9 +32,7 @@ from jaxops.train import _loop
 
 NEW = ["red cat dog wet", "blue night Paris wet"]
 FAST = {"epochs": 8, "batch_size": 8, "learning_rate": 0.005, "held_out": 0.25}
-with_and_without_lora = pytest.mark.parametrize(
-    "lora", [False, pytest.param(True, marks=pytest.mark.full)], ids=["whole", "LoRA"]
-)
+with_and_without_lora = pytest.mark.parametrize("lora", [False, True], ids=["whole", "LoRA"])
 
 
 @pytest.fixture
@@ -147,6 +145,7 @@ def test_a_reranker_from_an_embedder(tmp_path, served, stats, lora):
         np.testing.assert_allclose(ours, expected, 0, 1e-4)
 
 
+@pytest.mark.full
 @with_and_without_lora
 def test_a_tagger(tmp_path, served, lora):
     # In one sentence of seven the first word is labelled as a person, which cannot be learnt.
@@ -171,6 +170,7 @@ def test_a_tagger(tmp_path, served, lora):
     assert_same_spans(served(tmp_path, "/tag", inputs=NEW[1:])[0], expected)
 
 
+@pytest.mark.full
 @with_and_without_lora
 def test_an_embedder(tmp_path, served, lora):
     letters = dict(zip(WORDS, "aeinrs", strict=True))
