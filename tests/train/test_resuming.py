@@ -116,3 +116,13 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         open_checkpoints(tmp_path, {}),
     ):
         pass
+
+
+def test_what_a_kill_leaves_of_the_checkpoint_before_does_no_harm(tmp_path):
+    with open_checkpoints(tmp_path, {}) as checkpoints:
+        checkpoints.save(2, [np.ones(3)], {"step": 2})
+    (tmp_path / "step_1" / "arrays").mkdir(parents=True)
+    with open_checkpoints(tmp_path, {}) as checkpoints:
+        np.testing.assert_equal(checkpoints.restore([np.zeros(3)]), ([np.ones(3)], {"step": 2}))
+        checkpoints.save(3, [np.ones(3)], {"step": 3})
+    assert [x.name for x in tmp_path.glob("step*")] == ["step_3"]
