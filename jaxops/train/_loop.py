@@ -136,9 +136,8 @@ class _Run:
     def _rate(self, step: int) -> float:
         """It rises in a line to its peak, and falls in another. Steps count from 1."""
         rising = math.ceil(_WARM_UP * self._steps)
-        return self._peak * min(
-            step / rising, (self._steps + 1 - step) / (self._steps + 1 - rising)
-        )
+        end = self._steps + 1
+        return self._peak * min(step / rising, (end - step) / (end - rising))
 
     def _run_epoch(self, epoch: int, bar: Any) -> None:
         progress, end = self._progress, epoch * self._epoch_steps
@@ -158,7 +157,7 @@ class _Run:
                 self._save()
             losses, start = [], time.perf_counter()
         if progress.step == self._steps:
-            # No loss has shown yet what the last step did. At a rate of zero, this one only shows.
+            # The last step may have ruined the weights. One more, at a rate of zero, shows that.
             self._check_finite(self._learner.learn(step, progress.step, 0.0))
 
     def _end_epoch(self, epoch: int) -> None:
