@@ -8,6 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, processors
 
 from jaxops._checkpoint.known_settings import check_settings, encoder_settings, settings_in
+from jaxops._checkpoint.saving import as_json
 from jaxops._checkpoint.text_files import CHAT_TEMPLATE
 from jaxops.text._tokenizer_classes import find_class
 from jaxops.text._tokenizer_steps import Step, steps_of
@@ -63,6 +64,8 @@ class Loaded(NamedTuple):
     # The special tokens that have a name, such as `bos_token`.
     named_tokens: dict[str, str]
     pads_left: bool
+    # Whether it puts a token round each text that tokenizer.json does not.
+    has_new_ends: bool
 
 
 def load(files: Files, config: Any) -> Loaded:
@@ -92,7 +95,7 @@ def load(files: Files, config: Any) -> Loaded:
     # transformers 5 gives DeBERTa's pairs a second separator, which older models never saw.
     if tokenizer_class.frames and not (name == "Deberta" and file.get("post_processor")):
         library.post_processor = _post_processor(library, name, tokenizer_class.frames, settings)
-    _check_ends(library, settings)
+    has_new_ends = _add_asked_ends(library, stated or name, settings)
     if encoder_settings(files)[1].get("do_lower_case"):
         definition["normalizer"] = _lower_case(library, definition.get("normalizer"))
 
@@ -102,7 +105,18 @@ def load(files: Files, config: Any) -> Loaded:
     named = {name: str(token) for name, token in _named_tokens(settings).items() if token}
     usual = (padding or {}).get("direction", "left" if name in ("Llama", "Gemma") else "right")
     pads_left = str(settings.get("padding_side", usual)).lower() == "left"
-    return Loaded(library, definition, _max_length(settings), side, gives_types, named, pads_left)
+    length = _max_length(settings)
+    return Loaded(library, definition, length, side, gives_types, named, pads_left, has_new_ends)
+
+
+def with_asked_ends(files: Files, config: Any) -> dict[str, bytes]:
+    """The files, with a tokenizer.json that makes transformers 5 frame a text as we do."""
+    settings = settings_in(files, _CONFIG)
+    asks = settings.get("add_bos_token") or settings.get("add_eos_token")
+    if not asks or not (loaded := load(files, config)).has_new_ends:
+        return dict(files)
+    frames = {"post_processor": json.loads(loaded.library.to_str())["post_processor"]}
+    return {**files, "tokenizer.json": as_json(settings_in(files, "tokenizer.json") | frames)}
 
 
 def chat_settings(files: Files) -> tuple[str | None, bool]:
@@ -278,17 +292,28 @@ def _post_processor(
     return processors.TemplateProcessing(*frames, tokens)
 
 
-def _check_ends(library: Any, settings: dict[str, Any]) -> None:
-    """tokenizer.json alone says what goes round a text. Older transformers also obeyed these."""
+def _add_asked_ends(library: Any, stated_class: Any, settings: dict[str, Any]) -> bool:
+    """Whether `add_bos_token` or `add_eos_token` asked for a token that tokenizer.json left out.
+
+    transformers 5 ignores both. Before that, Llama's and Gemma's classes obeyed them, and so
+    e5-mistral was trained to pool an end token that its tokenizer.json does not add.
+    """
     ids = library.encode("").ids
-    for role in ("bos", "eos"):
-        token = settings.get(f"{role}_token")
-        is_asked = token and settings.get(f"add_{role}_token")
-        if is_asked and library.token_to_id(str(token)) not in ids:
-            raise ValueError(
-                f"{_CONFIG} has add_{role}_token = True, but the post_processor of tokenizer.json "
-                f"does not add {token}. Correct one of them."
-            )
+    tokens = {role: x for role in ("bos", "eos") if (x := settings.get(f"{role}_token"))}
+    added = {role for role, token in tokens.items() if library.token_to_id(str(token)) in ids}
+    lacking = [role for role in tokens if settings.get(f"add_{role}_token") and role not in added]
+    if not lacking:
+        return False
+    if not str(stated_class).startswith(("Llama", "Gemma")) or len(ids) != len(added):
+        raise ValueError(
+            f"{_CONFIG} has add_{lacking[0]}_token = True, but the post_processor of "
+            f"tokenizer.json does not add {tokens[lacking[0]]}. Correct one of them."
+        )
+    first = [x for x in ("bos", "$A", "eos") if x in ("$A", *added, *lacking)]
+    second = [f"{x.replace('$A', '$B')}:1" for x in first]
+    frames = " ".join(first), " ".join(first + second)
+    library.post_processor = _post_processor(library, stated_class, frames, settings)
+    return True
 
 
 def _lower_case(library: Any, normalizer: Step | None) -> Step | None:

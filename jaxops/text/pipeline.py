@@ -21,6 +21,7 @@ from jaxops._layers.dropout import DropoutMode
 from jaxops.text import modules
 from jaxops.text._chat import Chat
 from jaxops.text._pipeline_settings import EMBEDDER, KINDS, RERANKER, SPARSE, PipelineSettings
+from jaxops.text._tokenizer_files import with_asked_ends
 from jaxops.text.modules.module import (
     LIBRARY,
     NEXT_LOGITS,
@@ -139,7 +140,7 @@ class Pipeline(nnx.Module):
     ) -> None:
         """As `save_pretrained`, with the modules as they are now and any changed settings."""
         text_files = self.model._encoder._text_files
-        files = dict(text_files.complete())
+        files = with_asked_ends(text_files.complete(), self.model.config)
         if self.settings:
             files = self._with_modules(files, self.settings, prompts)
         if max_length:

@@ -1,5 +1,6 @@
 """Embedders and rerankers of the newer families, against sentence-transformers."""
 
+import json
 import pickle
 import shutil
 
@@ -16,7 +17,7 @@ from published_layouts import (
     model_folder,
 )
 from text_oracles import EXACT
-from tokenizer_cases import edit
+from tokenizer_cases import assert_same, edit
 
 from jaxops.models import AutoModel, AutoModelForCausalLM
 from jaxops.text import Classifier, Embedder, Reranker, tokenize
@@ -62,6 +63,25 @@ def test_published_embedders_with_their_prompts_and_texts_that_are_cut(layout, t
             assert_close(getattr(ours, method)(TEXTS), expected)
         assert_close(getattr(again, method)(TEXTS, batch_size=1), expected)
     assert task_class(folder) is Embedder
+
+
+def test_e5_mistral_pools_the_end_token_that_only_its_settings_ask_for(tmp_path):
+    """transformers 5 adds it if it is told to, or if tokenizer.json does."""
+    folder = copy_of(whole := embedder_folder("e5-mistral"), tmp_path)
+    frames = json.loads((folder / "tokenizer.json").read_text())["post_processor"]
+    for name in "single", "pair":
+        frames[name] = [x for x in frames[name] if "</s>" not in str(x)]
+    edit(folder, "tokenizer.json", post_processor=frames)
+    edit(folder, add_bos_token=...)
+    ours, expected = Embedder(folder, **ONE_SIZE), text_oracles.embeddings(whole, TEXTS)
+    told = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(
+        folder, add_bos_token=True, add_eos_token=True
+    )
+    for items in TEXTS, PAIRS[:5]:
+        assert_same(ours.tokenizer, told, items, 20)
+    assert_close(ours.encode(TEXTS), expected)
+    ours.save(tmp_path / "saved")
+    assert_close(text_oracles.embeddings(tmp_path / "saved", TEXTS), expected)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
