@@ -14,7 +14,7 @@ import numpy as np
 from jaxops._engine import sparse
 from jaxops._engine.ladder import Ladder, Size
 from jaxops._engine.queue import Computation, Entry, Part, Queue, QueueFull, Results, finite_rows
-from jaxops._engine.replica import Replica
+from jaxops._engine.replica import Replica, platform_of
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops._engine.transfers import Launch
 from jaxops.core import forks
@@ -101,9 +101,14 @@ class Engine:
         entries = [self._entry(computation, token, {}) for computation in computations]
 
         def run(replica: Replica, size: Size) -> None:
+            # A CPU would spend minutes and gigabytes on the sizes for a decoder's longest texts.
+            is_dear = platform_of([replica.device]) == "cpu" and size.tokens > self.most_tokens
             for entry in entries:
                 with _callers_context(entry):
-                    self._launch(replica, size, [Part(entry, 0, 1)]).output.block_until_ready()
+                    if is_dear:
+                        replica.compile(entry.kind[0].function, size)
+                    else:
+                        self._launch(replica, size, [Part(entry, 0, 1)]).output.block_until_ready()
 
         # Side by side, and then once more, since compiling may evict other programs' CUDA graphs.
         for replica in self._replicas:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops._engine import inputs
 from jaxops._engine.inputs import Inputs
@@ -51,11 +52,18 @@ class Replica:
         self._programs: dict[tuple[Function, Size], Program] = {}
 
     def launch(self, function: Function, size: Size, parts: Sequence[Part]) -> Launch:
-        program = self._programs.get((function, size))
-        program = program or self._programs.setdefault((function, size), self._bind(function, size))
         write = functools.partial(inputs.write, size=size, parts=parts)
         start = PinnedLaunch if self._is_pinned else Launch
-        return start(program, inputs.shape_of(size), write, self.device)
+        return start(self._program(function, size), inputs.shape_of(size), write, self.device)
+
+    def compile(self, function: Function, size: Size) -> None:
+        """Without running a batch."""
+        program: Any = self._program(function, size)
+        program.func.lower(*program.args, np.zeros(inputs.shape_of(size), np.int32)).compile()
+
+    def _program(self, function: Function, size: Size) -> Program:
+        program = self._programs.get((function, size))
+        return program or self._programs.setdefault((function, size), self._bind(function, size))
 
     def _bind(self, function: Function, size: Size) -> Program:
         """The weights are flattened only once, since that takes as long as a small batch."""

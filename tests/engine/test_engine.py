@@ -240,6 +240,25 @@ def test_an_engine_that_is_no_longer_used_is_freed():
     assert reference() is None
 
 
+def test_a_cpu_compiles_the_sizes_for_long_texts_without_running_them(caplog):
+    lengths = []
+
+    def noting(weight, inputs):
+        jax.debug.callback(lambda ids: lengths.append(ids.size), inputs.ids)
+        return by_text(weight, inputs)
+
+    ladder = Ladder(FLAT[:1], "cpu", long=FLAT[1:])
+    engine = Engine(jnp.float32(2), ladder, jax.local_devices(backend="cpu")[:1])
+    engine.warmup([computation := Computation(noting, True)])
+    assert {*lengths} == {8}
+    with jax.log_compiles():
+        found = engine.run(computation, texts_of([[1] * 60]))
+        assert "Finished XLA compilation" not in caplog.text
+        engine.run(BY_TEXT, texts_of([[1] * 60]))
+        assert "Finished XLA compilation" in caplog.text
+    assert found.values.tolist() == sums_of([[1] * 60])
+
+
 @pytest.mark.parametrize("platform", ["gpu", "cpu"])
 @pytest.mark.parametrize("length", [8, 129, 200, 257, 300, 449, 512])
 def test_after_a_warmup_little_of_a_large_call_is_padding(platform, length):
