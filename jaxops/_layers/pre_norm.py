@@ -93,11 +93,8 @@ class GroupedAttention(nnx.Module):
         has_output_bias: bool,
         head_norm: type[RMSNorm] | None = None,
     ) -> None:
-        config, width, head_dim = (
-            settings.config,
-            settings.config.hidden_size,
-            settings.config.head_dim,
-        )
+        config = settings.config
+        width, head_dim = config.hidden_size, config.head_dim
         heads, groups = config.num_attention_heads, config.num_key_value_heads
         self.settings = settings
         self.q_proj, self.k_proj, self.v_proj = (
@@ -113,13 +110,12 @@ class GroupedAttention(nnx.Module):
         self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode
     ) -> tuple[SublayerOutput, jax.Array | None]:
         assert pattern.rotation is not None
-        head_dim, projections = (
-            self.settings.config.head_dim,
-            (self.q_proj, self.k_proj, self.v_proj),
-        )
+        head_dim = self.settings.config.head_dim
         q, k, v = (
             x.reshape(*x.shape[:2], x.shape[2] // head_dim, head_dim)
-            for x in project_in_turn(*((each, hidden) for each in projections))
+            for x in project_in_turn(
+                *((p, hidden) for p in (self.q_proj, self.k_proj, self.v_proj))
+            )
         )
         q, k = _turned(q, self.q_norm, pattern.rotation), _turned(k, self.k_norm, pattern.rotation)
         context, weights = attend((q, k, v), pattern, self.dropout, mode, self.settings)
