@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from flax import nnx
 from jaxops._checkpoint.config import MAX_COUNT, MAX_POSITION, MAX_VOCABULARY, MAX_WIDTH
 from jaxops._checkpoint.fields import flag, integer, one_of, or_null, positive
 from jaxops._checkpoint.rope import Rope, as_object, split_parameters, stated
+from jaxops._checkpoint.warning import warn
 from jaxops._layers.activations import ACTIVATIONS
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
@@ -20,6 +21,9 @@ from jaxops._layers.pre_norm import GatedMlp, GroupedAttention, PreNormBlock
 from jaxops.models._decoder.config import GLOBAL, LOCAL, DecoderCheckpoint, DecoderConfig
 from jaxops.models._decoder.heads import LastTokenClassifier, NextTokenScorer, OnDecoder
 from jaxops.models._decoder.model import DecoderModel
+
+# What became of EmbeddingGemma's 512 in an older transformers, which saved the halved window.
+_SHRUNK_WINDOWS = (257, 129, 65)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -79,6 +83,18 @@ class GemmaConfig(DecoderConfig):
 
     def _is_local(self, layer: int) -> bool:
         return (layer + 1) % self.sliding_window_pattern != 0
+
+    @classmethod
+    def _overridden(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
+        config = super()._overridden(stored, overrides)
+        is_shrunk = config.use_bidirectional_attention and config.sliding_window in _SHRUNK_WINDOWS
+        if is_shrunk and "sliding_window" not in overrides:
+            warn(
+                f"sliding_window = {config.sliding_window} is followed, as in transformers, but "
+                "older versions of that halved it at each save. If this is EmbeddingGemma, set it "
+                "to 512 in config.json, or long texts get other vectors than it was trained for."
+            )
+        return config
 
     @classmethod
     def _spellings(cls, model_type: Any) -> dict[str, str]:

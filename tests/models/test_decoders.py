@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import warnings
 
 import jax
 import numpy as np
@@ -438,3 +439,12 @@ def test_a_causal_sequence_is_not_split():
         pytest.raises(ValueError, match=r"cannot serve qwen3.* no causal mask"),
     ):
         run(model, IDS)
+
+
+def test_a_window_that_an_older_transformers_halved_in_saving_is_pointed_out(tmp_path):
+    folder = edited("gemma3_text", tmp_path, {"sliding_window": 257})
+    with pytest.warns(UserWarning, match="sliding_window = 257 .* 512"):
+        model = AutoModel.from_pretrained(folder)
+    assert model.config.window == theirs_from(folder).config.sliding_window
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert AutoModel.from_pretrained(folder, sliding_window=512).config.window == 256
