@@ -15,7 +15,7 @@ from jaxops.text._pipeline_settings import MULTI_VECTOR, PYLATES_KEYS
 from jaxops.text.modules.module import TOKENS
 from jaxops.text.tokenizer import Tokenizer
 
-_TOKENIZER = "tokenizer_config.json"
+_DEFINITION, _TOKENIZER = "tokenizer.json", "tokenizer_config.json"
 _QUERY_LENGTH = 32
 # Older folders name one of these, and are scored by MaxSim all the same.
 _OLD_SIMILARITIES = ("MaxSim", "cosine", "dot")
@@ -61,8 +61,7 @@ def native_files(given: Mapping[str, bytes], config: Any) -> dict[str, bytes]:
     for role, marker in markers.items():
         prompts[role] = marker + (prompts.get(role) or "").removeprefix(marker)
     if markers:
-        tokens = _special_tokens(markers, Tokenizer(files, config).library)
-        files[_TOKENIZER] = as_json(settings_in(files, _TOKENIZER) | tokens)
+        files |= _declaring(files, _special_tokens(markers, Tokenizer(files, config).library))
     if fields.get("similarity_fn_name") in _OLD_SIMILARITIES:
         del fields["similarity_fn_name"]
     files[PIPELINE_SETTINGS] = as_json(fields | {"model_type": MULTI_VECTOR, "prompts": prompts})
@@ -108,6 +107,18 @@ def _special_tokens(markers: Mapping[str, str], library: Any) -> dict[str, str]:
         known = (x for x in (marker, *marker.split()[:1]) if library.token_to_id(x) is not None)
         if (token := next(known, None)) is None:
             warn(f"The {role} marker {marker!r} is not in the vocabulary, so it is read as text.")
-        elif library.encode(token, add_special_tokens=False).ids != [library.token_to_id(token)]:
+        elif library.encode(token, add_special_tokens=False).tokens != [token]:
             tokens[f"{role}_marker_token"] = token
     return tokens
+
+
+def _declaring(files: Mapping[str, bytes], tokens: dict[str, str]) -> dict[str, bytes]:
+    """The tokenizer's files that change. In lower case, "[D] " would match the text "a[d] = 1"."""
+    settings, definition = settings_in(files, _TOKENIZER), settings_in(files, _DEFINITION)
+    listed = settings.get("added_tokens_decoder") or {}
+    added = *listed.values(), *definition.get("added_tokens", ())
+    markers = [token for token in added if token["content"] in tokens.values()]
+    for token in markers:
+        token.update(normalized=False, special=True)
+    changed = {_DEFINITION: as_json(definition)} if markers and definition else {}
+    return changed | {_TOKENIZER: as_json(settings | tokens)}

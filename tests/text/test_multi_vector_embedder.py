@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import pickle
 
 import numpy as np
@@ -93,6 +94,18 @@ def expansion(**fields):
 def test_the_settings_are_followed(layout, changes):
     folder = changed(layout, changes)
     assert_same(MultiVectorEmbedder(folder, **EXACT), oracle(folder))
+
+
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_lower_case_makes_no_marker_of_a_texts_own_words(family, tmp_path):
+    folder = changed(functools.partial(pylate, family), {ENCODER: {"do_lower_case": True}})
+    if family == "bert":  # As transformers 4 listed them.
+        added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+        edit(folder / "tokenizer_config.json", added_tokens_decoder={x.pop("id"): x for x in added})
+    ours, theirs = MultiVectorEmbedder(folder, **EXACT), oracle(folder)
+    ours.save(tmp_path)
+    for side in ours, oracle(tmp_path):
+        assert_same(side, theirs, ["Red[d] = cat[q] "])
 
 
 @pytest.mark.full
