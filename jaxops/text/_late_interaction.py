@@ -24,7 +24,7 @@ def scores(
     pieces = [queries[i][at : at + _PIECE] for i, at in places]
     count = _PIECES if len(queries) > 1 and len(pieces) > _PIECES // 4 else 1
     blocks = [
-        _block(pieces[i:][:count], count, _PIECE, device) for i in range(0, len(pieces), count)
+        _block(pieces[i : i + count], count, _PIECE, device) for i in range(0, len(pieces), count)
     ]
     owners = np.array([i for i, _ in places], int)
 

@@ -67,6 +67,8 @@ class SparseEmbedder(EmbedderBase[Any]):
         Each is sparse or dense. One vector is a list of one.
         """
         first, second = _as_rows(a), _as_rows(b)
+        if 0 in (shape := (first.shape[0], second.shape[0])):
+            return np.empty(shape, np.float32)
         if first.shape[1] != second.shape[1]:
             raise ValueError(
                 f"similarity takes vectors of one length, but got {first.shape} and {second.shape}."
@@ -108,7 +110,9 @@ def _as_rows(vectors: Any) -> Any:
     if isinstance(vectors, list | tuple) and any(map(issparse, vectors)):
         vectors = vstack([*map(_as_rows, vectors)])
     rows = vectors if issparse(vectors) else np.asarray(vectors, np.float32)
-    return csr_array(rows.reshape(1, -1) if rows.ndim == 1 else rows, dtype=np.float32)
+    if rows.ndim == 1:  # One vector, or an empty list of them.
+        rows = rows.reshape(min(1, *rows.shape), *rows.shape)
+    return csr_array(rows, dtype=np.float32)
 
 
 def _dot(a: Any, b: Any) -> np.ndarray:

@@ -124,6 +124,7 @@ def test_similarity(measure):
         ((one, rows), np.s_[2:3]),
         (([one], dense[3]), np.s_[2:3, 3:4]),
         ((rows[:0], rows), np.s_[:0]),
+        ((rows, []), np.s_[:, :0]),
     ]:
         np.testing.assert_allclose(ours.similarity(*sides), expected[part], 0, 1e-5, strict=True)
     with pytest.raises(ValueError, match="vectors of one length"):
