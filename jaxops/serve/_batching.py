@@ -106,9 +106,9 @@ class Batcher:
         """In a thread, if it would stall the loop."""
         if size <= min(_INLINE, self.small_size):
             return function()
-        return await self._in_thread(function, is_small=size <= self.small_size)
+        return await self.in_thread(function, is_small=size <= self.small_size)
 
-    def _in_thread(self, function: Callable[[], T], *, is_small: bool) -> Awaitable[T]:
+    def in_thread(self, function: Callable[[], T], *, is_small: bool) -> Awaitable[T]:
         threads = self._small_threads if is_small else self._large_threads
         return asyncio.get_running_loop().run_in_executor(threads, function)
 
@@ -163,7 +163,7 @@ class Batcher:
             if group.is_small and (is_quick or group.size <= _INLINE):
                 request = prepare()
             else:
-                request = await self._in_thread(prepare, is_small=group.is_small)
+                request = await self.in_thread(prepare, is_small=group.is_small)
         except TextError:
             raise
         except (TypeError, ValueError) as error:
@@ -199,7 +199,7 @@ class Batcher:
             request.finish, results := await self._results(request, group.is_small)
         )
         answers, *arrays = (
-            finish() if group.is_small else await self._in_thread(finish, is_small=False)
+            finish() if group.is_small else await self.in_thread(finish, is_small=False)
         )
         is_finite, is_cut, counts = (array.tolist() for array in arrays)
         seconds, own = (tokenizing, results.queue_seconds, results.inference_seconds), slice(0)

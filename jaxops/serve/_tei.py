@@ -89,7 +89,10 @@ async def _late_interaction(call: Call, query: str, texts: list[str], options: J
         message = refusal.message.replace("The input at index 0", "The query")
         raise Refusal(refusal.status, message) from None
     documents = await call.run(texts, options | call.model.prompt("document"))
-    return await call.compute(lambda: call.model.task.similarity(asked, documents)[0])
+    # Never on the loop, since it waits for a device that others may keep busy.
+    return await call.model.batcher.in_thread(
+        lambda: call.model.task.similarity(asked, documents)[0], is_small=not call.is_large
+    )
 
 
 async def _embed(call: Call, values: Json) -> Any:

@@ -1,13 +1,16 @@
 """Sparse and multi-vector embedders over HTTP, against sentence-transformers."""
 
 import functools
+import threading
 
 import numpy as np
 import pytest
 import text_oracles
 from retrieval_checkpoints import QUERY_LENGTH, splade, stanford
-from servers import TOLERANCE, nothing_compiles, serving, wait_until
+from servers import TOLERANCE, nothing_compiles, receive, serving, wait_until
 from text_checkpoints import LONG, TEXTS
+
+from jaxops.text import _late_interaction
 
 assert_close = functools.partial(np.testing.assert_allclose, rtol=0, atol=TOLERANCE)
 
@@ -56,6 +59,22 @@ def test_the_rerank_routes_give_max_sim(server, query, texts):
     for found, key in (hits, "score"), (coheres, "relevance_score"):
         assert_close([x[key] for x in found], np.sort(expected)[::-1])
         assert_close([x[key] for x in found], expected[[x["index"] for x in found]])
+
+
+def test_scoring_holds_up_no_other_client(server, monkeypatch):
+    started, gate, scores = threading.Event(), threading.Event(), _late_interaction.scores
+
+    def slow_scores(*arguments):
+        started.set()
+        assert gate.wait(20)
+        return scores(*arguments)
+
+    monkeypatch.setattr(_late_interaction, "scores", slow_scores)
+    ranking = server.send("/rerank", {"query": "a", "texts": ["b"]})
+    wait_until(started.is_set)
+    assert server.ask("/health").status == 200
+    gate.set()
+    assert receive(ranking).status == 200
 
 
 def test_a_large_query_and_large_documents_give_their_room_back(server):
