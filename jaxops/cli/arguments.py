@@ -3,11 +3,13 @@
 import argparse
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from jaxops.cli.records.files import TEXT_FORMATS
+
+POOLING_HELP = "mean or splade, for a masked LM that has no modules.json"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--revision", help="a branch, tag or commit of the repository")
 
 
+def add_pooling_argument(parser: argparse.ArgumentParser) -> None:
+    """`load` needs it for an embedder."""
+    parser.add_argument("--pooling", choices=("mean", "splade"), help=POOLING_HELP)
+
+
+def check_pooling(pooling: str | None, tasks: Iterable[Any]) -> None:
+    if pooling and all(getattr(task, "pooling", None) != pooling for task in tasks):
+        raise ValueError(
+            f"--pooling {pooling} is for a masked LM that has no modules.json. Leave it out, since "
+            "any other model's files decide that."
+        )
+
+
 def load(class_name: str, options: argparse.Namespace, **changes: Any) -> Any:
     """One of the text classes. They need the models' extra, which `--help` does not.
 
@@ -55,7 +70,7 @@ def load(class_name: str, options: argparse.Namespace, **changes: Any) -> Any:
     if class_name == "Embedder":
         from jaxops.text.auto import embedder_class
 
-        task_class = embedder_class(options.model, options.revision)
+        task_class = embedder_class(options.model, options.revision, options.pooling)
     return task_class(options.model, **keywords)
 
 

@@ -1,6 +1,8 @@
 """Which text class a checkpoint's files call for."""
 
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 from jaxops._checkpoint.adapters import read_config
@@ -8,6 +10,8 @@ from jaxops._checkpoint.colbert import is_stanfords
 from jaxops._checkpoint.labels import stated_count
 from jaxops._checkpoint.loading import is_causal_lm, text_files_of
 from jaxops._checkpoint.source import Source
+from jaxops._checkpoint.text_files import MODULES
+from jaxops._checkpoint.warning import warn
 from jaxops.text._chat import is_for_pairs_alone
 from jaxops.text._classifier import Classifier
 from jaxops.text._embedder import Embedder
@@ -48,10 +52,30 @@ def task_class(name: str | os.PathLike[str], revision: str | None = None) -> Any
     return Reranker if task is Classifier and stated_count(fields) == 1 else task
 
 
-def embedder_class(name: str | os.PathLike[str], revision: str | None = None) -> Any:
-    """One of the three. For any other checkpoint it is `Embedder`, which may then refuse it."""
-    found = _by_kind(Source(name, revision))
-    return Embedder if found is Reranker else found
+def embedder_class(
+    name: str | os.PathLike[str], revision: str | None = None, pooling: str | None = None
+) -> Any:
+    """One of the three. For any other checkpoint it is `Embedder`, which may then refuse it.
+
+    `pooling` is the command's flag, for files that would suit a dense and a sparse embedder alike.
+    """
+    found = _by_kind(source := Source(name, revision))
+    if found is not Embedder or not _is_bare_masked_lm(source):
+        return Embedder if found is Reranker else found
+    if pooling is None:
+        doubt = f"{name} is a masked LM with no {MODULES}"
+        if re.search("splade|sparse", Path(name).resolve().name, re.IGNORECASE):
+            raise ValueError(
+                f"{doubt}. Pass --pooling splade for sparse vectors, or --pooling mean for dense."
+            )
+        warn(f"{doubt}, so it gets --pooling mean. If it is a SPLADE, pass --pooling splade.")
+    return SparseEmbedder if pooling == "splade" else Embedder
+
+
+def _is_bare_masked_lm(source: Source) -> bool:
+    if MODULES in text_files_of(source).contents:
+        return False
+    return any(x.endswith("ForMaskedLM") for x in read_config(source).get("architectures") or ())
 
 
 def _by_kind(source: Source) -> Any:

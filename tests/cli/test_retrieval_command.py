@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import text_oracles
 from retrieval_checkpoints import DOCUMENT_LENGTH, QUERY_LENGTH, splade, stanford
-from text_checkpoints import AWKWARD, LONG
+from text_checkpoints import AWKWARD, LONG, checkpoint
 
 from jaxops.cli import arguments
 from jaxops.cli.commands import embed
@@ -105,3 +106,18 @@ def test_what_does_not_suit_the_model_is_refused(command, tmp_path, folder):
     assert not list(tmp_path.iterdir())
     flags = ["--normalize"] if folder is splade else ["--max-active-dims", 3]
     assert f"{flags[0]} is not for" in command(*start, *flags, status=2)[1]
+    assert "files decide" in command(*start, "--pooling", "mean", status=2)[1]
+
+
+def test_a_bare_masked_lm_is_never_silently_dense(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "load", arguments.load)
+    plain = shutil.copytree(checkpoint("ForMaskedLM"), tmp_path / "bert")
+    found, notices = command("embed", plain, "--text", "red")
+    assert "pass --pooling splade" in notices
+    assert_same(found, text_oracles.sentence_model(plain).encode(["red"], convert_to_tensor=True))
+
+    start = "embed", (named := plain.rename(tmp_path / "Splade_v1")), "--text", "red"
+    assert "Pass --pooling splade" in command(*start, status=2)[1]
+    assert command(*start, "--pooling", "mean") == (found, "")
+    expected = text_oracles.sentence_model(named, "SparseEncoder").encode(["red"])
+    assert_same(command(*start, "--pooling", "splade")[0], expected)

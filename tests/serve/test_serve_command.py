@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 import text_oracles
 from servers import Server, embedder, receive, wait_until
-from text_checkpoints import LONG, reader
+from text_checkpoints import LONG, checkpoint, reader
 
+from jaxops import serve
 from jaxops.cli import main
 from jaxops.cli.commands import parse
+from jaxops.cli.commands import serve as serve_command
 
 
 def test_flags_override_variables_and_the_host_has_none(monkeypatch):
@@ -37,7 +39,8 @@ def test_flags_override_variables_and_the_host_has_none(monkeypatch):
         ("--model-id a b --served-model-name c", {}, "its own --served-model-name"),
         ("a --default-prompt b --default-prompt-name c", {}, "not both"),
         ("", {"MODEL_ID": "a", "API_KEY": ""}, "API_KEY is empty"),
-        ("a", {"POOLING": "cls"}, "Unset POOLING"),
+        ("a", {"POOLING": "cls"}, "must be mean or splade"),
+        ("a", {"DENSE_PATH": "b"}, "Unset DENSE_PATH"),
         ("a", {"DTYPE": "int8"}, "must be float32 or"),
     ],
 )
@@ -46,6 +49,16 @@ def test_a_mistake_is_one_line(arguments, variables, message, monkeypatch, capsy
         monkeypatch.setenv(name, value)
     assert main(["serve", *arguments.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_pooling_is_for_the_models_whose_files_do_not_say(monkeypatch, capsys):
+    models, start = [], ["serve", "--pooling", "splade", str(embedder())]
+    monkeypatch.setattr(serve_command, "keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(serve, "serve", lambda settings, load: models.extend(load()))
+    assert main([*start, str(checkpoint("ForMaskedLM"))]) == 0
+    assert [model.kind for model in models] == ["embedder", "sparse embedder"]
+    assert main(start) == 2
+    assert "--pooling splade is for a masked LM" in capsys.readouterr().err
 
 
 def start(*arguments):

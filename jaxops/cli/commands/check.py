@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxops._engine.program_cache import keep_compiled_programs
-from jaxops.cli.arguments import Command, add_input_arguments, add_model_arguments, load, positive
+from jaxops.cli.arguments import (
+    Command,
+    add_input_arguments,
+    add_model_arguments,
+    add_pooling_argument,
+    check_pooling,
+    load,
+    positive,
+)
 from jaxops.cli.jobs.input import Input
 
 # For each class, how many texts an item may have, and what it decides.
@@ -24,6 +32,7 @@ _TASKS = {
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
+    add_pooling_argument(parser)
     add_input_arguments(parser, "query")
     parser.add_argument(
         "--limit", type=positive, default=2000, help="how many texts to take, by default 2000"
@@ -58,6 +67,7 @@ def _check(options: argparse.Namespace) -> None:
         return outcome
 
     narrow = load(name, options)
+    check_pooling(options.pooling, [narrow])
     print(f"{name}, on {len(items):,} texts")
     exact = timed(load(name, options, dtype="float32", precision=None), "float32")
     dtype = narrow.dtype.name

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxops.cli.arguments import positive
+from jaxops.cli.arguments import add_pooling_argument, check_pooling, positive
 from jaxops.cli.jobs import Job, command_for
 
 # A chunk has the vectors of at most this many tokens.
@@ -39,6 +39,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--normalize", action="store_true", help="scale each vector to a length of 1")
     add("--truncate-dim", type=positive, metavar="N", help="keep each vector's first N entries")
     add("--max-active-dims", type=positive, metavar="N", help="keep a sparse vector's N largest")
+    add_pooling_argument(parser)
 
 
 def _keywords(options: argparse.Namespace) -> dict[str, Any]:
@@ -53,6 +54,7 @@ def _kind_of(task: Any) -> _Kind:
 def _fields(task: Any, options: argparse.Namespace) -> dict[str, Any]:
     """It raises for an option that does not suit the model."""
     kind = _kind_of(task)
+    check_pooling(options.pooling, [task])
     for flag in _KEYWORDS:
         if getattr(options, flag) and flag not in kind.flags:
             raise ValueError(f"--{flag.replace('_', '-')} is not for a {kind.name} embedder.")

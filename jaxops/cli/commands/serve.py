@@ -7,10 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxops._engine.program_cache import keep_compiled_programs
-from jaxops.cli.arguments import Command, load, positive
-
-# In text-embeddings-inference these change the vectors, so to ignore them would be a wrong answer.
-_REFUSED_VARIABLES = ("POOLING", "DENSE_PATH")
+from jaxops.cli.arguments import POOLING_HELP, Command, check_pooling, load, positive
 
 
 def _one_of(**choices: Any) -> Callable[[str], Any]:
@@ -42,6 +39,7 @@ _FLAGS: dict[str, tuple[Callable[[str], Any], str | None, str]] = {
     "dtype": (_DTYPE, None, "float32, float16 or bfloat16; by default 16 bits on a GPU"),
     "precision": (_one_of(fp8="fp8"), None, "fp8 is faster on an H100, and less exact"),
     "max-length": (positive, None, "the most tokens in a text; by default the model's own"),
+    "pooling": (_one_of(mean="mean", splade="splade"), None, POOLING_HELP),
     "served-model-name": (_commas, None, "what clients call each MODEL, with commas between"),
     "hostname": (str, "127.0.0.1", "the address to listen on; 0.0.0.0 for all"),
     "port": (_port, "3000", "0 picks a free one"),
@@ -108,8 +106,9 @@ def _check(options: argparse.Namespace) -> None:
         raise ValueError("--api-key or API_KEY is empty. Leave it out to serve without a key.")
     if options.default_prompt is not None and options.default_prompt_name is not None:
         raise ValueError("Give --default-prompt or --default-prompt-name, but not both.")
-    for variable in filter(os.environ.get, _REFUSED_VARIABLES):
-        raise ValueError(f"Unset {variable}. A model's own modules.json decides that here.")
+    # In text-embeddings-inference it changes the vectors, so to ignore it would be a wrong answer.
+    if os.environ.get("DENSE_PATH"):
+        raise ValueError("Unset DENSE_PATH. A model's own modules.json decides that here.")
 
 
 def _serve(options: argparse.Namespace) -> None:
@@ -127,8 +126,13 @@ def _serve(options: argparse.Namespace) -> None:
         task = load(kind, own, max_batch_tokens=options.max_batch_tokens)
         return serve.Model(task, source, name, settings)
 
+    def load_models() -> list[serve.Model]:
+        models = [load_model(*each) for each in sources.items()]
+        check_pooling(options.pooling, (model.task for model in models))
+        return models
+
     keep_compiled_programs()
-    serve.serve(settings, lambda: [load_model(*each) for each in sources.items()])
+    serve.serve(settings, load_models)
 
 
 COMMAND = Command("models over HTTP, for clients of TEI, OpenAI and Cohere", _serve, _add_arguments)

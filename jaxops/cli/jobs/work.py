@@ -57,7 +57,7 @@ def fingerprint(task: Any, options: argparse.Namespace, *settings: Any) -> str:
     folders = (Path(name) for name, commit in origins if name and not commit)
     files = sorted(file for folder in folders for file in folder.rglob("*"))
     stamps = [stamp(file) for file in files if file.suffix in _MODEL_FILES and file.is_file()]
-    model = origins, stamps, np.dtype(task.dtype).name, task.max_length
+    model = type(task).__name__, origins, stamps, np.dtype(task.dtype).name, task.max_length
     return hashlib.sha256(ascii((__version__, model, settings)).encode()).hexdigest()
 
 
