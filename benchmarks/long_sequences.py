@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,13 +26,11 @@ def ring_steps(
     q: jax.Array, k: list[jax.Array], v: list[jax.Array], pos_q: jax.Array, pos_k: jax.Array
 ) -> jax.Array:
     """What a device of a ring computes, with every block of keys already in its memory."""
-    defaults: dict[str, Any] = dict.fromkeys(op.spec.inputs)
-    defaults |= {name: attribute.default for name, attribute in op.spec.attributes.items()}
     total = None
     for index, (keys, values) in enumerate(zip(k, v, strict=True)):
         given = {"q": q, "k": keys, "v": values, "pos_q": pos_q, "pos_k": pos_k}
         offsets = {"q_offset": 0, "k_offset": index * keys.shape[1]}
-        options, inputs = op.read(**defaults | given | offsets, implementation=None)
+        options, inputs = op.read(**given, **offsets, implementation=None)
         total = ring._forward_step(options, total, inputs, is_last=index == len(k) - 1)
     return total[0]["out"]
 

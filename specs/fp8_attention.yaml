@@ -2,14 +2,11 @@ name: fp8_attention
 summary: Self-attention of joined q, k and v with any bias, whose result is rounded to e4m3.
 
 includes:
-  attention: [distance_bias, common, tables]
+  attention: [joined, distance_bias, common, tables]
 types:
   T: [float16, bfloat16, float32]
-inputs:
-  qkv: {shape: [B, Q, 3, H, D], dtype: T}
 outputs:
   out: {dtype: float8_e4m3fn}
-derived: {K: Q}
 constraints:
   - that: not distance_bias or not (pos_q or pos_k)
     otherwise: distance_bias must come without tables.

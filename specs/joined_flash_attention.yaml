@@ -2,12 +2,9 @@ name: joined_flash_attention
 summary: "`flash_attention` of q, k and v as one GEMM leaves them, with one gradient for all three."
 
 includes:
-  attention: [distance_bias, common, no_tables, dropout, any_card]
-inputs:
-  qkv: {shape: [B, Q, 3, H, D], dtype: T}
+  attention: [joined, distance_bias, common, no_tables, dropout, any_card]
 outputs:
   out: {dtype: T}
-derived: {K: Q}
 backward:
   gradients: [qkv, distance_bias]
 

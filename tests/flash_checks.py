@@ -23,9 +23,7 @@ def _joined(qkv, *, mask=(None, None), dropout_key=None, return_lse, **options):
     op = OPS["joined_flash_attention"]
     is_drawn = dropout_key is not None and len(getattr(qkv, "shape", ())) == 5
     seeds = draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3]) if is_drawn else None
-    defaults = {name: attribute.default for name, attribute in op.spec.attributes.items()}
-    defaults |= dict.fromkeys(("distance_bias", "key_tiles"))
-    results = op(qkv=qkv, query_mask=mask[0], key_mask=mask[1], seeds=seeds, **defaults | options)
+    results = op(qkv=qkv, query_mask=mask[0], key_mask=mask[1], seeds=seeds, **options)
     return results["out"], results["lse"]
 
 

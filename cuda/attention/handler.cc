@@ -112,8 +112,8 @@ void read_distance_bias(const Call& call, Problem& problem) {
 
 void read_tables(const Call& call, Problem& problem) {
   const Dtype dtype = problem.values.dtype;
-  require(problem.head_dim % 32 == 0 && problem.head_dim <= kMaxHeadDim,
-          "with tables, the head dim must be a multiple of 32, and at most ", kMaxHeadDim);
+  require(problem.head_dim >= 32 && kMaxHeadDim % problem.head_dim == 0,
+          "with tables, the head dim must be a power of two from 32 to ", kMaxHeadDim);
   require(problem.heads_per_key == 1, "with tables, k must have as many heads as q");
   read_reach(call["slot_table"], problem);
   problem.slot_table = call["slot_table"].array(2 * problem.reach + 1, Dtype::kInt32).as<int32_t>();

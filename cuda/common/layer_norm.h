@@ -19,8 +19,7 @@ struct LayerNorm {
   float share = 1.f / width;  // of each element in a mean
 };
 
-// The terms of a row. All but `bias` are [rows, width] in one dtype, and only `x` is
-// always there.
+// The terms of a row. All but `bias` are [rows, width] in one dtype. Only `x` is always there.
 struct Residual {
   Array x, skip;
   Weight bias;
@@ -40,8 +39,7 @@ struct LayerNormGradients {
   Array d_out;
   // Sums over each group's rows. Those that are not wanted are absent.
   Weight d_gamma, d_beta, d_bias;
-  // Scratch of shape [groups, partial_rows, summed_weights, width], for each block's share of
-  // those.
+  // Scratch for each block's share of those: [groups, partial_rows, summed_weights, width].
   float* partial_sums;
   int64_t partial_rows;
 };

@@ -16,7 +16,9 @@ _INT32 = np.iinfo(np.int32)
 
 def read_attributes(spec: Spec, arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: _read_attribute(f"{spec.name}: {name}", attribute, arguments[name])
+        name: _read_attribute(
+            f"{spec.name}: {name}", attribute, arguments.get(name, attribute.default)
+        )
         for name, attribute in spec.attributes.items()
     }
 
@@ -25,7 +27,7 @@ def read_inputs(spec: Spec, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs that were given: an array each, or a list of arrays for one that came in parts."""
     inputs: dict[str, Any] = {}
     for name, tensor in spec.inputs.items():
-        subject, value = f"{spec.name}: {name}", arguments[name]
+        subject, value = f"{spec.name}: {name}", arguments.get(name)
         if value is None and tensor.optional:
             continue
         if tensor.repeated and isinstance(value, list | tuple):

@@ -33,7 +33,7 @@ class PublicOp(Protocol[_Parameters, _Result]):
 
 
 class Op:
-    """The primitives of `specs/{name}.yaml`. Call it with every input and attribute by name."""
+    """The primitives of `specs/{name}.yaml`. Call it with inputs and attributes by name."""
 
     def __init__(
         self,
@@ -76,6 +76,8 @@ class Op:
     ) -> tuple[Options, dict[str, Any]]:
         """Checks each argument by itself, and parts the options from the inputs that were given."""
         arguments.check_implementation(f"{self.spec.name}: implementation", implementation)
+        if unknown := given.keys() - {*self.spec.inputs, *self.spec.attributes}:
+            raise TypeError(f"{self.spec.name} takes no {' and no '.join(sorted(unknown))}.")
         attributes = tuple(arguments.read_attributes(self.spec, given).items())
         return Options(attributes, implementation), arguments.read_inputs(self.spec, given)
 

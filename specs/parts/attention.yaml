@@ -1,4 +1,4 @@
-# What the specs of attention share. Each states its own q, k and v, and includes some of these.
+# What the specs of attention share. Each includes some of these.
 
 common:
   batch: [B, H]
@@ -54,6 +54,12 @@ common:
     saves: [out, lse]
     scratch: *scratch
   tolerances: {float32: 1.0e-5, float16: 1.0e-2, bfloat16: 2.0e-2}
+
+# q, k and v side by side, as one GEMM leaves them. Other specs state the three themselves.
+joined:
+  inputs:
+    qkv: {shape: [B, Q, 3, H, D], dtype: T}
+  derived: {K: Q}
 
 distance_bias:
   inputs:

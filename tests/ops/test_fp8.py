@@ -21,8 +21,7 @@ def run(hopper_implementation):
 
     def run(name, **arguments):
         spec = OPS[name].spec
-        unsaid = dict.fromkeys(spec.inputs) | {n: a.default for n, a in spec.attributes.items()}
-        results = OPS[name](**unsaid | arguments, implementation=hopper_implementation)
+        results = OPS[name](**arguments, implementation=hopper_implementation)
         return [results[n] for n in spec.outputs], getattr(fp8_oracles, name)(**arguments)
 
     return run

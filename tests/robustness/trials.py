@@ -56,7 +56,6 @@ class Trial:
         arguments = self._arguments(self.inputs | replaced)
         function = ATTENTION_OPS.get(self.spec.name) or getattr(jaxops, self.spec.name, None)
         if function is None:
-            arguments = dict.fromkeys(self.spec.inputs) | arguments
             return ALL_OPS[self.spec.name](**arguments, implementation=implementation)
         results = function(**arguments, implementation=implementation)
         return dict(zip(self.outputs, jax.tree.leaves(results), strict=False))

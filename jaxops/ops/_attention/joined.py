@@ -1,4 +1,8 @@
-"""Self-attention straight from the one GEMM that gives q, k and v, with no copy either way."""
+"""Self-attention straight from the one GEMM that gives q, k and v, with no copy either way.
+
+It has the definition, the handlers and the kernels of `flash_attention`. Only its shapes differ,
+and those take a spec, since the rules for `vmap` and sharding follow from them.
+"""
 
 from typing import Any
 
@@ -13,17 +17,12 @@ from jaxops.ops._attention.dropout import draw_seeds
 
 
 def joined_flash_attention(
-    qkv: jax.Array,
-    *,
-    mask: Mask = None,
-    dropout_key: jax.Array | None = None,
-    **options: Any,
+    qkv: jax.Array, *, mask: Mask = None, dropout_key: jax.Array | None = None, **options: Any
 ) -> jax.Array:
     """`flash_attention` of the three parts of `qkv`, which is `[B, S, 3, H, D]`."""
+    query_mask, key_mask = mask_pair(_op.spec.name, mask)
     seeds = None if dropout_key is None else draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3])
-    given: dict[str, Any] = {"qkv": qkv, "seeds": seeds}
-    given["query_mask"], given["key_mask"] = mask_pair(_op.spec.name, mask)
-    return _op(**_DEFAULTS | given | options)["out"]
+    return _op(qkv=qkv, query_mask=query_mask, key_mask=key_mask, seeds=seeds, **options)["out"]
 
 
 def _apart(qkv: jax.Array) -> Named:
@@ -40,4 +39,3 @@ def _gradients(*, qkv: jax.Array, **rest: Any) -> Named:
 
 
 _op = Op("joined_flash_attention", _definition, gradients=_gradients)
-_DEFAULTS = dict.fromkeys(_op.spec.inputs) | {n: a.default for n, a in _op.spec.attributes.items()}

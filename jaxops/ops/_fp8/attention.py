@@ -21,11 +21,9 @@ def _definition(*, qkv: jax.Array, **rest: Any) -> Named:
 
 
 _op = Op("fp8_attention", _definition, constants=table_constants)
-_DEFAULTS = dict.fromkeys(_op.spec.inputs) | {n: a.default for n, a in _op.spec.attributes.items()}
 
 
 def fp8_attention(qkv: jax.Array, mask: Mask, **options: Any) -> jax.Array:
     """`qkv` is `[B, S, 3, H, D]`. `options` may hold a bias by distance, or DeBERTa's tables."""
-    given: dict[str, Any] = {"qkv": qkv} | options
-    given["query_mask"], given["key_mask"] = mask_pair(_op.spec.name, mask)
-    return _op(**_DEFAULTS | given)["out"]
+    query_mask, key_mask = mask_pair(_op.spec.name, mask)
+    return _op(qkv=qkv, query_mask=query_mask, key_mask=key_mask, **options)["out"]

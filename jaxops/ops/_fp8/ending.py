@@ -40,7 +40,7 @@ def _named(operands: Sequence[jax.Array]) -> dict[str, Any]:
 def _apart(*operands: jax.Array, eps: float, **options: Any) -> list[jax.Array]:
     given = _named(operands)
     norm = {name: given.pop(name) for name in ("skip", "gamma", "beta")}
-    projected = dense.fp8_dense(**given, x_scales=None, gelu=False, **options)["out"]
+    projected = dense.fp8_dense(**given, **options)["out"]
     return list(Normed(**fp8_skip_layer_norm(x=projected, **norm, eps=eps, **options)))
 
 
