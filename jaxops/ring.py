@@ -99,7 +99,6 @@ def ring_disentangled_attention(
             log_buckets=log_buckets,
             dropout_rate=dropout_rate,
             out_dtype=out_dtype,
-            key_splits=None,
             repeatable=repeatable,
             use_wgmma=use_wgmma,
             implementation=implementation,

@@ -9,6 +9,7 @@ import pytest
 from checks import split_arrays
 
 import jaxops
+from jaxops.core.op import OPS
 
 
 def floats(*shape, dtype="float32"):
@@ -271,6 +272,11 @@ def test_span_and_factor_are_required(missing):
     del arguments[missing]
     with pytest.raises(TypeError, match=f"disentangled_attention.*required.*{missing}"):
         jaxops.disentangled_attention(**arguments)
+
+
+def test_an_internal_op_refuses_what_it_would_otherwise_ignore():
+    with pytest.raises(TypeError, match="fp8_attention takes no is_causal"):
+        OPS["fp8_attention"](qkv=halves(1, 4, 3, 1, 32), is_causal=True, implementation=None)
 
 
 def test_a_traced_attribute():
