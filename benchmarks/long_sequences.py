@@ -32,6 +32,7 @@ def ring_steps(
         offsets = {"q_offset": 0, "k_offset": index * keys.shape[1]}
         options, inputs = op.read(**given, **offsets, implementation=None)
         total = ring._forward_step(options, total, inputs, is_last=index == len(k) - 1)
+    assert total is not None
     return total[0]["out"]
 
 

@@ -27,7 +27,8 @@ def read_inputs(spec: Spec, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs that were given: an array each, or a list of arrays for one that came in parts."""
     inputs: dict[str, Any] = {}
     for name, tensor in spec.inputs.items():
-        subject, value = f"{spec.name}: {name}", arguments.get(name)
+        subject = f"{spec.name}: {name}"
+        value: Any = arguments.get(name)
         if value is None and tensor.optional:
             continue
         if tensor.repeated and isinstance(value, list | tuple):
