@@ -1,8 +1,9 @@
 """Ids for a training loop, and what else `jaxops.train` needs of this package."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxops._checkpoint.loading import is_causal_lm, text_files_of
@@ -14,19 +15,24 @@ from jaxops.text._chat import Chat
 from jaxops.text._inputs import CutWarning, is_sequence, read_items, read_texts, read_texts_or_pairs
 from jaxops.text._loading import auto_class
 from jaxops.text._pipeline_settings import EMBEDDER, RERANKER, chat_of, config_overrides, kind_of
-from jaxops.text._scores import SIMILARITIES, sigmoid
+from jaxops.text._scores import sigmoid
+from jaxops.text.pipeline import Pipeline
+from jaxops.text.task import Task
 from jaxops.text.tokenizer import Tokenizer
 
 __all__ = [
-    "SIMILARITIES",
     "how_to_load",
     "is_sequence",
+    "make_trainable",
+    "pipeline_of",
     "read_items",
     "sigmoid",
     "tokenize",
     "tokenize_words",
+    "trained_copy",
 ]
 
+T = TypeVar("T", bound=Task)
 Lists = list[np.ndarray]
 
 
@@ -68,6 +74,25 @@ def how_to_load(task: Any, source: Source) -> tuple[Any, dict[str, Any]]:
     """The `Auto` class that a text class picks for a checkpoint, and its changes to the config."""
     files = text_files_of(source).contents
     return auto_class(task, files, lambda: is_causal_lm(source)), config_overrides(files)
+
+
+def make_trainable(task: Task, model: Any) -> None:
+    """Gives the task the model that it was made from, in place of its frozen copy."""
+    task._pipeline = Pipeline(model, task._read_pipeline(model).steps, task._pipeline.settings)
+    task._start()  # The old engine would keep that copy in memory.
+
+
+def pipeline_of(task: Task) -> Pipeline:
+    return task._pipeline
+
+
+def trained_copy(task: T, max_length: int | None, **attributes: Any) -> T:
+    """A task to use, from one whose pipeline has been trained and lies on the host."""
+    placed = jax.device_put(task._pipeline)
+    copy = type(task)(placed.model, max_length=max_length)
+    copy._pipeline.steps = placed.steps  # The class has read the checkpoint's own.
+    vars(copy).update(attributes, _trained=task._pipeline)
+    return copy
 
 
 def _first_tokens(words: list[str], spans: np.ndarray) -> np.ndarray:

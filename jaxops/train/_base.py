@@ -1,21 +1,18 @@
-"""The model that a run starts from, and the text class that it ends as."""
+"""The model that a run starts from."""
 
 import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import jax
 from flax import nnx
 
 from jaxops._checkpoint.adapters import read_config
 from jaxops._checkpoint.labels import spelt_out
 from jaxops._checkpoint.source import Source
 from jaxops._layers.lora import add_lora, without_adapters
-from jaxops.text.pipeline import Pipeline
 from jaxops.text.task import Task
-from jaxops.text.training import how_to_load
-from jaxops.train._objective import Metrics
+from jaxops.text.training import how_to_load, make_trainable
 from jaxops.train._options import Options
 
 Name = str | os.PathLike[str]
@@ -61,17 +58,7 @@ def load(kind: type[T], name: Name, options: Options, head: Head | None = None) 
     task = kind(model, max_length=options.max_length)
     if rank := options.rank:
         add_lora(model, rank, 2 * rank, rngs=nnx.Rngs(options.seed))
-    task._pipeline = Pipeline(model, task._read_pipeline(model).steps, task._pipeline.settings)
-    task._start()  # Which lets go of the frozen copy.
-    return task
-
-
-def finish(base: T, options: Options, metrics: Metrics, history: list[Metrics]) -> T:
-    """A task to use, from one whose pipeline has been trained and lies on the host."""
-    placed = jax.device_put(base._pipeline)
-    task = type(base)(placed.model, max_length=options.max_length)
-    task._pipeline.steps = placed.steps  # The class has read the checkpoint's own.
-    vars(task).update(_trained=base._pipeline, metrics=metrics, history=history)
+    make_trainable(task, model)
     return task
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxops.core.arguments import is_count
 from jaxops.text import Embedder
-from jaxops.text.training import SIMILARITIES, is_sequence
+from jaxops.text.training import is_sequence
 from jaxops.train._base import Name, load
 from jaxops.train._examples import check_variety, each, read_columns, read_text
 from jaxops.train._loop import fit
@@ -53,7 +53,7 @@ def embedder(
     task = load(Embedder, name, settings)
     widths = _read_dimensions(dimensions, task.dimension)
     queries, documents, texts = _numbered(examples)
-    similarity, width = SIMILARITIES[task._settings.similarity_fn_name], task.dimension
+    similarity, width = task.similarity, task.dimension
     objective = Objective(
         tokens=Tokens.of(
             task, (queries, {"prompt_name": "query"}), (documents, {"prompt_name": "document"})

@@ -17,7 +17,7 @@ from tqdm.auto import tqdm  # type: ignore[import-untyped]
 
 from jaxops._checkpoint.text_files import digest
 from jaxops.text.task import Task
-from jaxops.train._base import finish
+from jaxops.text.training import pipeline_of, trained_copy
 from jaxops.train._batches import Batches
 from jaxops.train._learner import Learner, to_host
 from jaxops.train._objective import Metrics, Objective
@@ -61,12 +61,12 @@ class _Run:
         self._steps = self._epochs * self._epoch_steps
         self._peak = options.rate_for(base.model.config.hidden_size)
         self._is_shown = options.progress and jax.process_index() == 0
-        self._learner = Learner(base._pipeline, objective.loss, options.seed)
+        self._learner = Learner(pipeline_of(base), objective.loss, options.seed)
         self._batches = Batches(
             objective,
             (self._order(epoch) if epoch else self._unseen for epoch in range(self._epochs + 1)),
             options.batch_size,
-            is_per_text=base._pipeline.is_per_text,
+            is_per_text=pipeline_of(base).is_per_text,
             devices=jax.device_count(),
             most_tokens=options.max_batch_tokens or self._learner.most_tokens(),
         )
@@ -128,7 +128,7 @@ class _Run:
             for name, value in metrics.items():
                 print(f"  {name}: {before[name]:.4f} before, {value:.4f} after")
         self._learner.give_pipeline(self._best)
-        return finish(self._base, self._options, metrics, history)
+        return trained_copy(self._base, self._options.max_length, metrics=metrics, history=history)
 
     def _order(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self._options.seed, epoch]).permutation(self._seen)
