@@ -26,6 +26,8 @@ from jaxops.train._options import Options
 _WARM_UP = 0.1
 # The host waits for a GPU only after this many steps, to read their losses.
 _STRETCH = 16
+# With fewer held-out examples, an epoch that has learnt nothing yet would often win by luck.
+_ENOUGH_TO_CHOOSE = 20
 
 
 def fit(base: Task, objective: Objective, options: Options) -> Any:
@@ -167,7 +169,7 @@ class _Run:
         progress.history.append({"epoch": epoch, **means, "seconds": progress.seconds})
         progress.loss = progress.seconds = 0.0
         best = progress.history[progress.best_epoch or epoch]
-        name = next(iter(scores), "epoch")
+        name = next(iter(scores)) if self._unseen.size >= _ENOUGH_TO_CHOOSE else "epoch"
         # A tie goes to the later epoch, and any score beats one that is undefined.
         if progress.history[epoch][name] >= best[name] or math.isnan(best[name]):
             progress.best_epoch, self._best = epoch, to_host(self._learner.state.params)
@@ -175,9 +177,11 @@ class _Run:
     def _scores(self) -> Metrics:
         if not self._unseen.size:
             return {}
-        outputs = np.concatenate([*map(self._learner.predict, self._batches.of(self._unseen))])
-        self._check_finite(outputs)
-        return self._objective.score(outputs, self._unseen)
+        reduced = []
+        for outputs in map(self._learner.predict, self._batches.of(self._unseen)):
+            self._check_finite(outputs)
+            reduced.append(self._objective.reduce(outputs))
+        return self._objective.score(np.concatenate(reduced), self._unseen)
 
     def _check_finite(self, values: Any) -> None:
         if np.isfinite(values).all():

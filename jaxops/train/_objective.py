@@ -1,6 +1,7 @@
 """What a task gives the loop: its tokens, its targets, its loss and its score."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -68,6 +69,7 @@ class Objective:
         loss: of a batch's outputs `[B, K, width]`, its targets, and `[B]` bools that are False
             where it is padded.
         score: of some examples' outputs and their indices. The first score picks the best epoch.
+        reduce: from a batch's outputs to as much of them as `score` needs.
         classes: `[N]`, if the same share of each class is to be held out.
         settings: whatever else the loss depends on.
     """
@@ -77,20 +79,37 @@ class Objective:
     targets: np.ndarray
     loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
     score: Callable[[np.ndarray, np.ndarray], Metrics]
+    reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
     classes: np.ndarray | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def split(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The examples to train on, and those that are held out."""
-        order = np.random.default_rng(seed).permutation(len(self.texts))
+        """The examples to train on, and those that are held out. Repeats stay together."""
+        indices = np.arange(len(self.texts))
+        originals = self._originals() if share else indices
+        distinct = np.unique(originals)
+        if round(share * indices.size) > round(share * distinct.size) == 0:
+            warn(
+                f"Only {distinct.size} examples differ, which is too few to hold one out. The "
+                "scores are of repeats of those that are trained on."
+            )
+            originals = distinct = indices
+        order = np.random.default_rng(seed).permutation(distinct)
         if self.classes is not None:
             # Each class is spread evenly along the order, so that any start has its share.
             order = order[self.classes[order].argsort(kind="stable")]
-            sizes = np.unique(self.classes, return_counts=True)[1]
+            sizes = np.unique(self.classes[order], return_counts=True)[1]
             fractions = np.concatenate([(np.arange(size) + 0.5) / size for size in sizes])
             order = order[fractions.argsort(kind="stable")]
-        count = min(round(share * order.size), order.size - 1)
-        return np.sort(order[count:]), np.sort(order[:count])
+        is_held_out = np.isin(originals, order[: min(round(share * order.size), order.size - 1)])
+        return indices[~is_held_out], indices[is_held_out]
+
+    def _originals(self) -> np.ndarray:
+        """For each example, the first with the same tokens. An embedder's negatives may differ."""
+        firsts: dict[bytes, int] = {}
+        joined = (b"".join(map(self.tokens.ids.of, texts)) for texts in self.texts[:, :2].tolist())
+        digests = (hashlib.sha256(tokens).digest() for tokens in joined)
+        return np.array([firsts.setdefault(digest, i) for i, digest in enumerate(digests)])
 
 
 def one_each(count: int) -> np.ndarray:

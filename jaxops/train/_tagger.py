@@ -44,11 +44,11 @@ def tagger(
     for row, own in zip(targets, (x for chunk in chunks for x in chunk.labels), strict=True):
         row[: own.size] = own
 
-    def score(logits: np.ndarray, examples: np.ndarray) -> Metrics:
+    def score(best: np.ndarray, examples: np.ndarray) -> Metrics:
         words = [firsts[index] for index in examples]
         found, wanted = (
             entities_in(config, (row[own] for row, own in zip(table, words, strict=True)))
-            for table in (logits.argmax(2), targets[examples])
+            for table in (best, targets[examples])
         )
         hits = len(found & wanted)
         return {
@@ -58,7 +58,12 @@ def tagger(
         }
 
     objective = Objective(
-        tokens=tokens, texts=one_each(len(sentences)), targets=targets, loss=_loss, score=score
+        tokens=tokens,
+        texts=one_each(len(sentences)),
+        targets=targets,
+        loss=_loss,
+        score=score,
+        reduce=lambda logits: logits.argmax(2).astype(targets.dtype),
     )
     return fit(task, objective, settings)
 

@@ -174,7 +174,7 @@ def test_a_tagger(tmp_path, served, lora):
 @with_and_without_lora
 def test_an_embedder(tmp_path, served, lora):
     letters = dict(zip(WORDS, "aeinrs", strict=True))
-    anchors = PHRASES * 2
+    anchors = PHRASES + [f"{text} {text}" for text in PHRASES]
     positives = [" ".join(letters[word] for word in sorted({*text.split()})) for text in anchors]
     arguments = sentence_folder(), anchors, positives
     result, unseen = held_out_of(train.embedder, *arguments, lora=lora, **FAST)
@@ -231,6 +231,37 @@ def test_the_best_epoch_is_kept_and_each_program_compiles_once(capsys, tmp_path)
     assert "Epoch 4 of 6 is kept" in printed
     assert "accuracy: 0.9000 before, 0.7000 after" in printed
     assert f"Epoch 2: loss {result.history[2]['loss']:.4f}" in shown
+
+
+def test_too_few_held_out_examples_do_not_pick_an_epoch():
+    run, _ = prepared(train.classifier, checkpoint(), TEXTS, COLOURS, held_out=0.1)
+    run._progress.history.append({"epoch": 0, "accuracy": 0.5})
+    with mock.patch.object(run, "_scores", side_effect=[{"accuracy": x} for x in (0.75, 0.625)]):
+        run._end_epoch(1)
+        run._end_epoch(2)
+    assert run.result().metrics == {"accuracy": 0.625}
+
+
+@pytest.mark.parametrize(
+    ("task", "columns"),
+    [
+        ("classifier", ([*TEXTS[:40], *(f" {x}" for x in TEXTS[:40])], COLOURS[:40] * 2)),
+        ("reranker", ([("cat", x) for x in TEXTS[:40]] * 2, [0, 1] * 40)),
+        ("embedder", (PHRASES[:40] * 2, TEXTS[:40] * 2, ["cat"] * 40 + ["dog"] * 40)),
+    ],
+)
+def test_no_repeat_of_a_held_out_example_is_trained_on(task, columns):
+    run, _ = prepared(getattr(train, task), checkpoint(), *columns, held_out=0.25)
+    assert (run._seen.size, run._unseen.size) == (60, 20)
+    assert not {*run._seen % 40} & {*run._unseen % 40}
+
+
+def test_too_few_examples_differ_to_hold_one_out():
+    with pytest.warns(UserWarning, match="Only 2 examples differ"):
+        run, _ = prepared(
+            train.classifier, checkpoint(), TEXTS[:2] * 10, COLOURS[:20], held_out=0.1
+        )
+    assert sorted(run._unseen % 2) == [0, 1]
 
 
 def test_an_epoch_has_each_example_once_in_a_new_order():

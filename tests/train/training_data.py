@@ -44,9 +44,9 @@ def sentence_folder(has_dropout=False):
 
 
 def prepared(function, *arguments, **options):
-    """The run that this call would make, and its one batch of all examples, in their order."""
+    """The run that this call would make, and its first batch, with the examples in their order."""
     with mock.patch.object(sys.modules[function.__module__], "fit", _Run):
-        run = function(*arguments, held_out=0, epochs=1, **QUIET, **options)
+        run = function(*arguments, **{"held_out": 0, "epochs": 1} | QUIET | options)
     return run, next(run._batches.of(run._seen))
 
 

@@ -4,17 +4,19 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from training_data import PHRASES, QUIET, TEXTS
 
 from jaxops import train
-from jaxops.train import _checkpoints
+from jaxops.train import _checkpoints, _loop
 
 OPTIONS = {"epochs": 3, "batch_size": 8, "learning_rate": 0.003, "held_out": 0.2, **QUIET}
 
 
+@mock.patch.object(_loop, "_ENOUGH_TO_CHOOSE", 1)
 def run(model, positives=TEXTS[:42], **options):
     return train.embedder(model, PHRASES, positives, **OPTIONS | options)
 
