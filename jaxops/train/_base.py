@@ -47,30 +47,32 @@ class Head(NamedTuple):
         return {"new_head": True, "id2label": labels, **problem_type}
 
 
-def load(kind: type[T], name: Name, options: Options, head: Head | None = None) -> T:
-    """The text class, which tokenises. Its pipeline has float32 weights that can be trained."""
+def load(kind: type[T], name: Name, options: Options, head: Head | None = None) -> tuple[T, bool]:
+    """The text class, with float32 weights that can be trained, and whether its head is new."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(
             f"Training starts from a repository's name or a folder, but got a {type(name).__name__}"
             ". Save a model in memory first, with save_pretrained."
         )
-    model = without_adapters(_read_model(kind, name, options, head))
-    task = kind(model, max_length=options.max_length)
+    stored, has_new_head = _read_model(kind, name, options, head)
+    task = kind(model := without_adapters(stored), max_length=options.max_length)
     if rank := options.rank:
         add_lora(model, rank, 2 * rank, rngs=nnx.Rngs(options.seed))
     make_trainable(task, model)
-    return task
+    return task, has_new_head
 
 
-def _read_model(kind: type[Task], name: Name, options: Options, head: Head | None) -> Any:
+def _read_model(
+    kind: type[Task], name: Name, options: Options, head: Head | None
+) -> tuple[Any, bool]:
     source, dtype = Source(name, options.revision), options.compute_dtype
     auto, changes = how_to_load(kind, source)
     # The attention kernels take no float32.
     keywords = {"dtype": dtype, "implementation": "xla" if dtype.name == "float32" else None}
     if head is None or head.is_stored(read_config(source), auto._architecture):
-        return auto._trained(source, changes, **keywords)
+        return auto._trained(source, changes, **keywords), False
     keywords |= changes | head.as_new()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* Train the model before you use it")
         rngs = nnx.Rngs(options.seed)
-        return auto.from_pretrained(name, revision=source.revision, rngs=rngs, **keywords)
+        return auto.from_pretrained(name, revision=source.revision, rngs=rngs, **keywords), True

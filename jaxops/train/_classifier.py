@@ -1,9 +1,9 @@
 """Trains a head for one label of several, for any number of labels, or for a number."""
 
+import functools
 import numbers
 import re
-import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxops.text import Classifier
 from jaxops.text.training import is_sequence
 from jaxops.train._base import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Head, Name, load
 from jaxops.train._examples import (
+    Spellings,
     check_variety,
     each,
     is_missing,
@@ -27,6 +28,9 @@ from jaxops.train._loop import fit
 from jaxops.train._metrics import pearson, ratio, spearman
 from jaxops.train._objective import Metrics, Objective, Tokens, one_each
 from jaxops.train._options import Options
+
+# A head reaches such labels at the usual rates. Any others are standardised while it learns.
+_LARGEST_LABEL, _LEAST_DEVIATION = 5, 0.1
 
 
 def classifier(
@@ -48,9 +52,11 @@ def classifier(
     items, given = read_columns(texts_or_pairs=texts_or_pairs, labels=labels)
     items = each(read_pair if is_sequence(items[0]) else read_text, items)
     problem, values = _read_labels(given)
-    task = load(Classifier, name, settings, Head(_names(problem, values), problem))
+    task, has_new_head = load(Classifier, name, settings, Head(_names(problem, values), problem))
+    finish = None
     if problem == REGRESSION:
         _state_no_activation(task.model)
+        values, finish = _standardise(values, task.model.classifier, has_new_head)
     targets, (loss, score) = _targets(problem, values, task.labels), _PROBLEMS[problem]
     objective = Objective(
         tokens=Tokens.of(task, (items, {})),
@@ -59,23 +65,19 @@ def classifier(
         loss=lambda logits, targets, is_real: loss(logits[:, 0], targets).mean(where=is_real),
         score=lambda logits, examples: score(logits[:, 0], targets[examples]),
         classes=targets if problem == SINGLE_LABEL else None,
+        finish=finish,
     )
     return fit(task, objective, settings)
 
 
 def _read_labels(labels: list[Any]) -> tuple[str, list[Any]]:
     """The kind of problem, and for each example a name, a tuple of names or a number."""
-    spellings: dict[str, str] = {}
+    spellings = Spellings()
 
     def read_name(label: Any) -> str:
         if is_missing(label) or not isinstance(label, str | numbers.Integral | np.bool_):
             raise wrong("the label", "a name or an integer", label)
-        name = read_text(str(label), "the label")
-        plain = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")
-        # They would be trained as two classes.
-        if (earlier := spellings.setdefault(plain, name)) != name:
-            raise ValueError(f"the label {name!r} was spelt {earlier!r} before")
-        return name
+        return spellings.read(str(label))
 
     def read_names(labels: Any) -> tuple[str, ...]:
         if not is_sequence(labels):
@@ -118,6 +120,28 @@ def _targets(problem: str, values: list[Any], labels: list[str]) -> np.ndarray:
     for row, names in zip(applies, values, strict=True):
         row[[indices[name] for name in names]] = True
     return applies
+
+
+def _standardise(
+    labels: list[float], head: Any, is_new: bool
+) -> tuple[list[float], Callable[[], None] | None]:
+    """The labels to learn, and what then takes the head back to the user's units."""
+    values = np.array(labels)
+    if np.abs(values).max() <= _LARGEST_LABEL and values.std() >= _LEAST_DEVIATION:
+        return labels, None
+    mean = 0.0 if head.bias is None else float(values.mean())
+    deviation = float(np.sqrt(np.square(values - mean).mean()))
+    if not is_new:
+        _rescale(head, 1 / deviation, -mean / deviation)
+    return ((values - mean) / deviation).tolist(), functools.partial(
+        _rescale, head, deviation, mean
+    )
+
+
+def _rescale(head: Any, factor: float, shift: float) -> None:
+    head.kernel.set_value(head.kernel[...] * factor)
+    if head.bias is not None:
+        head.bias.set_value(head.bias[...] * factor + shift)
 
 
 def _state_no_activation(model: Any) -> None:

@@ -50,7 +50,7 @@ def embedder(
         check_variety("anchor", (anchor for anchor, _ in examples))
         if settings.batch_size < 2:
             raise ValueError("batch_size must be at least 2, since there are no other negatives.")
-    task = load(Embedder, name, settings)
+    task, _ = load(Embedder, name, settings)
     widths = _read_dimensions(dimensions, task.dimension)
     queries, documents, texts = _numbered(examples)
     similarity, width = task.similarity, task.dimension

@@ -4,6 +4,7 @@ import math
 import numbers
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -25,6 +26,21 @@ class ExampleError(ValueError):
 
     def __str__(self) -> str:
         return f"The example at index {self.index}: {self.cause}."
+
+
+class Spellings:
+    """Refuses a second spelling of a label, since that would be trained as another class."""
+
+    def __init__(self, ending: str = r"\.+|(?<=\d)\.0+") -> None:
+        """Labels that differ only by such an `ending` are one, as are "yes" and "Yes"."""
+        self._ending = re.compile(f"({ending})$")
+        self._firsts: dict[str, str] = {}
+
+    def read(self, label: str) -> str:
+        plain = unicodedata.normalize("NFKC", read_text(label, "the label")).casefold().strip()
+        if (first := self._firsts.setdefault(self._ending.sub("", plain), label)) != label:
+            raise ValueError(f"the label {label!r} was spelt {first!r} before")
+        return first
 
 
 def read_columns(**columns: Any) -> list[list[Any]]:

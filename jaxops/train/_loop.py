@@ -130,6 +130,8 @@ class _Run:
             for name, value in metrics.items():
                 print(f"  {name}: {before[name]:.4f} before, {value:.4f} after")
         self._learner.give_pipeline(self._best)
+        if self._objective.finish:
+            self._objective.finish()
         return trained_copy(self._base, self._options.max_length, metrics=metrics, history=history)
 
     def _order(self, epoch: int) -> np.ndarray:

@@ -71,6 +71,7 @@ class Objective:
         score: of some examples' outputs and their indices. The first score picks the best epoch.
         reduce: from a batch's outputs to as much of them as `score` needs.
         classes: `[N]`, if the same share of each class is to be held out.
+        finish: changes the model once it is trained.
         settings: whatever else the loss depends on.
     """
 
@@ -81,6 +82,7 @@ class Objective:
     score: Callable[[np.ndarray, np.ndarray], Metrics]
     reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
     classes: np.ndarray | None = None
+    finish: Callable[[], None] | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def split(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -32,7 +32,7 @@ def reranker(
     items, given = read_columns(pairs=pairs, scores=scores)
     items, targets = each(read_pair, items), np.array(each(_read_score, given), np.float32)
     check_variety("score", targets.tolist())
-    task = load(Reranker, name, settings, Head())
+    task, _ = load(Reranker, name, settings, Head())
     objective = Objective(
         tokens=Tokens.of(task, (items, {})),
         texts=one_each(len(items)),

@@ -1,5 +1,6 @@
 """Trains a label for each word."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,15 @@ from jaxops.text import EntityTagger
 from jaxops.text.tagging import UNLABELLED, entities_in, label_tokens
 from jaxops.text.training import is_sequence
 from jaxops.train._base import Head, Name, load
-from jaxops.train._examples import check_variety, each, is_missing, read_columns, read_text, wrong
+from jaxops.train._examples import (
+    Spellings,
+    check_variety,
+    each,
+    is_missing,
+    read_columns,
+    read_text,
+    wrong,
+)
 from jaxops.train._loop import fit
 from jaxops.train._metrics import ratio
 from jaxops.train._objective import CHUNK, Metrics, Objective, Tokens, one_each
@@ -33,10 +42,11 @@ def tagger(
         **options: see `Options`.
     """
     settings = Options(**options)
-    sentences = each(_read, *read_columns(sentences_as_words=sentences_as_words, labels=labels))
+    read = functools.partial(_read, Spellings(ending=""))  # A tag may stand for a full stop.
+    sentences = each(read, *read_columns(sentences_as_words=sentences_as_words, labels=labels))
     names = sorted({x for _, own in sentences for x in own}, key=lambda x: (x != "O", x))
     check_variety("label", names)
-    task = load(EntityTagger, name, settings, Head(names))
+    task, _ = load(EntityTagger, name, settings, Head(names))
     chunks = [label_tokens(task, sentences[i : i + CHUNK]) for i in range(0, len(sentences), CHUNK)]
     tokens, config = Tokens.joined([x[:2] for x in chunks], task.max_length), task.model.config
     firsts = [each for chunk in chunks for each in chunk.firsts]
@@ -68,7 +78,7 @@ def tagger(
     return fit(task, objective, settings)
 
 
-def _read(words: Any, labels: Any) -> tuple[list[str], list[str]]:
+def _read(spellings: Spellings, words: Any, labels: Any) -> tuple[list[str], list[str]]:
     if not is_sequence(words) or not len(words):
         raise wrong("the sentence", "a list of words", words)
     if not is_sequence(labels):
@@ -79,7 +89,7 @@ def _read(words: Any, labels: Any) -> tuple[list[str], list[str]]:
         # Only a name says whether a word is part of an entity, and which part.
         if is_missing(label) or not isinstance(label, str) or label != label.strip():
             raise wrong("a label", "a name, such as O or B-LOC", label)
-    return [read_text(x, "a word") for x in words], [str(read_text(x, "a label")) for x in labels]
+    return [read_text(x, "a word") for x in words], [spellings.read(str(x)) for x in labels]
 
 
 def _loss(logits: jax.Array, targets: jax.Array, is_real: jax.Array) -> jax.Array:

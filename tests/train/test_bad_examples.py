@@ -27,6 +27,7 @@ BAD_THIRD = [
     ("classifier", ABC, [["x"], [], "y"], "must be a list"),
     ("classifier", ABC, [[0, 1], [1, 0], [1, 1]], "not 0s and 1s"),
     ("classifier", ABC, ["yes", "no", "Yes."], "'Yes.' was spelt 'yes' before"),
+    ("classifier", ABC, ["1", "10", "1.0"], "'1.0' was spelt '1' before"),
     ("classifier", ["a", "b", ""], ABC, "the text is missing"),
     ("classifier", ["a", "b", None], ABC, "the text is missing"),
     ("classifier", ["a", "b", "\ud83d"], ABC, "lone surrogate"),
@@ -39,6 +40,7 @@ BAD_THIRD = [
     ("reranker", PAIRS, [0, 1, np.nan], "the score is missing"),
     ("tagger", WORDS, [["O"], ["O", "B-X"], ["O", "O"]], "1 words, but 2 labels"),
     ("tagger", WORDS, [["O"], ["O", "B-X"], [0]], "a name, such as O or B-LOC"),
+    ("tagger", WORDS, [["O"], ["O.", "B-X"], ["b-x"]], "'b-x' was spelt 'B-X' before"),
     ("tagger", WORDS, [["O"], ["O", "B-X"], "O"], "must be a list"),
     ("tagger", [*WORDS[:2], "d"], [["O"], ["O", "B-X"], ["O"]], "must be a list of words"),
 ]

@@ -35,6 +35,13 @@ def test_a_classifier(tmp_path, layout, head, lora):
     text_oracles.assert_same_scores(result(NEW), expected)
 
 
+@pytest.mark.full
+def test_a_regressor_whose_head_has_no_bias():
+    folder, labels = layouts.model_folder("qwen2.5", "ForCausalLM"), [900.0, 300.0] * 12
+    result = train.classifier(folder, TEXTS[:24], labels, **SHORT | {"epochs": 30})
+    assert [x["score"] for x in result(TEXTS[:24])] == pytest.approx(labels, abs=150)
+
+
 @pytest.mark.parametrize("layout", ["qwen3-embedding", "embeddinggemma", "qwen2.5"])
 def test_an_embedder(tmp_path, layout):
     """The last is a bare causal LM with a chat template."""

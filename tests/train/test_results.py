@@ -15,6 +15,7 @@ from training_data import (
     COLOURS,
     PHRASES,
     PROMPTS,
+    QUIET,
     SENTENCES,
     TAGS,
     TEXTS,
@@ -104,6 +105,21 @@ def test_a_regressor(tmp_path, served, sklearn, stats):
     assert result.metrics == pytest.approx(expected, abs=1e-4)
     assert result.metrics["r2"] > 0.9
     assert_same_classes(result, tmp_path, served)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "lora"),
+    [(1990.0, 2020.0, False), pytest.param(0.001, 0.002, True, marks=pytest.mark.full)],
+)
+def test_a_regressor_learns_labels_of_any_size(tmp_path, low, high, lora):
+    labels = [high if colour == "red" else low for colour in COLOURS]
+    result = train.classifier(checkpoint(), TEXTS, labels, lora=lora, **FAST, **QUIET)
+    result.save(tmp_path)
+    # A head that is kept goes on from where it was.
+    again, _ = prepared(train.classifier, tmp_path, TEXTS, labels, held_out=0.25)
+    assert again._scores() == pytest.approx(result.metrics, abs=0.01)
+    for scores in result(NEW), text_oracles.classes(tmp_path, NEW):
+        assert [x["score"] for x in scores] == pytest.approx([high, low], abs=(high - low) / 5)
 
 
 @pytest.mark.full
