@@ -47,6 +47,8 @@ def test_from_two_files_to_a_folder(capsys):
         ("classifier", "text,label\na, 007\nb,2", [["a", "b"], ["007", "2"]], {}),
         ("classifier", "text,label\na,0.5\nb,2", [["a", "b"], [0.5, 2.0]], {}),
         ("classifier", "text,label\na,1.1\nb,x", [["a", "b"], ["1.1", "x"]], {}),
+        ("classifier", "text,label\na,True\nb,NA", [["a", "b"], ["True", "NA"]], {}),
+        ("classifier --no-regression", "text,label\na,1.0\nb,3+", [["a", "b"], ["1.0", "3+"]], {}),
         ("classifier --regression", "text,label\na,1\nb,2", [["a", "b"], [1.0, 2.0]], {}),
         ("classifier --no-regression", "text,label\na,1.10", [["a"], ["1.10"]], {}),
         ("classifier", [{"text": "a", "label": 1.0}], [["a"], [1.0]], {}),
@@ -89,12 +91,48 @@ def test_what_the_function_is_given(arguments, contents, columns, keywords):
     assert function.call_args.kwargs == {"lora": False} | keywords
 
 
+CLASSES = {"names": ["O", "B-LOC"], "_type": "ClassLabel"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "feature", "labels", "expected"),
+    [
+        ("classifier", CLASSES, [1, 0, -1], ["B-LOC", "O", None]),
+        ("classifier --regression", CLASSES, [1, 0], [1.0, 0.0]),
+        ("classifier", {"dtype": "int64", "_type": "Value"}, [1, 0], [1, 0]),
+        ("classifier", [CLASSES], [[1], []], [["B-LOC"], []]),
+        ("tagger", {"feature": CLASSES, "_type": "List"}, [[0, 1]], [["O", "B-LOC"]]),
+    ],
+)
+def test_classes_get_the_names_that_parquet_has_for_them(arguments, feature, labels, expected):
+    arrow, parquet = map(pytest.importorskip, ("pyarrow", "pyarrow.parquet"))
+    metadata = {"huggingface": json.dumps({"info": {"features": {"Tag": feature}}})}
+    table = arrow.table({"x": ["a"] * len(labels), "Tag": labels}, metadata=metadata)
+    parquet.write_table(table, "a.parquet")
+    task, *flags = f"{arguments} --column x --label-column tag -o tuned".split()
+    with mock.patch.object(train, task) as function:
+        assert main(["train", task, "model", "a.parquet", *flags]) == 0
+    assert repr(function.call_args.args[2]) == repr(expected)
+
+
 @pytest.mark.parametrize(
     ("arguments", "contents", "message"),
     [
         ("classifier", 'text,label\n"a\na",x\nb,', "a.csv, line 4: the label is missing"),
         ("classifier", "text,label\na,0.5\nb,", "a.csv, line 3: the label is missing"),
         ("classifier", "text,label\na,0\nb,1\nc,NaN", "a.csv, line 4: the label is missing"),
+        ("classifier", "text,label\na,x\nb,y\nc,#N/A", "line 4: the label is missing"),
+        ("classifier", "text,label\na,0.5\nb,0.7\nc,NA", "line 4: most labels look like numbers"),
+        ("classifier", "text,label\na,0\nb,1\nc,null", "line 4: most labels look like numbers"),
+        ("classifier", "text;label\na;1\nb;0,5", "line 3: most labels look like numbers"),
+        ("classifier", "text,label\na,5%\nb,7%", "line 2: most labels look like numbers"),
+        ("classifier", "text,label\na,1.0\nb,0.0", "line 2: whole numbers written like 1.0"),
+        (
+            "classifier --no-regression",
+            [{"text": "a", "label": x} for x in (1.0, 0.0, float("nan"))],
+            "line 3: the label is missing",
+        ),
+        ("embedder", "anchor,positive,negatives\na,b,\"['c', 'd']\"", "line 2: a cell cannot hold"),
         ("classifier", "text,label\na,x\n,y", 'a.csv, line 3: "text" must be some text'),
         ("classifier", "text,label\na,x\nb,y,z", "a.csv, line 3: "),
         ("classifier", "text,label\na,\"['x', 'y']\"", "a.csv, line 2: a cell cannot hold a list"),

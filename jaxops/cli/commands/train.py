@@ -3,6 +3,7 @@
 import argparse
 import decimal
 import itertools
+import math
 import re
 import sys
 import tempfile
@@ -19,7 +20,12 @@ _KEYWORDS = (
     *("checkpoints", "dtype", "max_batch_tokens", "revision", "dimensions"),
 )
 _NEGATIVE = re.compile(r"negatives?(_?\d+)?")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|[-+]?inf", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE)
+# Also as people write numbers: 0,5 or 50% or $1,200.
+_LIKE_A_NUMBER = re.compile(r"\W*\d[\d.,\s]*(e[-+]?\d+)?\W*", re.IGNORECASE)
+_LIST_OF_TEXTS = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
+# What programs write in a cell for a missing value, and nobody for a name.
+_MISSING = ("", "nan", "NaN", "<NA>", "#N/A", "\\N")
 
 Columns = list[str]
 
@@ -27,17 +33,34 @@ Columns = list[str]
 def _texts_and_labels(records: list[Record], columns: Columns, options: Any) -> list[Any]:
     *texts, label = columns
     items = [tuple(map(x.text, texts)) if texts[1:] else x.text(texts[0]) for x in records]
-    labels = [_label(record, label) for record in records]
-    is_regression = options.regression
-    if is_regression is None:
-        numbers = [_number(record, label) for record in records]
-        is_regression = not any(isinstance(x, str) and x for x in numbers) and any(
-            isinstance(x, float) for x in numbers
-        )
-    if is_regression:
+    if options.regression or (options.regression is None and _is_regression(records, label)):
         return [items, [_as_float(_number(record, label)) for record in records]]
+    labels = [_label(record, label) for record in records]
     is_named = options.regression is False
     return [items, [str(x) if is_named and isinstance(x, float) else x for x in labels]]
+
+
+def _is_regression(records: list[Record], column: str) -> bool:
+    """Floats make it one. A table's cells have no type, so some leave it open."""
+    cells = [(x, cell) for x in records if x.is_row and (cell := _label(x, column))]
+    if 2 * sum(bool(_LIKE_A_NUMBER.fullmatch(cell)) for _, cell in cells) > len(cells):
+        for record, cell in cells:
+            if not _NUMBER.fullmatch(cell):
+                raise ValueError(
+                    f"{record.place}: most labels look like numbers, but {cell!r} is not one such "
+                    "as 2 or 0.5. Mend it, or pass --no-regression if all are names of classes."
+                )
+    values = [_number(record, column) for record in records]
+    floats = [(x, value) for x, value in zip(records, values, strict=True) if type(value) is float]
+    if not floats or any(isinstance(value, str) for value in values):
+        return False
+    if all(record.is_row and value.is_integer() for record, value in floats):
+        record = floats[0][0]
+        raise ValueError(
+            f"{record.place}: whole numbers written like {_label(record, column)} may be classes "
+            "or amounts. Pass --no-regression for classes, or --regression."
+        )
+    return True
 
 
 def _anchors_and_documents(records: list[Record], columns: Columns, options: Any) -> list[Any]:
@@ -48,6 +71,8 @@ def _anchors_and_documents(records: list[Record], columns: Columns, options: Any
 
     def listed(record: Record, column: str) -> list[Any]:
         value = record.value(column)
+        if record.is_row and _LIST_OF_TEXTS.fullmatch(value.strip()):
+            raise _no_lists(record)
         return value if isinstance(value, list) else [record.text(column)]
 
     return [
@@ -63,26 +88,31 @@ def _pairs_and_scores(records: list[Record], columns: Columns, options: Any) -> 
 
 
 def _words_and_labels(records: list[Record], columns: Columns, options: Any) -> list[Any]:
-    return [[record.value(column) for record in records] for column in columns]
+    return [[record.label(column) for record in records] for column in columns]
 
 
 def _label(record: Record, column: str) -> Any:
-    """A table's cell is a name, unless it is what a program writes for a missing value."""
-    label = record.value(column)
+    """A table's cell is a name. A missing label is None."""
+    label = record.label(column)
     if not record.is_row:
-        return label
+        return None if isinstance(label, float) and math.isnan(label) else label
     if (label := label.strip()).startswith("[") and label.endswith("]"):
-        raise ValueError(f"{record.place}: a cell cannot hold a list. Use JSON Lines or Parquet.")
-    return None if label in ("nan", "NaN") else label
+        raise _no_lists(record)
+    return None if label in _MISSING else label
 
 
 def _number(record: Record, column: str) -> Any:
     """A table's cell has no type, so it is a number if it is written as one."""
-    if isinstance(value := record.value(column), decimal.Decimal):
-        return float(value)
-    if not record.is_row or not _NUMBER.fullmatch(value := value.strip()):
-        return value
-    return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    if not record.is_row:
+        value = record.value(column)
+        return float(value) if isinstance(value, decimal.Decimal) else value
+    if not (cell := _label(record, column)) or not _NUMBER.fullmatch(cell):
+        return cell
+    return int(cell) if cell.lstrip("+-").isdecimal() else float(cell)
+
+
+def _no_lists(record: Record) -> ValueError:
+    return ValueError(f"{record.place}: a cell cannot hold a list. Use JSON Lines or Parquet.")
 
 
 def _as_float(value: Any) -> Any:
@@ -131,7 +161,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--regression",
         action=argparse.BooleanOptionalAction,
-        help="for a classifier; by default if the labels are numbers and any has a decimal point",
+        help="for a classifier; by default if the labels are numbers and any is a fraction",
     )
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=positive, metavar="N", help="by default 3, or more for few examples")

@@ -126,6 +126,10 @@ class Chunk(abc.ABC):
                 faults[index] = fault
         return faults
 
+    def class_names(self) -> dict[str, list[str]]:
+        """For each column whose integers stand for classes, the names that the file gives them."""
+        return {}
+
     def names_of_each(self) -> Iterable[Iterable[str]]:
         return [self.names] * len(self)
 

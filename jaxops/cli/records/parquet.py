@@ -36,6 +36,12 @@ class Batch(Chunk):
     def fields(self) -> list[dict[str, Any]]:
         return self._records(self.batch.columns)
 
+    def class_names(self) -> dict[str, list[str]]:
+        """The datasets library stores its `ClassLabel`s with the schema."""
+        stored = json.loads((self.whole.metadata or {}).get(b"huggingface", "{}"))
+        features = stored.get("info", {}).get("features", {})
+        return {name: names for name, x in features.items() if (names := _class_names(x))}
+
     def add(self, name: str, value: str | None) -> None:
         field = arrow().field(name, "string")
         self.names, self.whole = [*self.names, name], self.whole.append(field)
@@ -103,6 +109,13 @@ def row_groups(file: Path) -> list[int]:
     """The number of rows in each."""
     metadata = _open(file).metadata
     return [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Of a `ClassLabel`, or of a list of them in either of its two forms."""
+    inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+    is_label = isinstance(inner, dict) and inner.get("_type") == "ClassLabel"
+    return inner.get("names") if is_label else None
 
 
 def _open(file: Path, **options: Any) -> Any:

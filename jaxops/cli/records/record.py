@@ -20,6 +20,8 @@ class Record:
     # Whether it comes from CSV or TSV, whose cells have no type.
     is_row: bool = False
     default: str = DEFAULT_COLUMN
+    # By column, where the file says what its integers stand for.
+    class_names: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def value(self, column: str | None) -> Any:
         """By its name in any letter case. None stands for `text`, or for the file's only one."""
@@ -27,6 +29,17 @@ class Record:
         if (name := matching(self.fields, column, self.place)) is None:
             raise ValueError(f"{self.place}: {self.problem or no_column(column, self.fields)}.")
         return self.fields[name]
+
+    def label(self, column: str) -> Any:
+        """`value`, with the file's name for each class. One without a name, such as -1, is None."""
+        value = self.value(column)
+        if not (names := self.class_names.get(matching(self.fields, column, self.place) or "")):
+            return value
+
+        def name_of(index: Any) -> str | None:
+            return names[index] if index in range(len(names)) else None
+
+        return [*map(name_of, value)] if isinstance(value, list) else name_of(value)
 
     def text(self, column: str | None) -> str:
         """`value`, which must be a text. An empty cell of a table is a missing one."""
@@ -59,6 +72,7 @@ def read_records(
     if json_by_default and not name.endswith((".csv", ".tsv", ".parquet")):
         format = format or "jsonl"
     for chunk in read_chunks(shards, Reading(columns, format, encoding, header)):
+        shared = chunk.are_cells, chunk.default, chunk.class_names()
         for index, fields in enumerate(chunk.fields()):
             problem = chunk.unparsed[index].cause if index in chunk.unparsed else None
-            yield Record(chunk.place(index), fields, problem, chunk.are_cells, chunk.default)
+            yield Record(chunk.place(index), fields, problem, *shared)
