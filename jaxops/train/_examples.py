@@ -35,12 +35,15 @@ class Spellings:
         """Labels that differ only by such an `ending` are one, as are "yes" and "Yes"."""
         self._ending = re.compile(f"({ending})$")
         self._firsts: dict[str, str] = {}
+        self._known: set[str] = set()
 
     def read(self, label: str) -> str:
-        plain = unicodedata.normalize("NFKC", read_text(label, "the label")).casefold().strip()
-        if (first := self._firsts.setdefault(self._ending.sub("", plain), label)) != label:
-            raise ValueError(f"the label {label!r} was spelt {first!r} before")
-        return first
+        if label not in self._known:
+            plain = unicodedata.normalize("NFKC", read_text(label, "the label")).casefold().strip()
+            if (first := self._firsts.setdefault(self._ending.sub("", plain), label)) != label:
+                raise ValueError(f"the label {label!r} was spelt {first!r} before")
+            self._known.add(label)
+        return label
 
 
 def read_columns(**columns: Any) -> list[list[Any]]:

@@ -281,12 +281,12 @@ def test_too_few_examples_differ_to_hold_one_out():
 
 
 def test_an_epoch_has_each_example_once_in_a_new_order():
-    run, _ = prepared(train.classifier, checkpoint(), TEXTS, np.arange(84.0), batch_size=16)
+    run, _ = prepared(train.classifier, checkpoint(), TEXTS, np.arange(84) / 32, batch_size=16)
     orders = [
         np.concatenate([step.targets[step.is_real] for step in run._batches.of(run._order(epoch))])
         for epoch in (1, 2)
     ]
-    assert sorted(orders[0]) == sorted(orders[1]) == [*range(84)]
+    assert sorted(orders[0]) == sorted(orders[1]) == [i / 32 for i in range(84)]
     assert [*orders[0]] != [*orders[1]]
 
 
