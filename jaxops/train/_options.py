@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from jaxops.core.arguments import is_count
 
-_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 20, 200
+_USUAL_EPOCHS, _MOST_EPOCHS, _FEWEST_STEPS = 3, 50, 200
 # Adam's best rate falls as a model widens. This gives 3.3e-5 at BERT-base's 768.
 _RATE_TIMES_WIDTH, _LORA_RATE_FACTOR, _LORA_RANK = 0.025, 10, 8
 
@@ -22,7 +22,7 @@ _RATE_TIMES_WIDTH, _LORA_RATE_FACTOR, _LORA_RANK = 0.025, 10, 8
 class Options:
     """
     Attributes:
-        epochs: by default 3, or for few examples as many as make 200 steps, up to 20.
+        epochs: by default 3, or for few examples as many as make 200 steps, up to 50.
         batch_size: the examples in a step, over all devices.
         learning_rate: at its peak. By default 0.025 over the model's width, and ten times that
             with LoRA.

@@ -35,7 +35,6 @@ def test_a_classifier(tmp_path, layout, head, lora):
     text_oracles.assert_same_scores(result(NEW), expected)
 
 
-@pytest.mark.full
 def test_a_regressor_whose_head_has_no_bias():
     folder, labels = layouts.model_folder("qwen2.5", "ForCausalLM"), [900.0, 300.0] * 12
     result = train.classifier(folder, TEXTS[:24], labels, **SHORT | {"epochs": 30})

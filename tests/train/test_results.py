@@ -249,6 +249,11 @@ def test_the_best_epoch_is_kept_and_each_program_compiles_once(capsys, tmp_path)
     assert f"Epoch 2: loss {result.history[2]['loss']:.4f}" in shown
 
 
+@pytest.mark.parametrize(("examples", "epochs"), [(18, 50), (320, 20), (10**5, 3)])
+def test_few_examples_get_more_epochs(examples, epochs):
+    assert train.Options().epochs_for(examples) == epochs
+
+
 def test_too_few_held_out_examples_do_not_pick_an_epoch():
     run, _ = prepared(train.classifier, checkpoint(), TEXTS, COLOURS, held_out=0.1)
     run._progress.history.append({"epoch": 0, "accuracy": 0.5})
