@@ -109,7 +109,8 @@ class Objective:
     def _originals(self) -> np.ndarray:
         """For each example, the first with the same tokens. An embedder's negatives may differ."""
         firsts: dict[bytes, int] = {}
-        joined = (b"".join(map(self.tokens.ids.of, texts)) for texts in self.texts[:, :2].tolist())
+        ids, examples = self.tokens.ids, self.texts[:, :2].tolist()
+        joined = (b"".join(ids.of(text).tobytes() for text in texts) for texts in examples)
         digests = (hashlib.sha256(tokens).digest() for tokens in joined)
         return np.array([firsts.setdefault(digest, i) for i, digest in enumerate(digests)])
 
