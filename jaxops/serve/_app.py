@@ -18,7 +18,8 @@ from jaxops.serve._models import EMBEDDERS, Model, choose
 from jaxops.serve._settings import Settings
 
 ROUTES = _tei.ROUTES | _openai.ROUTES | _cohere.ROUTES
-_OPENAI_PATHS = {*_openai.ROUTES, "/v1/models"}
+_ONE_MODEL = "/v1/models/"
+_OPENAI_PATHS = (*_openai.ROUTES, "/v1/models")
 _HEADERS_OF_REFUSALS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 _log = logging.getLogger("jaxops.serve")
 
@@ -55,6 +56,10 @@ class App:
                     await send_bytes(send, 200, headers, content, MEDIA_TYPE)
                 else:
                     await send_json(send, 200, headers, content)
+            elif method == "GET" and path.startswith(_ONE_MODEL):
+                self._check_key(given)
+                content = _openai.model_named(self.loaded(), path.removeprefix(_ONE_MODEL))
+                await send_json(send, 200, headers, content)
             elif not (allowed := ["GET"] * (path in _PAGES) + ["POST"] * (path in ROUTES)):
                 raise Refusal(404, "There is no such route. /openapi.json lists them.")
             elif method == "OPTIONS":
@@ -66,7 +71,7 @@ class App:
             pass
         except Exception as error:
             refusal = error if isinstance(error, Refusal) else _report(error)
-            body = (_openai.error_body if path in _OPENAI_PATHS else plain_error)(refusal)
+            body = (_openai.error_body if path.startswith(_OPENAI_PATHS) else plain_error)(refusal)
             headers += _HEADERS_OF_REFUSALS.get(refusal.status, [])
             await send_json(send, refusal.status, headers, body)
 

@@ -1,5 +1,6 @@
 """The models that are served, and which of them a request goes to."""
 
+import functools
 import urllib.parse
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +48,11 @@ class Model:
         config = self.task.model.config
         count = 1 if self.kind == "reranker" else config.num_labels
         return [str(config.id2label.get(index, f"LABEL_{index}")) for index in range(count)]
+
+    @functools.cached_property
+    def is_regression(self) -> bool:
+        """With one label it also ranks, as a reranker, but its predictions are no probabilities."""
+        return self.task.model.config.to_dict().get("problem_type") == "regression"
 
     def prompt(self, name: str | None) -> dict[str, Any]:
         """The task's options for a request's `prompt_name`."""

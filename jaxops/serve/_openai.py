@@ -26,8 +26,17 @@ def error_body(refusal: Refusal) -> Json:
 
 
 def model_list(models: Sequence[Model]) -> Json:
-    data = [{"id": x.name, "object": "model", "created": 0, "owned_by": "jaxops"} for x in models]
-    return {"object": "list", "data": data}
+    return {"object": "list", "data": [*map(_described, models)]}
+
+
+def model_named(models: Sequence[Model], name: str) -> Json:
+    if found := [model for model in models if model.name == name]:
+        return _described(found[0])
+    raise Refusal(404, f"The server has {[model.name for model in models]}, and no other model.")
+
+
+def _described(model: Model) -> Json:
+    return {"id": model.name, "object": "model", "created": 0, "owned_by": "jaxops"}
 
 
 async def _embeddings(call: Call, values: Json) -> Any:

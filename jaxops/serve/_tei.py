@@ -137,7 +137,8 @@ async def _predict(call: Call, values: Json) -> Any:
     given = as_list(values["inputs"])
     is_batch = not given or type(given[0]) is list
     items = [tuple(each) if each[1:] else each[0] for each in (given if is_batch else [given])]
-    answers = await call.run(items, cutting(values) | {"raw_scores": values["raw_scores"]})
+    is_raw = values["raw_scores"] or call.model.is_regression
+    answers = await call.run(items, cutting(values) | {"raw_scores": is_raw})
     if call.model.kind == "reranker":
         (label,) = call.model.labels
         answers = [{label: score} for score in answers]

@@ -49,6 +49,7 @@ FOLDERS = {
     "colbert": stanford,
     "other": lambda: checkpoint(family="roberta"),
     "causal": causal_reranker,
+    "regressor": lambda: classifier("stars", problem_type="regression"),
 }
 
 

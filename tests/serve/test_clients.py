@@ -22,6 +22,9 @@ def test_openai(server):
     data = client.embeddings.create(model="any", input=TEXTS, dimensions=8).data
     assert_right([each.embedding for each in data], truncate_dim=8, normalize_embeddings=True)
     assert [model.id for model in client.models.list()] == [*FOLDERS][:4]
+    assert client.models.retrieve("tagger").id == "tagger"
+    with pytest.raises(openai.NotFoundError, match="no other model"):
+        client.models.retrieve("another/model")
     with pytest.raises(openai.UnprocessableEntityError, match="check_embedding_ctx_length"):
         client.embeddings.create(model="any", input=[[5, 6]])
 

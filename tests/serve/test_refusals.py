@@ -147,7 +147,8 @@ def test_a_key_guards_all_but_health_and_metrics():
     with serving("embedder", flags=["--api-key", "key"]) as server:
         for header in {}, {"Authorization": "Bearer ke"}, {"Authorization": "Basic key"}:
             assert {server.ask(path, {}, **header).status for path in [*ROUTES, "/"]} == {401}
-            assert {server.ask(path, **header).status for path in ("/info", "/v1/models")} == {401}
+            pages = "/info", "/v1/models", "/v1/models/embedder"
+            assert {server.ask(path, **header).status for path in pages} == {401}
         assert {server.ask(path).status for path in ("/health", "/ping", "/", "/metrics")} == {200}
         assert server.ask("/embed", {"inputs": "a"}, Authorization="Bearer key").status == 200
 

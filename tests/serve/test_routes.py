@@ -166,6 +166,16 @@ def test_predict(server):
     assert found == [{"label": "score", "score": pytest.approx(score, abs=TOLERANCE)}]
 
 
+def test_a_regression_predicts_its_own_values_and_ranks_as_a_cross_encoder():
+    folder, items = FOLDERS["regressor"](), ["a", ("b", "c")]
+    with serving("regressor") as server:
+        found = server.post("/predict", inputs=[["a"], ["b", "c"]])
+        (ranked,) = server.post("/rerank", query="b", texts=["c"])
+    expected = [each["stars"] for each in text_oracles.classes(folder, items)]
+    assert_close([each["score"] for (each,) in found], expected)
+    assert_close([ranked["score"]], text_oracles.relevance(folder, items[1:]))
+
+
 def test_tag(server):
     expected = text_oracles.entities(FOLDERS["tagger"](), AWKWARD)
     found = server.post("/tag", inputs=AWKWARD) + server.post("/tag", inputs=AWKWARD[0])
