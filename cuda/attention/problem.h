@@ -53,7 +53,9 @@ struct alignas(16) TokenStatistics {
 
 // An array of the shape [entries, length, heads, head_dim]. Others may lie between its tokens.
 struct Tokens : Array {
-  int length, heads;
+  // Otherwise nvcc would put it in the base's padding, and GCC 11 after that.
+  alignas(Array) int length;
+  int heads;
   int stride;  // from one token to the next, in heads
 };
 
