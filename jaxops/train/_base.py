@@ -1,6 +1,7 @@
 """The model that a run starts from."""
 
 import os
+import textwrap
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -28,12 +29,14 @@ class Head(NamedTuple):
 
     labels: Sequence[str] = ()
     problem_type: str | None = None
+    must_be_new: bool = False
 
     def is_stored(self, fields: Mapping[str, Any], architecture: str) -> bool:
         """Whether a checkpoint with this config has a trained head that will do."""
         if architecture not in _WITH_LABELS:
             return True  # Its scores come from modules, or from a causal LM's words.
-        if not any(name.endswith(architecture) for name in fields.get("architectures") or ()):
+        names = fields.get("architectures") or ()
+        if self.must_be_new or not any(name.endswith(architecture) for name in names):
             return False
         stored: Collection[str] = spelt_out(dict(fields)).get("label2id", ())
         problem_type = fields.get("problem_type") or SINGLE_LABEL
@@ -60,6 +63,12 @@ def load(kind: type[T], name: Name, options: Options, head: Head | None = None) 
         add_lora(model, rank, 2 * rank, rngs=nnx.Rngs(options.seed))
     make_trainable(task, model)
     return task, has_new_head
+
+
+def describe_head(is_new: bool, labels: Sequence[str] = ()) -> str:
+    head = "The head is new" if is_new else "The checkpoint's head is kept"
+    listed = textwrap.shorten(", ".join(labels), 200, placeholder=" ...")
+    return f"{head}, with the labels {listed}." if labels else f"{head}, with one output."
 
 
 def _read_model(

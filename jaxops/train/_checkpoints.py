@@ -81,7 +81,9 @@ def open_checkpoints(
 def _check(folder: Path, identity: Mapping[str, Any]) -> None:
     if (folder / _IDENTITY).exists():
         earlier = json.loads((folder / _IDENTITY).read_bytes())
-        if changed := [name for name in identity if earlier.get(name) != identity[name]]:
+        changed = [name for name in identity if earlier.get(name) != identity[name]]
+        # A run that failed before its first checkpoint has left nothing to keep.
+        if changed and any(folder.glob("step_*")):
             raise ValueError(
                 f"{folder} has the checkpoints of another run, which differs in its "
                 f"{', '.join(changed)}. Repeat that run, or name a new folder."

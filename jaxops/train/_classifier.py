@@ -1,18 +1,22 @@
 """Trains a head for one label of several, for any number of labels, or for a number."""
 
-import functools
+import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax  # type: ignore[import-untyped]
+from flax import nnx
 
+from jaxops._checkpoint.restore import Frozen
+from jaxops._checkpoint.warning import warn
 from jaxops.text import Classifier
 from jaxops.text.training import is_sequence
-from jaxops.train._base import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Head, Name, load
+from jaxops.train._base import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Head, Name, describe_head, load
 from jaxops.train._examples import (
     Spellings,
     check_variety,
@@ -31,6 +35,9 @@ from jaxops.train._options import Options
 
 # A head reaches such labels at the usual rates. Any others are standardised while it learns.
 _LARGEST_LABEL, _LEAST_DEVIATION = 5, 0.1
+# A regression's head is kept if, on this many examples, it errs by at most this many deviations.
+_SAMPLE, _MOST_DEVIATIONS = 64, 3
+_FLOAT16 = np.finfo(np.float16)
 
 
 def classifier(
@@ -52,9 +59,11 @@ def classifier(
     items, given = read_columns(texts_or_pairs=texts_or_pairs, labels=labels)
     items = each(read_pair if is_sequence(items[0]) else read_text, items)
     problem, values = _read_labels(given)
-    task, has_new_head = load(Classifier, name, settings, Head(_names(problem, values), problem))
-    finish = None
+    head, finish = Head(_names(problem, values), problem), None
+    task, has_new_head = load(Classifier, name, settings, head)
     if problem == REGRESSION:
+        if not has_new_head and not _answers_in_unit(task, items, values):
+            task, has_new_head = load(Classifier, name, settings, head._replace(must_be_new=True))
         _state_no_activation(task.model)
         values, finish = _standardise(values, task.model.classifier, has_new_head)
     targets, (loss, score) = _targets(problem, values, task.labels), _PROBLEMS[problem]
@@ -64,6 +73,7 @@ def classifier(
         targets=targets,
         loss=lambda logits, targets, is_real: loss(logits[:, 0], targets).mean(where=is_real),
         score=lambda logits, examples: score(logits[:, 0], targets[examples]),
+        summary=describe_head(has_new_head, () if problem == REGRESSION else task.labels),
         classes=targets if problem == SINGLE_LABEL else None,
         finish=finish,
     )
@@ -122,26 +132,45 @@ def _targets(problem: str, values: list[Any], labels: list[str]) -> np.ndarray:
     return applies
 
 
+def _answers_in_unit(task: Classifier, items: list[Any], labels: list[float]) -> bool:
+    """No config says what a regression's head measures, and training would not bridge the gap."""
+    sample = slice(None, None, math.ceil(len(items) / _SAMPLE))
+    found = np.array([[*scores.values()] for scores in task.run(items[sample])[0]])[:, 0]
+    return bool(_root_mean_square(found - labels[sample]) <= _MOST_DEVIATIONS * np.std(labels))
+
+
 def _standardise(
     labels: list[float], head: Any, is_new: bool
 ) -> tuple[list[float], Callable[[], None] | None]:
-    """The labels to learn, and what then takes the head back to the user's units."""
+    """The labels to learn, and what then takes the head back to the user's unit.
+
+    A head may run in 16 bits, where a bias of 2005 would become 2008. So the bias is set to a value
+    that they hold, and stays there, and the kernel is scaled by a power of two.
+    """
     values = np.array(labels)
-    if np.abs(values).max() <= _LARGEST_LABEL and values.std() >= _LEAST_DEVIATION:
+    largest, deviation = np.abs(values).max(), values.std()
+    if largest <= _LARGEST_LABEL and deviation >= _LEAST_DEVIATION:
         return labels, None
-    mean = 0.0 if head.bias is None else float(values.mean())
-    deviation = float(np.sqrt(np.square(values - mean).mean()))
-    if not is_new:
-        _rescale(head, 1 / deviation, -mean / deviation)
-    return ((values - mean) / deviation).tolist(), functools.partial(
-        _rescale, head, deviation, mean
-    )
-
-
-def _rescale(head: Any, factor: float, shift: float) -> None:
-    head.kernel.set_value(head.kernel[...] * factor)
+    if largest > _FLOAT16.max or deviation < _FLOAT16.smallest_normal:
+        warn("Labels of this size do not fit float16. On a GPU, load the result in bfloat16.")
+    shift = 0.0
     if head.bias is not None:
-        head.bias.set_value(head.bias[...] * factor + shift)
+        shift = float(jnp.bfloat16(values.mean() if is_new else head.bias[0]))
+        head.bias = Frozen(jnp.zeros(1))
+    scale = 2.0 ** round(math.log2(_root_mean_square(values - shift)))
+    if not is_new:
+        head.kernel.set_value(head.kernel[...] / scale)
+
+    def finish() -> None:
+        head.kernel.set_value(head.kernel[...] * scale)
+        if head.bias is not None:
+            head.bias = nnx.Param(np.full(1, shift, np.float32))
+
+    return ((values - shift) / scale).tolist(), finish
+
+
+def _root_mean_square(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values).mean())
 
 
 def _state_no_activation(model: Any) -> None:

@@ -1,6 +1,5 @@
 """Trains an embedder to find each anchor's positive among all documents of its batch."""
 
-import collections
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from jaxops.text.training import is_sequence
 from jaxops.train._base import Name, load
 from jaxops.train._examples import check_variety, each, read_columns, read_text
 from jaxops.train._loop import fit
-from jaxops.train._objective import Metrics, Objective, Tokens
+from jaxops.train._objective import Metrics, Objective, Tokens, firsts_of
 from jaxops.train._options import Options
 
 # Cosines are multiplied by this, the inverse of the temperature.
@@ -52,16 +51,23 @@ def embedder(
             raise ValueError("batch_size must be at least 2, since there are no other negatives.")
     task, _ = load(Embedder, name, settings)
     widths = _read_dimensions(dimensions, task.dimension)
-    queries, documents, texts = _numbered(examples)
-    similarity, width = task.similarity, task.dimension
+    tokens, texts, contents = _tokenised(task, examples)
+    relevant = {anchor: [anchor] for anchor in contents[:, 0].tolist()}
+    for anchor, positive in contents[:, :2].tolist():
+        relevant[anchor].append(positive)
+
+    def score(vectors: np.ndarray, chosen: np.ndarray) -> Metrics:
+        return _recalls(task.similarity, vectors[..., : task.dimension], contents[chosen], relevant)
+
     objective = Objective(
-        tokens=Tokens.of(
-            task, (queries, {"prompt_name": "query"}), (documents, {"prompt_name": "document"})
-        ),
+        tokens=tokens,
         texts=texts,
-        targets=texts,
+        targets=contents,
         loss=functools.partial(_loss, widths),
-        score=lambda vectors, chosen: _recalls(similarity, vectors[..., :width], texts[chosen]),
+        score=score,
+        summary=f"Hard negatives for each anchor: {texts.shape[1] - 2}. The prompts are "
+        f"{task.prompt_for('query')!r} for anchors and {task.prompt_for('document')!r} for the rest.",
+        originals=firsts_of(map(frozenset, contents[:, :2].tolist())),
         settings={"dimensions": widths},
     )
     return fit(task, objective, settings)
@@ -97,14 +103,24 @@ def _read_dimensions(dimensions: Any, width: int) -> list[int]:
     return sorted({*map(int, listed)})
 
 
-def _numbered(examples: list[tuple[str, ...]]) -> tuple[list[str], list[str], np.ndarray]:
-    """The distinct anchors and documents, and each text's index in those two lists as one."""
+def _tokenised(
+    task: Embedder, examples: list[tuple[str, ...]]
+) -> tuple[Tokens, np.ndarray, np.ndarray]:
+    """The distinct texts, `[N, K]` indices of those, and as many numbers for their contents.
+
+    Texts have the same content if they are equal but for their prompts, or have the same tokens.
+    """
     queries = dict.fromkeys(anchor for anchor, *_ in examples)
     documents = dict.fromkeys(text for _, *texts in examples for text in texts)
     of_query = {text: index for index, text in enumerate(queries)}
     of_document = {text: index for index, text in enumerate(documents, len(queries))}
-    indices = [[of_query[anchor], *map(of_document.get, texts)] for anchor, *texts in examples]
-    return [*queries], [*documents], np.array(indices, np.int32)
+    texts = np.array([[of_query[anchor], *map(of_document.get, rest)] for anchor, *rest in examples])
+    tokens = Tokens.of(
+        task, ([*queries], {"prompt_name": "query"}), ([*documents], {"prompt_name": "document"})
+    )
+    # An anchor that is a document too goes by that document's number.
+    names = np.array([of_document.get(x) or of_query[x] for x in (*queries, *documents)])
+    return tokens, texts, tokens.originals()[names[texts]]
 
 
 def _loss(widths: list[int], vectors: jax.Array, texts: jax.Array, is_real: jax.Array) -> jax.Array:
@@ -118,6 +134,7 @@ def _loss(widths: list[int], vectors: jax.Array, texts: jax.Array, is_real: jax.
     first_with_anchor = (texts[:, :1] == texts[None, :, 0]).argmax(1)
     is_equal = jnp.int32(texts[:, 1:2] == texts[:, 1:].reshape(1, -1))
     is_repeat = jax.ops.segment_max(is_equal, first_with_anchor, count)[first_with_anchor] > 0
+    is_repeat |= texts[:, :1] == texts[:, 1:].reshape(1, -1)  # Nor is the anchor itself.
     is_candidate = is_own | (~is_repeat & is_real.repeat(each_has)[None])
 
     def at(width: int) -> jax.Array:
@@ -130,18 +147,19 @@ def _loss(widths: list[int], vectors: jax.Array, texts: jax.Array, is_real: jax.
     return jnp.stack([*map(at, widths)]).sum(0).mean(where=is_real)
 
 
-def _recalls(similarity: Any, vectors: np.ndarray, texts: np.ndarray) -> Metrics:
-    """How often the positive is among the nearest of all these documents. It loses any tie."""
-    _, firsts, columns = np.unique(texts[:, 1:], return_index=True, return_inverse=True)
+def _recalls(
+    similarity: Any, vectors: np.ndarray, texts: np.ndarray, relevant: dict[int, list[int]]
+) -> Metrics:
+    """How often the positive is among the nearest of all these documents. It loses any tie.
+
+    Documents that are `relevant` to its anchor too do not count against it.
+    """
+    numbers, firsts, columns = np.unique(texts[:, 1:], return_index=True, return_inverse=True)
     documents = vectors[:, 1:].reshape(-1, vectors.shape[2])[firsts]
-    pairs = [*zip(texts[:, 0].tolist(), columns[:, 0].tolist(), strict=True)]
-    positives = collections.defaultdict(set)
-    for anchor, column in pairs:
-        positives[anchor].add(column)
-    ahead = []
-    for start in range(0, len(pairs), _BLOCK):
-        block = similarity(vectors[start : start + _BLOCK, 0], documents)
-        for scores, (anchor, column) in zip(block, pairs[start:], strict=False):
-            is_ahead = scores >= scores[column]
-            ahead.append(np.count_nonzero(is_ahead) - is_ahead[[*positives[anchor]]].sum())
+    blocks = np.split(vectors[:, 0], range(_BLOCK, len(texts), _BLOCK))
+    rows = (scores for block in blocks for scores in similarity(block, documents))
+    ahead = [
+        np.isin(numbers[scores >= scores[column]], relevant[anchor], invert=True).sum()
+        for scores, anchor, column in zip(rows, texts[:, 0].tolist(), columns[:, 0], strict=True)
+    ]
     return {f"recall_at_{k}": float(np.mean(np.array(ahead) < k)) for k in (1, 10)}

@@ -106,6 +106,8 @@ class _Run:
 
     def train(self) -> None:
         progress = self._progress
+        self._say(f"Training on {self._seen.size} examples, with {self._unseen.size} held out.")
+        self._say(self._objective.summary)
         if not progress.history:
             progress.history.append({"epoch": 0, **self._scores()})
         with tqdm(

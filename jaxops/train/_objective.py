@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -52,6 +52,17 @@ class Tokens(NamedTuple):
             np.concatenate([*map(_prompt_lengths, parts)]),
         )
 
+    def originals(self) -> np.ndarray:
+        """For each text, the first that the model cannot tell from it."""
+        texts = map(self.ids.of, range(self.ids.lengths.size))
+        return firsts_of(hashlib.sha256(ids.tobytes()).digest() for ids in texts)
+
+
+def firsts_of(keys: Iterable[Hashable]) -> np.ndarray:
+    """For each key, the index of the first that equals it."""
+    firsts: dict[Hashable, int] = {}
+    return np.array([firsts.setdefault(key, index) for index, key in enumerate(keys)], np.int32)
+
 
 def _prompt_lengths(texts: Texts) -> np.ndarray:
     given = texts.prompt_lengths
@@ -69,8 +80,10 @@ class Objective:
         loss: of a batch's outputs `[B, K, width]`, its targets, and `[B]` bools that are False
             where it is padded.
         score: of some examples' outputs and their indices. The first score picks the best epoch.
+        summary: tells the user how the checkpoint and the examples were understood.
         reduce: from a batch's outputs to as much of them as `score` needs.
         classes: `[N]`, if the same share of each class is to be held out.
+        originals: `[N]`, the first example of which each is a repeat, if each has several texts.
         finish: changes the model once it is trained.
         settings: whatever else the loss depends on.
     """
@@ -80,15 +93,17 @@ class Objective:
     targets: np.ndarray
     loss: Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
     score: Callable[[np.ndarray, np.ndarray], Metrics]
+    summary: str
     reduce: Callable[[np.ndarray], np.ndarray] = np.asarray
     classes: np.ndarray | None = None
+    originals: np.ndarray | None = None
     finish: Callable[[], None] | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def split(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The examples to train on, and those that are held out. Repeats stay together."""
         indices = np.arange(len(self.texts))
-        originals = self._originals() if share else indices
+        originals = self.tokens.originals() if self.originals is None else self.originals
         distinct = np.unique(originals)
         if round(share * indices.size) > round(share * distinct.size) == 0:
             warn(
@@ -105,14 +120,6 @@ class Objective:
             order = order[fractions.argsort(kind="stable")]
         is_held_out = np.isin(originals, order[: min(round(share * order.size), order.size - 1)])
         return indices[~is_held_out], indices[is_held_out]
-
-    def _originals(self) -> np.ndarray:
-        """For each example, the first with the same tokens. An embedder's negatives may differ."""
-        firsts: dict[bytes, int] = {}
-        ids, examples = self.tokens.ids, self.texts[:, :2].tolist()
-        joined = (b"".join(ids.of(text).tobytes() for text in texts) for texts in examples)
-        digests = (hashlib.sha256(tokens).digest() for tokens in joined)
-        return np.array([firsts.setdefault(digest, i) for i, digest in enumerate(digests)])
 
 
 def one_each(count: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import optax  # type: ignore[import-untyped]
 
 from jaxops.text import Reranker
 from jaxops.text.training import sigmoid
-from jaxops.train._base import Head, Name, load
+from jaxops.train._base import Head, Name, describe_head, load
 from jaxops.train._examples import check_variety, each, is_number, read_columns, read_pair, wrong
 from jaxops.train._loop import fit
 from jaxops.train._metrics import pearson, spearman
@@ -32,13 +32,14 @@ def reranker(
     items, given = read_columns(pairs=pairs, scores=scores)
     items, targets = each(read_pair, items), np.array(each(_read_score, given), np.float32)
     check_variety("score", targets.tolist())
-    task, _ = load(Reranker, name, settings, Head())
+    task, has_new_head = load(Reranker, name, settings, Head())
     objective = Objective(
         tokens=Tokens.of(task, (items, {})),
         texts=one_each(len(items)),
         targets=targets,
         loss=_loss,
         score=lambda logits, examples: _scores(logits[:, 0, 0], targets[examples]),
+        summary=describe_head(has_new_head),
         classes=targets > targets.mean(),
     )
     return fit(task, objective, settings)

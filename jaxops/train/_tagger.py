@@ -11,7 +11,7 @@ import optax  # type: ignore[import-untyped]
 from jaxops.text import EntityTagger
 from jaxops.text.tagging import UNLABELLED, entities_in, label_tokens
 from jaxops.text.training import is_sequence
-from jaxops.train._base import Head, Name, load
+from jaxops.train._base import Head, Name, describe_head, load
 from jaxops.train._examples import (
     Spellings,
     check_variety,
@@ -46,7 +46,7 @@ def tagger(
     sentences = each(read, *read_columns(sentences_as_words=sentences_as_words, labels=labels))
     names = sorted({x for _, own in sentences for x in own}, key=lambda x: (x != "O", x))
     check_variety("label", names)
-    task, _ = load(EntityTagger, name, settings, Head(names))
+    task, has_new_head = load(EntityTagger, name, settings, Head(names))
     chunks = [label_tokens(task, sentences[i : i + CHUNK]) for i in range(0, len(sentences), CHUNK)]
     tokens, config = Tokens.joined([x[:2] for x in chunks], task.max_length), task.model.config
     firsts = [each for chunk in chunks for each in chunk.firsts]
@@ -73,6 +73,7 @@ def tagger(
         targets=targets,
         loss=_loss,
         score=score,
+        summary=describe_head(has_new_head, [*config.id2label.values()]),
         reduce=lambda logits: logits.argmax(2).astype(targets.dtype),
     )
     return fit(task, objective, settings)

@@ -171,6 +171,18 @@ def test_repeats_and_padding_are_no_negatives():
     assert loss == pytest.approx(np.mean(expected), rel=1e-5)
 
 
+@pytest.mark.parametrize("has_prompts", [False, True])
+def test_an_anchor_itself_and_another_spelling_of_its_positive_are_no_negatives(has_prompts):
+    folder = sentence_folder() if has_prompts else checkpoint()
+    run, step = prepared(train.embedder, folder, ["cat", "dog", "wet"], ["dog", "cat", " dog"])
+    vectors = np.random.default_rng(0).normal(size=(3, 2, 16))
+    units = vectors / np.linalg.norm(vectors, axis=2, keepdims=True)
+    # Only "wet" has a negative left, which is "cat".
+    positive, negative = 20 * units[[2, 1], 1] @ units[2, 0]
+    loss = jax.jit(lambda *x: _loss([16], *x))(vectors, step.targets, step.is_real)
+    assert loss == pytest.approx(np.logaddexp(0, negative - positive) / 3, abs=1e-5)
+
+
 @pytest.mark.full
 def test_a_run_takes_the_steps_of_adamw_with_clipping_warm_up_and_decay(torch):
     folder, labels = classifier(*NLI, **NO_DROPOUT), [2, 0, 1, 1, 0]

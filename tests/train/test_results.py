@@ -122,6 +122,27 @@ def test_a_regressor_learns_labels_of_any_size(tmp_path, low, high, lora):
         assert [x["score"] for x in scores] == pytest.approx([high, low], abs=(high - low) / 5)
 
 
+def test_a_regressor_in_16_bits_gives_what_was_scored(sklearn):
+    labels = np.array([2003.0 if colour == "red" else 2006.0 for colour in COLOURS])
+    options = FAST | {"dtype": "bfloat16"}
+    result, unseen = held_out_of(train.classifier, checkpoint(), TEXTS, labels, **options)
+    found = [x["score"] for x in result([TEXTS[i] for i in unseen])]
+    assert sklearn.r2_score(labels[unseen], found) == pytest.approx(result.metrics["r2"], abs=0.01)
+    assert result.metrics["r2"] > 0.8
+
+
+def test_a_regressor_gets_a_new_head_for_another_unit():
+    folder, labels = classifier("score", problem_type="regression"), [2003.0, 2006.0] * 10
+    run, _ = prepared(train.classifier, folder, TEXTS[:20], labels, held_out=0.5)
+    assert run._objective.summary == "The head is new, with one output."
+    assert run._scores()["r2"] > -1
+
+
+def test_labels_that_float16_cannot_hold_get_a_warning():
+    with pytest.warns(UserWarning, match="do not fit float16"):
+        prepared(train.classifier, checkpoint(), TEXTS[:2], [2e5, 3e5])
+
+
 @pytest.mark.full
 def test_a_classifier_of_many_labels(tmp_path, served, sklearn):
     names = ["cat", "red", "wet"]
@@ -269,12 +290,24 @@ def test_too_few_held_out_examples_do_not_pick_an_epoch():
         ("classifier", ([*TEXTS[:40], *(f" {x}" for x in TEXTS[:40])], COLOURS[:40] * 2)),
         ("reranker", ([("cat", x) for x in TEXTS[:40]] * 2, [0, 1] * 40)),
         ("embedder", (PHRASES[:40] * 2, TEXTS[:40] * 2, ["cat"] * 40 + ["dog"] * 40)),
+        ("embedder", (PHRASES[:40] + TEXTS[:40], TEXTS[:40] + PHRASES[:40])),
     ],
 )
 def test_no_repeat_of_a_held_out_example_is_trained_on(task, columns):
     run, _ = prepared(getattr(train, task), checkpoint(), *columns, held_out=0.25)
     assert (run._seen.size, run._unseen.size) == (60, 20)
     assert not {*run._seen % 40} & {*run._unseen % 40}
+
+
+def test_recall_counts_no_right_answer_as_wrong():
+    # Each pair comes both ways round, "cat" has two positives, and one has a second spelling.
+    anchors, positives = ["cat", "cat", "dog", "wet"], ["dog", "wet", "cat", " cat"]
+    run, _ = prepared(train.embedder, sentence_folder(), anchors, positives)
+    angles = {"cat": 0.0, "dog": 0.2, "wet": -0.3}
+    turns = np.array([[angles[x.strip()] for x in column] for column in (anchors, positives)]).T
+    vectors = np.stack([np.cos(turns), np.sin(turns)], 2)
+    for chosen in [0, 1, 2, 3], [1, 2, 3]:
+        assert run._objective.score(vectors[chosen], np.array(chosen))["recall_at_1"] == 1
 
 
 def test_too_few_examples_differ_to_hold_one_out():
@@ -309,6 +342,8 @@ def test_a_head_is_kept_only_for_its_own_labels(labels, expected):
     model, stored = run._base.model, weights_in(classifier(*NLI))["classifier.weight"]
     assert tuple(model.config.id2label.values()) == expected
     assert np.array_equal(model.classifier.kernel[...].T, stored) == (expected == NLI)
+    head = "The checkpoint's head is kept" if expected == NLI else "The head is new"
+    assert run._objective.summary == f"{head}, with the labels {', '.join(expected)}."
 
 
 def test_an_adapter_is_merged_before_it_is_trained_on(tmp_path):

@@ -109,6 +109,12 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["step_1"]
 
 
+def test_a_run_that_saved_nothing_leaves_its_folder_to_another(tmp_path):
+    for batch_size in 1024, 32:
+        with open_checkpoints(tmp_path, {"batch_size": batch_size}) as checkpoints:
+            assert checkpoints.restore([]) is None
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with (
         open_checkpoints(tmp_path, {}),

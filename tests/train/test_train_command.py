@@ -61,6 +61,7 @@ def test_from_two_files_to_a_folder(capsys):
             {"lora": 4, "seed": 0},
         ),
         ("embedder", "anchor,positive\na,b", [["a"], ["b"], [[]]], {}),
+        ("classifier --lora-rank 4 --lora", "text,label\na,x", [["a"], ["x"]], {"lora": 4}),
         (
             "embedder --dimensions 8,4 --lora",
             "anchor,positive,negative_1,negative_2\na,b,c,d",

@@ -75,6 +75,6 @@ def held_out_of(function, *arguments, **options):
         return found
 
     with mock.patch.object(train._objective.Objective, "split", spy):
-        result = function(*arguments, **QUIET, **options)
+        result = function(*arguments, **QUIET | options)
     assert np.array_equal(np.sort(np.concatenate(found)), np.arange(len(arguments[1])))
     return result, found[1]

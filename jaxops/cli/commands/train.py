@@ -16,7 +16,7 @@ from jaxops.cli.arguments import Command, add_file_arguments, positive
 from jaxops.cli.records.record import Record, read_records
 
 _KEYWORDS = (
-    *("epochs", "batch_size", "learning_rate", "max_length", "lora", "held_out", "seed"),
+    *("epochs", "batch_size", "learning_rate", "max_length", "held_out", "seed"),
     *("checkpoints", "dtype", "max_batch_tokens", "revision", "dimensions"),
 )
 _NEGATIVE = re.compile(r"negatives?(_?\d+)?")
@@ -168,7 +168,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=positive, metavar="N", help="over all devices; by default 32")
     add("--learning-rate", type=float, metavar="RATE", help="by default what suits the model")
     add("--lora", action="store_true", help="train adapters, and save them merged")
-    add("--lora-rank", dest="lora", type=positive, metavar="N", help="implies --lora; by default 8")
+    add("--lora-rank", type=positive, metavar="N", help="implies --lora; by default 8")
     add("--held-out", type=float, metavar="SHARE", help="to score and not train on; by default 0.1")
     add("--seed", type=int, metavar="N", help="by default 0")
     add("--checkpoints", type=Path, metavar="FOLDER", help="lets the same command go on later")
@@ -237,6 +237,7 @@ def _train(options: argparse.Namespace) -> None:
     from jaxops import train  # Which needs its extra.
 
     keywords = {name: x for name in _KEYWORDS if (x := getattr(options, name)) is not None}
+    keywords["lora"] = options.lora_rank or options.lora
     keep_compiled_programs()
     try:
         task = getattr(train, options.task)(options.model, *arguments, **keywords)
