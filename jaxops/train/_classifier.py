@@ -16,7 +16,15 @@ from jaxops._checkpoint.restore import Frozen
 from jaxops._checkpoint.warning import warn
 from jaxops.text import Classifier
 from jaxops.text.training import is_sequence
-from jaxops.train._base import MULTI_LABEL, REGRESSION, SINGLE_LABEL, Head, Name, describe_head, load
+from jaxops.train._base import (
+    MULTI_LABEL,
+    REGRESSION,
+    SINGLE_LABEL,
+    Head,
+    Name,
+    describe_head,
+    load,
+)
 from jaxops.train._examples import (
     Spellings,
     check_variety,

@@ -65,8 +65,8 @@ def embedder(
         targets=contents,
         loss=functools.partial(_loss, widths),
         score=score,
-        summary=f"Hard negatives for each anchor: {texts.shape[1] - 2}. The prompts are "
-        f"{task.prompt_for('query')!r} for anchors and {task.prompt_for('document')!r} for the rest.",
+        summary=f"Hard negatives for each anchor: {texts.shape[1] - 2}. Anchors get the prompt "
+        f"{task.prompt_for('query')!r}, and the rest {task.prompt_for('document')!r}.",
         originals=firsts_of(map(frozenset, contents[:, :2].tolist())),
         settings={"dimensions": widths},
     )
@@ -114,7 +114,9 @@ def _tokenised(
     documents = dict.fromkeys(text for _, *texts in examples for text in texts)
     of_query = {text: index for index, text in enumerate(queries)}
     of_document = {text: index for index, text in enumerate(documents, len(queries))}
-    texts = np.array([[of_query[anchor], *map(of_document.get, rest)] for anchor, *rest in examples])
+    texts = np.array(
+        [[of_query[anchor], *map(of_document.get, rest)] for anchor, *rest in examples]
+    )
     tokens = Tokens.of(
         task, ([*queries], {"prompt_name": "query"}), ([*documents], {"prompt_name": "document"})
     )

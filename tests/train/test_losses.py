@@ -174,7 +174,7 @@ def test_repeats_and_padding_are_no_negatives():
 @pytest.mark.parametrize("has_prompts", [False, True])
 def test_an_anchor_itself_and_another_spelling_of_its_positive_are_no_negatives(has_prompts):
     folder = sentence_folder() if has_prompts else checkpoint()
-    run, step = prepared(train.embedder, folder, ["cat", "dog", "wet"], ["dog", "cat", " dog"])
+    _, step = prepared(train.embedder, folder, ["cat", "dog", "wet"], ["dog", "cat", " dog"])
     vectors = np.random.default_rng(0).normal(size=(3, 2, 16))
     units = vectors / np.linalg.norm(vectors, axis=2, keepdims=True)
     # Only "wet" has a negative left, which is "cat".
