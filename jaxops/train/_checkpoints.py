@@ -79,14 +79,14 @@ def open_checkpoints(
 
 
 def _check(folder: Path, identity: Mapping[str, Any]) -> None:
-    if (folder / _IDENTITY).exists():
-        earlier = json.loads((folder / _IDENTITY).read_bytes())
-        changed = [name for name in identity if earlier.get(name) != identity[name]]
-        # A run that failed before its first checkpoint has left nothing to keep.
-        if changed and any(folder.glob("step_*")):
-            raise ValueError(
-                f"{folder} has the checkpoints of another run, which differs in its "
-                f"{', '.join(changed)}. Repeat that run, or name a new folder."
-            )
-    elif folder.exists() and any(not file.name.startswith(".") for file in folder.iterdir()):
+    # A run that failed before its first checkpoint has left nothing to keep.
+    if all(file.name == _IDENTITY for file in folder.glob("[!.]*")):
+        return
+    if not (folder / _IDENTITY).exists():
         raise ValueError(f"{folder} has files that are not checkpoints. Name a new folder.")
+    earlier = json.loads((folder / _IDENTITY).read_bytes())
+    if changed := [name for name in identity if earlier.get(name) != identity[name]]:
+        raise ValueError(
+            f"{folder} has the checkpoints of another run, which differs in its "
+            f"{', '.join(changed)}. Repeat that run, or name a new folder."
+        )

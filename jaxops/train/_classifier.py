@@ -41,7 +41,7 @@ from jaxops.train._metrics import pearson, ratio, spearman
 from jaxops.train._objective import Metrics, Objective, Tokens, one_each
 from jaxops.train._options import Options
 
-# A head reaches such labels at the usual rates. Any others are standardised while it learns.
+# A trained head follows such labels at the usual rates. Otherwise they are standardised.
 _LARGEST_LABEL, _LEAST_DEVIATION = 5, 0.1
 # A regression's head is kept if, on this many examples, it errs by at most this many deviations.
 _SAMPLE, _MOST_DEVIATIONS = 64, 3
@@ -157,15 +157,22 @@ def _standardise(
     """
     values = np.array(labels)
     largest, deviation = np.abs(values).max(), values.std()
-    if largest <= _LARGEST_LABEL and deviation >= _LEAST_DEVIATION:
+    if not is_new and largest <= _LARGEST_LABEL and deviation >= _LEAST_DEVIATION:
         return labels, None
-    if largest > _FLOAT16.max or deviation < _FLOAT16.smallest_normal:
-        warn("Labels of this size do not fit float16. On a GPU, load the result in bfloat16.")
     shift = 0.0
     if head.bias is not None:
         shift = float(jnp.bfloat16(values.mean() if is_new else head.bias[0]))
         head.bias = Frozen(jnp.zeros(1))
-    scale = 2.0 ** round(math.log2(_root_mean_square(values - shift)))
+    distance = _root_mean_square(values - shift)
+    if deviation < _LEAST_DEVIATION * distance:
+        raise ValueError(
+            f"The labels vary by only {deviation:.3g} around {values.mean():.10g}, which is too "
+            "little for this model's head to resolve. Subtract that mean from them, and add it to "
+            "the results."
+        )
+    if largest > _FLOAT16.max or deviation < _FLOAT16.smallest_normal:
+        warn("Labels of this size do not fit float16. On a GPU, load the result in bfloat16.")
+    scale = 2.0 ** round(math.log2(distance))
     if not is_new:
         head.kernel.set_value(head.kernel[...] / scale)
 

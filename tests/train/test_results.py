@@ -131,11 +131,18 @@ def test_a_regressor_in_16_bits_gives_what_was_scored(sklearn):
     assert result.metrics["r2"] > 0.8
 
 
-def test_a_regressor_gets_a_new_head_for_another_unit():
-    folder, labels = classifier("score", problem_type="regression"), [2003.0, 2006.0] * 10
-    run, _ = prepared(train.classifier, folder, TEXTS[:20], labels, held_out=0.5)
+@pytest.mark.parametrize("labels", [[1990.0, 2020.0], [4.25, 4.75]])
+def test_a_regressor_gets_a_new_head_for_another_unit_which_starts_at_the_mean(labels):
+    folder = classifier("score", problem_type="regression")
+    run, _ = prepared(train.classifier, folder, TEXTS[:20], labels * 10, held_out=0.5)
     assert run._objective.summary == "The head is new, with one output."
     assert run._scores()["r2"] > -1
+
+
+def test_labels_that_a_head_cannot_resolve_are_refused():
+    times = np.linspace(1.7e9, 1.7e9 + 86400, len(TEXTS))
+    with pytest.raises(ValueError, match=r"vary by only 2.52e\+04 around 1700043200, .* Subtract"):
+        prepared(train.classifier, checkpoint(), TEXTS, times)
 
 
 def test_labels_that_float16_cannot_hold_get_a_warning():
@@ -319,12 +326,12 @@ def test_too_few_examples_differ_to_hold_one_out():
 
 
 def test_an_epoch_has_each_example_once_in_a_new_order():
-    run, _ = prepared(train.classifier, checkpoint(), TEXTS, np.arange(84) / 32, batch_size=16)
+    run, _ = prepared(train.classifier, checkpoint(), TEXTS, range(84), batch_size=16)
     orders = [
         np.concatenate([step.targets[step.is_real] for step in run._batches.of(run._order(epoch))])
         for epoch in (1, 2)
     ]
-    assert sorted(orders[0]) == sorted(orders[1]) == [i / 32 for i in range(84)]
+    assert sorted(orders[0]) == sorted(orders[1]) == [*range(84)]
     assert [*orders[0]] != [*orders[1]]
 
 

@@ -109,6 +109,14 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["step_1"]
 
 
+def test_a_file_that_is_named_as_ours_is_left_alone(tmp_path):
+    for name in "run.json", "notes.json":
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(ValueError, match="new folder"), open_checkpoints(tmp_path, {"seed": 0}):
+        pass
+    assert (tmp_path / "run.json").read_text() == "{}"
+
+
 def test_a_run_that_saved_nothing_leaves_its_folder_to_another(tmp_path):
     for batch_size in 1024, 32:
         with open_checkpoints(tmp_path, {"batch_size": batch_size}) as checkpoints:
