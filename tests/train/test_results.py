@@ -95,7 +95,9 @@ def test_a_classifier(tmp_path, served, sklearn, lora):
 @pytest.mark.full
 def test_a_regressor(tmp_path, served, sklearn, stats):
     labels = np.array([2.0 * (x.startswith("red")) + 0.1 * len(x.split()) for x in TEXTS])
-    result, unseen = held_out_of(train.classifier, checkpoint(), TEXTS, labels, **FAST)
+    # A higher rate saturates the pooler, and rounding then decides the ranks.
+    options = FAST | {"learning_rate": 0.002}
+    result, unseen = held_out_of(train.classifier, checkpoint(), TEXTS, labels, **options)
     found, wanted = [x["score"] for x in result([TEXTS[i] for i in unseen])], labels[unseen]
     expected = {
         "r2": sklearn.r2_score(wanted, found),
