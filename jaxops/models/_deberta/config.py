@@ -125,7 +125,6 @@ class DebertaConfig(Config):
         return _V1_DEFAULTS | given if given.get("model_type") == "deberta" else given
 
     def _check(self) -> None:
-        self._check_heads()
         self._check_buckets()
         self._check_convolution()
         super()._check()
@@ -133,6 +132,7 @@ class DebertaConfig(Config):
             warn("pos_att_type has p2p, which is ignored, as in transformers.")
 
     def _check_heads(self) -> None:
+        super()._check_heads()
         heads = self.num_attention_heads
         if heads * self.head_dim > MAX_WIDTH:
             raise ValueError(
