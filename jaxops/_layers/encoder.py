@@ -63,7 +63,7 @@ class EncoderModel(Pretrained[C]):
                 outruns the model's absolute positions is an error, or NaN if the mask is traced.
             token_type_ids: integers `[B, S]`, by default 0. Ignored without a type vocabulary.
             inputs_embeds: word vectors `[B, S, E]`, in place of `input_ids`.
-            position_ids: integers `[B, S]`, `[1, S]` or `[S]`. Ignored without absolute positions.
+            position_ids: integers `[B, S]`, `[1, S]` or `[S]`. For absolute or rotary positions.
             output_hidden_states: whether to fill `.hidden_states`.
             output_attentions: whether to fill `.attentions`, in memory that is quadratic in S.
             deterministic: whether to skip dropout, whatever `train()` and `eval()` have set.
@@ -124,8 +124,8 @@ class EncoderModel(Pretrained[C]):
     def _use_fp8(self) -> None:
         """Replaces the layers of a frozen copy."""
         raise ValueError(
-            f'precision="fp8" does not suit {self.config.model_type}, whose activations lie far '
-            "outside that range. Use bfloat16."
+            f'precision="fp8" is not supported for {self.config.model_type}, since it has not been '
+            "shown to stay accurate. Use bfloat16."
         )
 
 

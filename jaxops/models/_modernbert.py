@@ -221,6 +221,12 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
     def _freeze(self) -> None:
         pass
 
+    def _use_fp8(self) -> None:
+        raise ValueError(
+            'precision="fp8" does not suit modernbert, whose activations lie far outside that '
+            "range. Use bfloat16."
+        )
+
 
 class Embeddings(nnx.Module):
     def __init__(self, settings: Settings[ModernBertConfig], rngs: nnx.Rngs) -> None:

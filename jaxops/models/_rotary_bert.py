@@ -166,12 +166,6 @@ class Model(EncoderModel[Any]):
         for layer in self.encoder["layer"]:
             layer.attention.self.join()
 
-    def _use_fp8(self) -> None:
-        raise ValueError(
-            f'precision="fp8" is not supported for {self.config.model_type}, since it has not been '
-            "shown to stay accurate. Use bfloat16."
-        )
-
 
 class _Classifier(heads.WithHead[Any]):
     _encoder_name = "bert"
