@@ -118,7 +118,7 @@ class Config:
                     )
             if theirs in overrides:
                 stored.pop(ours, None)
-        known = cls._known_names() | stored.keys() | {*spellings.values()}
+        known = cls._known_names() | stored.keys() | {*spellings.values(), *_COUNTERPARTS}
         for name in filter(overrides.get, _COUNTERPARTS):
             warn(f"{name} has no effect on from_pretrained. Pass {_COUNTERPARTS[name]}.")
         for name in overrides.keys() - known:
@@ -262,6 +262,15 @@ class Config:
             "num_hidden_layers and intermediate_size": self.num_hidden_layers * layer,
             "num_labels": (self.num_labels + hidden) * hidden,
         }
+
+
+def check_class(config: Any, config_class: type[Config]) -> None:
+    if not isinstance(config, config_class):
+        name = config_class.__name__
+        raise TypeError(
+            f"config must be a jaxops.models.{name}, but got {type(config)}. "
+            f"Make one with {name}(**fields_of_config_json)."
+        )
 
 
 def _suggestion(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxops._checkpoint.config import C
+from jaxops._checkpoint.config import C, check_class
 
 # A parameter's place in a module, such as ("encoder", "layer", 0, "output", "dense", "kernel").
 ParameterPath = tuple[Any, ...]
@@ -49,6 +49,7 @@ class Checkpoint(Generic[C]):
     pretraining_scopes: tuple[str, ...]
 
     def __init__(self, config: C, tensors: Mapping[str, Any], prefix: str = "") -> None:
+        check_class(config, self.config_class)
         self.config, self.tensors, self.prefix = config, tensors, prefix
         self._read: set[str] = set()
         self._accounted_for: set[str] = set()

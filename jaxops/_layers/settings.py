@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxops._checkpoint.config import C
+from jaxops._checkpoint.config import C, check_class
 from jaxops.core import backend, forks
 from jaxops.core.arguments import check_implementation
 from jaxops.core.call import Implementation
@@ -39,12 +39,7 @@ class Settings(Generic[C]):
     ) -> Self:
         """From the arguments of a module that users make."""
         forks.check()
-        if not isinstance(config, config_class):
-            name = config_class.__name__
-            raise TypeError(
-                f"config must be a jaxops.models.{name}, but got {type(config)}. "
-                f"Make one with {name}(**fields_of_config_json)."
-            )
+        check_class(config, config_class)
         check_implementation("implementation", implementation)
         dtypes = _read_dtype("dtype", dtype), _read_dtype("param_dtype", param_dtype)
         return cls(config, *dtypes, implementation)

@@ -72,6 +72,12 @@ def test_a_layer_names_only_the_unused_tensors_under_its_prefix(model, folder):
         DebertaLayer.from_state_dict(model.config, tensors, prefix=prefix)
 
 
+@pytest.mark.parametrize("model_class", [DebertaForSequenceClassification, DebertaLayer])
+def test_tensors_in_memory_need_a_config_and_not_its_fields(model, model_class):
+    with pytest.raises(TypeError, match=r"Make one with DebertaConfig\("):
+        model_class.from_state_dict(model.config.to_dict(), {})
+
+
 def test_the_head_goes_by_its_stored_shape_where_the_config_has_no_labels(model, folder):
     edit_config(folder, id2label=..., label2id=..., problem_type="multi_label_classification")
     for overrides in {}, {"num_labels": 3}, {"label2id": {"a": 2, "b": 0, "c": 1}}:
@@ -124,7 +130,6 @@ def test_a_new_head_of_the_same_size_loses_the_old_ones_settings(folder):
     ],
 )
 def test_a_keyword_of_transformers_is_not_ignored_in_silence(folder, keyword, advice):
-    edit_config(folder, torch_dtype="float32")
     with pytest.warns(UserWarning, match=f"has no effect on from_pretrained. Pass {advice}"):
         load(folder, **keyword)
 
