@@ -18,7 +18,8 @@ from jaxops.serve._models import EMBEDDERS, Model, choose
 from jaxops.serve._settings import Settings
 
 ROUTES = _tei.ROUTES | _openai.ROUTES | _cohere.ROUTES
-_ONE_MODEL = "/v1/models/"
+_MODELS = "/v1/models/"
+_ONE_MODEL = _MODELS + "{id}"
 _OPENAI_PATHS = (*_openai.ROUTES, "/v1/models")
 _HEADERS_OF_REFUSALS = {401: [(b"www-authenticate", b"Bearer")], 429: [(b"retry-after", b"1")]}
 _log = logging.getLogger("jaxops.serve")
@@ -46,21 +47,18 @@ class App:
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
         method, path, given = scope["method"], scope["path"], dict(scope["headers"])
         headers = self._cors_headers(given, method) if self._origins else []
+        page = _PAGES.get(_ONE_MODEL if path.startswith(_MODELS) else path)
         try:
             if method == "POST" and (path in ROUTES or path == "/"):
                 await self._post(path, given, headers, receive, send)
-            elif method in ("GET", "HEAD") and (page := _PAGES.get(path)):
+            elif method in ("GET", "HEAD") and page:
                 if not page.is_open:
                     self._check_key(given)
-                if isinstance(content := await page.content(self, receive), bytes):
+                if isinstance(content := await page.content(self, path, receive), bytes):
                     await send_bytes(send, 200, headers, content, MEDIA_TYPE)
                 else:
                     await send_json(send, 200, headers, content)
-            elif method == "GET" and path.startswith(_ONE_MODEL):
-                self._check_key(given)
-                content = _openai.model_named(self.loaded(), path.removeprefix(_ONE_MODEL))
-                await send_json(send, 200, headers, content)
-            elif not (allowed := ["GET"] * (path in _PAGES) + ["POST"] * (path in ROUTES)):
+            elif not (allowed := ["GET"] * bool(page) + ["POST"] * (path in ROUTES)):
                 raise Refusal(404, "There is no such route. /openapi.json lists them.")
             elif method == "OPTIONS":
                 await send_json(send, 200, headers, {})
@@ -152,7 +150,7 @@ def _report(error: Exception) -> Refusal:
     return Refusal(500, f"The server failed with {type(error).__name__}. Its log says where.")
 
 
-async def _health(app: App, receive: Receive) -> Any:
+async def _health(app: App, path: str, receive: Receive) -> Any:
     for model in app.loaded():
         if model.task.engine.failure:
             # A batch that succeeds clears the failure, and an unhealthy server is sent no others.
@@ -165,21 +163,25 @@ async def _health(app: App, receive: Receive) -> Any:
     return {"status": "ok"}
 
 
-async def _info(app: App, receive: Receive) -> Any:
+async def _info(app: App, path: str, receive: Receive) -> Any:
     return info(app.loaded()[0], app.settings)
 
 
-async def _model_list(app: App, receive: Receive) -> Any:
+async def _model_list(app: App, path: str, receive: Receive) -> Any:
     return _openai.model_list(app.loaded())
 
 
-async def _metrics(app: App, receive: Receive) -> Any:
+async def _one_model(app: App, path: str, receive: Receive) -> Any:
+    return _openai.model_named(app.loaded(), path.removeprefix(_MODELS))
+
+
+async def _metrics(app: App, path: str, receive: Receive) -> Any:
     return app.metrics.page()
 
 
-async def _openapi(app: App, receive: Receive) -> Any:
+async def _openapi(app: App, path: str, receive: Receive) -> Any:
     routes = ROUTES | {"/": _tei.root_route(app.loaded()[0].kind, None)}
-    summaries = {path: page.summary for path, page in _PAGES.items()}
+    summaries = {own: page.summary for own, page in _PAGES.items()}
     return openapi(routes, summaries, app.settings.api_key is not None)
 
 
@@ -187,7 +189,7 @@ class _Page(NamedTuple):
     """A GET route. One that `is_open` needs no key."""
 
     summary: str
-    content: Callable[[App, Receive], Awaitable[Any]]
+    content: Callable[[App, str, Receive], Awaitable[Any]]
     is_open: bool = False
 
 
@@ -197,6 +199,7 @@ _PAGES = {
     ),
     "/info": _Page("The first model, and the server's limits", _info),
     "/v1/models": _Page("OpenAI's list of models", _model_list),
+    _ONE_MODEL: _Page("One entry of OpenAI's list of models", _one_model),
     "/metrics": _Page("Prometheus metrics", _metrics, True),
     "/openapi.json": _Page("This document", _openapi),
 }

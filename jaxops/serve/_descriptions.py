@@ -1,5 +1,6 @@
 """What the server says of itself: `/info` and the OpenAPI document."""
 
+import re
 from collections.abc import Mapping
 
 from jaxops._version import __version__
@@ -44,6 +45,11 @@ def openapi(routes: Mapping[str, Route], pages: Mapping[str, str], has_key: bool
         path: {"get": {"summary": summary, "responses": {"200": {"description": summary}}}}
         for path, summary in pages.items()
     }
+    for path, methods in paths.items():
+        methods["get"]["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall("{(.*?)}", path)
+        ]
     for path, route in routes.items():
         body = {"schema": schema_of(route.fields), "example": route.example}
         paths.setdefault(path, {})["post"] = {

@@ -35,7 +35,8 @@ def serve(settings: Settings, load: Callable[[], Sequence[Model]]) -> None:
     def start() -> None:
         try:
             models = load()
-            print("Compiling each size of batch. Later starts are quicker.", file=sys.stderr)
+            notice = "Compiling each size of batch can take minutes. Later starts are quicker."
+            print(notice, file=sys.stderr)
             app.start(models)
         except BaseException as error:
             errors.append(error)

@@ -137,6 +137,12 @@ def test_health_follows_the_device(server, monkeypatch, quick_seconds):
     assert server.ask("/health").status == 200
 
 
+def test_one_models_page_takes_the_methods_of_any_other_page(server):
+    assert server.ask("/v1/models/tagger", None, "HEAD").status == 200
+    answer = server.ask("/v1/models/tagger", {})
+    assert (answer.status, answer.headers["allow"]) == (405, "GET")
+
+
 def test_nothing_is_served_before_the_models_are_ready():
     with serving() as server:
         assert {server.ask(path).status for path in ("/health", "/ping", "/", "/info")} == {503}
@@ -162,6 +168,7 @@ def test_only_the_origins_that_are_named_are_allowed(server):
     with serving(
         "embedder", flags=["--cors-allow-origin", "http://a.test", "--api-key", "k"]
     ) as own:
-        assert own.ask("/embed", None, "OPTIONS", Origin="http://a.test").status == 200
+        for path in "/embed", "/v1/models/embedder":
+            assert own.ask(path, None, "OPTIONS", Origin="http://a.test").status == 200
         assert allowed(own, "http://a.test") == ["http://a.test"] * 2
         assert allowed(own, "http://b.test") == [None, None]

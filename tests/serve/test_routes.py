@@ -254,8 +254,9 @@ def test_info(server):
 def test_each_example_in_the_openapi_document_fits_its_schema_and_is_answered(server):
     jsonschema, paths = pytest.importorskip("jsonschema"), server.ask("/openapi.json").body["paths"]
     assert {"/embed", "/v1/embeddings", "/v2/rerank", "/metrics"} <= paths.keys()
+    assert [each["name"] for each in paths["/v1/models/{id}"]["get"]["parameters"]] == ["id"]
     for path, methods in paths.items():
-        assert server.ask(path).status == (200 if "get" in methods else 405)
+        assert server.ask(path.format(id="tagger")).status == (200 if "get" in methods else 405)
         if "post" in methods:
             body = methods["post"]["requestBody"]["content"]["application/json"]
             jsonschema.validate(body["example"], body["schema"])
