@@ -46,6 +46,7 @@ CASES = [
     case("more_tiles_than_lanes", (1, 2200, 2200, 2, 1, 32), **CAUSAL),
     # Several waves, of which only the last are ordered across entries.
     case("longest_first", (23, 260, 260, 8, 4, 72), sanitize=True, **CAUSAL),
+    case("three_warpgroups_for_dq", (11, 384, 384, 6, 2, 64), **CAUSAL),
     case("four_warpgroups", (9, 512, 512, 6, 2, 64), mask=ragged(9, 512), **CAUSAL),
     case("d8", (2, 70, 130, 4, 2, 8), sanitize=True),
     case("d24", (2, 130, 130, 2, 2, 24), out_dtype=np.float32, sanitize=True, **CAUSAL),
