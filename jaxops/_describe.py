@@ -41,6 +41,6 @@ def _fusion_path(fused: fusion.Fusion) -> str:
         return "separate steps, because the fused kernel needs an H100 or H200 and a build for it"
     conditions = [f"a device has at least {fused.fewest_rows} tokens in 16 bits"]
     if fused.least_fill:
-        conditions.append(f"they fill {fused.least_fill:.0%} of the kernel's rounds")
+        conditions.append(f"they fill {fused.least_fill:.0%} of the kernel's waves")
     conditions += [str(limit.that) for limit in fused.op.spec.kernel_limits]
     return f"fused if {' and '.join(conditions)}, else separate steps"

@@ -102,7 +102,7 @@ def refusal(op: str, error: Exception) -> Exception:
 @functools.cache
 def warn_once(op: str, reason: str) -> None:
     warnings.warn(
-        f"{op} takes the portable path on this GPU, because {reason} "
+        f"{op} takes the portable path on the GPU, because {reason} "
         'Pass implementation="xla" to choose that path without this warning.',
         RuntimeWarning,
         stacklevel=1,

@@ -30,8 +30,8 @@ Steps = Callable[..., Sequence[jax.Array]]
 class Fusion(NamedTuple):
     """`op` stands in for several steps, if each device has `fewest_rows` rows of operand 0.
 
-    A kernel with a `least_fill` gives each multiprocessor 64 rows in each round, whether or not
-    there are so many. The rows must then take up that share of its rounds.
+    A kernel with a `least_fill` gives each multiprocessor 64 rows in each wave, whether or not
+    there are so many. The rows must then take up that share of its waves.
     """
 
     op: Op
@@ -42,8 +42,8 @@ class Fusion(NamedTuple):
     def gains_at(self, rows: float) -> bool:
         if rows < self.fewest_rows or not self.least_fill:
             return rows >= self.fewest_rows
-        rounds = rows / (64 * multiprocessors())
-        return rounds >= self.least_fill * math.ceil(rounds)
+        waves = rows / (64 * multiprocessors())
+        return waves >= self.least_fill * math.ceil(waves)
 
 
 FUSIONS: list[Fusion] = []
