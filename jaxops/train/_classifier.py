@@ -45,6 +45,7 @@ from jaxops.train._options import Options
 _LARGEST_LABEL, _LEAST_DEVIATION = 5, 0.1
 # A regression's head is kept if, on this many examples, it errs by at most this many deviations.
 _SAMPLE, _MOST_DEVIATIONS = 64, 3
+_FEW_CLASSES = 20
 _FLOAT16 = np.finfo(np.float16)
 
 
@@ -116,6 +117,11 @@ def _read_labels(labels: list[Any]) -> tuple[str, list[Any]]:
         problem, values = REGRESSION, each(read_number, labels)
     else:
         problem, values = SINGLE_LABEL, each(read_name, labels)
+        if (classes := len({*values})) > max(_FEW_CLASSES, len(values) / 2):
+            warn(
+                f"The {len(values)} examples have {classes} labels, and each is taken for a class. "
+                "If they are amounts, give them as floats, or pass --regression to the command."
+            )
     check_variety("labels" if problem == MULTI_LABEL else "label", values)
     return problem, values
 

@@ -327,6 +327,12 @@ def test_too_few_examples_differ_to_hold_one_out():
     assert sorted(run._unseen % 2) == [0, 1]
 
 
+def test_amounts_that_are_taken_for_classes_get_a_warning():
+    with pytest.warns(UserWarning, match="84 examples have 84 labels.* --regression"):
+        prepared(train.classifier, checkpoint(), TEXTS, range(100, 184))
+
+
+@pytest.mark.filterwarnings("ignore:.* taken for a class")
 def test_an_epoch_has_each_example_once_in_a_new_order():
     run, _ = prepared(train.classifier, checkpoint(), TEXTS, range(84), batch_size=16)
     orders = [

@@ -138,6 +138,8 @@ def test_classes_get_the_names_that_parquet_has_for_them(arguments, feature, lab
         ("classifier", "text,label\na,x\nb,y,z", "a.csv, line 3: "),
         ("classifier", "text,label\na,\"['x', 'y']\"", "a.csv, line 2: a cell cannot hold a list"),
         ("classifier", [{"text": "a", "label": 1}, {"text": "b"}], 'line 2: no column "label"'),
+        ("classifier", "text,mood\na,x\nb,y", "'mood']. Use --label-column"),
+        ("classifier", "review,label\na,x\nb,y", "'label']. Use --column"),
         ("classifier", "text,label\na,x\nb,x", "Every example has the label 'x'"),
         ("classifier", [], "no examples"),
         ("classifier --dimensions 8", [], "--dimensions does not apply"),

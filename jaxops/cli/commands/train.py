@@ -2,12 +2,11 @@
 
 import argparse
 import decimal
-import itertools
 import math
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -202,10 +201,16 @@ def _columns(options: argparse.Namespace) -> Columns:
     return [*(given or task.texts), *([options.label_column or task.label] if task.label else [])]
 
 
-def _records(options: argparse.Namespace, columns: Columns) -> Iterator[Record]:
+def _records(options: argparse.Namespace, columns: Columns) -> list[Record]:
     reading = {name: getattr(options, name) for name in ("format", "encoding", "header")}
     files = options.inputs or [None]
-    return itertools.chain.from_iterable(read_records(x, columns, **reading) for x in files)
+    try:
+        return [record for file in files for record in read_records(file, columns, **reading)]
+    except ValueError as error:
+        # The reader knows only of --column, which would make the labels a second text.
+        if _TASKS[options.task].label and f'no column "{columns[-1]}"' in str(error):
+            raise ValueError(str(error).replace("--column", "--label-column")) from None
+        raise
 
 
 def _is_free(folder: Path, checkpoints: Path | None) -> bool:
@@ -232,7 +237,7 @@ def _train(options: argparse.Namespace) -> None:
     columns, folder = _columns(options), options.output.expanduser().resolve()
     checkpoints = options.checkpoints and options.checkpoints.expanduser().resolve()
     _check_output(folder, checkpoints)
-    records = [*_records(options, columns)]
+    records = _records(options, columns)
     arguments = _TASKS[options.task].read(records, columns, options)
     from jaxops import train  # Which needs its extra.
 
