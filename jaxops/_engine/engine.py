@@ -96,14 +96,14 @@ class Engine:
             future.cancel()
 
     def warmup(self, computations: Iterable[Computation]) -> None:
-        """Compiles every size for every device."""
+        """Compiles every size for every device. Only the first computation gets the spare ones."""
         token = Texts(TokenLists.end_to_end(np.zeros(1, np.int32), np.ones(1, np.int64)))
         entries = [self._entry(computation, token, {}) for computation in computations]
 
         def run(replica: Replica, size: Size) -> None:
             # A CPU would spend minutes and gigabytes on the sizes for a decoder's longest texts.
             is_dear = platform_of([replica.device]) == "cpu" and size.tokens > self.most_tokens
-            for entry in entries:
+            for entry in entries[:1] if size in self._ladder.spare else entries:
                 with _callers_context(entry):
                     if is_dear:
                         replica.compile(entry.kind[0].function, size)

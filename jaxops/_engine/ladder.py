@@ -57,8 +57,8 @@ class Ladder:
         spare: Iterable[Size] = (),
         long: Iterable[Size] = (),
     ) -> None:
-        self._spare = {*spare}
-        self._choices = sorted({*usual, *self._spare}, key=lambda size: (size.tokens, size.length))
+        self.spare = {*spare}
+        self._choices = sorted({*usual, *self.spare}, key=lambda size: (size.tokens, size.length))
         self.sizes = [*self._choices, *long]
         self.compiled: dict[Hashable, set[Size]] = collections.defaultdict(set)
         self.most_tokens = self._choices[-1].tokens
@@ -92,7 +92,7 @@ class Ladder:
         compiled, full = self.compiled[kind], self._choices[-1]
         # Deep in a large job, no smaller size need be tried.
         tried = [full] if full.rows == 1 and offsets[-1] > 2 * full.tokens else self._choices
-        counts = {x: sum(x.fill(offsets)) for x in tried if x not in self._spare or x in compiled}
+        counts = {x: sum(x.fill(offsets)) for x in tried if x not in self.spare or x in compiled}
         if not (able := [size for size, count in counts.items() if count]):
             return next(size for size in self.sizes if size.length >= offsets[1])
         ready, snug = [size for size in able if size in compiled], max(able, key=counts.__getitem__)
@@ -111,4 +111,4 @@ class Ladder:
     def smallest_for(self, texts: int, tokens: int, kind: Hashable) -> Size | None:
         """Of those that hold them in one row."""
         roomy = (size for size in self.sizes if size.length >= tokens and size.texts >= texts)
-        return next((x for x in roomy if x not in self._spare or x in self.compiled[kind]), None)
+        return next((x for x in roomy if x not in self.spare or x in self.compiled[kind]), None)

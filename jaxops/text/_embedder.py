@@ -100,7 +100,7 @@ class Embedder(EmbedderBase[np.ndarray]):
 
     def warmup(self, outputs: Iterable[Output] = ("sentence",)) -> None:
         """Compiles every size of batch for every device, so that no later call waits for that."""
-        self._engine.warmup({_COMPUTATIONS[output] for output in outputs})
+        self._engine.warmup(_COMPUTATIONS[output] for output in outputs)
 
     def _encode(
         self,

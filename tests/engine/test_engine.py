@@ -240,6 +240,22 @@ def test_an_engine_that_is_no_longer_used_is_freed():
     assert reference() is None
 
 
+def test_only_the_first_computation_of_a_warm_up_gets_the_spare_sizes():
+    traced = []
+
+    def noting(function):
+        return lambda weight, x: traced.append((function, x.ids.size)) or function(weight, x)
+
+    first, second = Computation(noting(by_text), True), Computation(noting(by_token), False)
+    ladder = Ladder(FLAT[::2], "cpu", spare=FLAT[1:2])
+    engine = Engine(jnp.float32(2), ladder, jax.local_devices(backend="cpu")[:1])
+    engine.warmup([first, second])
+    assert {*traced} == {(by_text, 8), (by_text, 32), (by_text, 64), (by_token, 8), (by_token, 64)}
+    traced.clear()
+    assert engine.run(second, texts_of([[1] * 30])).values[:, 0].tolist() == [2] * 30
+    assert not traced
+
+
 def test_a_cpu_compiles_the_sizes_for_long_texts_without_running_them(caplog):
     lengths = []
 
