@@ -215,7 +215,7 @@ def test_a_masked_lms_own_decoder_goes_both_ways_but_its_own_words_are_refused(p
     for side in theirs, peft.PeftModel.from_pretrained(base, tmp_path / "again"):
         assert_same_outputs(again, side)
     adapter_with("word_embeddings")
-    with pytest.raises(ValueError, match="to which a masked LM's decoder is tied"):
+    with pytest.raises(ValueError, match="to which the model's decoder is tied"):
         auto(head).from_pretrained(tmp_path / "word_embeddings")
 
 
