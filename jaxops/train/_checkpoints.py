@@ -79,12 +79,14 @@ def open_checkpoints(
 
 
 def _check(folder: Path, identity: Mapping[str, Any]) -> None:
-    # A run that failed before its first checkpoint has left nothing to keep.
-    if all(file.name == _IDENTITY for file in folder.glob("[!.]*")):
+    if not (names := {file.name for file in folder.glob("[!.]*")}):
         return
-    if not (folder / _IDENTITY).exists():
+    if _IDENTITY not in names:
         raise ValueError(f"{folder} has files that are not checkpoints. Name a new folder.")
     earlier = json.loads((folder / _IDENTITY).read_bytes())
+    # A run that failed before its first checkpoint has left nothing to keep.
+    if names == {_IDENTITY} and earlier.keys() == identity.keys():
+        return
     if changed := [name for name in identity if earlier.get(name) != identity[name]]:
         raise ValueError(
             f"{folder} has the checkpoints of another run, which differs in its "

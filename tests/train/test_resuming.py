@@ -109,8 +109,9 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["step_1"]
 
 
-def test_a_file_that_is_named_as_ours_is_left_alone(tmp_path):
-    for name in "run.json", "notes.json":
+@pytest.mark.parametrize("names", [["run.json", "notes.json"], ["run.json"]])
+def test_a_file_that_is_named_as_ours_is_left_alone(tmp_path, names):
+    for name in names:
         (tmp_path / name).write_text("{}")
     with pytest.raises(ValueError, match="new folder"), open_checkpoints(tmp_path, {"seed": 0}):
         pass
