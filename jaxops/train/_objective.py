@@ -103,6 +103,8 @@ class Objective:
     def split(self, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The examples to train on, and those that are held out. Repeats stay together."""
         indices = np.arange(len(self.texts))
+        if not share:
+            return indices, indices[:0]
         originals = self.tokens.originals() if self.originals is None else self.originals
         distinct = np.unique(originals)
         if round(share * indices.size) > round(share * distinct.size) == 0:
