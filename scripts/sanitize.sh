@@ -12,6 +12,8 @@ export XLA_FLAGS="--xla_gpu_autotune_level=0 ${XLA_FLAGS:-}"
 read -ra tools <<<"${TOOLS:-memcheck racecheck initcheck}"
 cores=$(nproc)
 shards=${SHARDS:-$(((cores < 16 ? cores - 1 : 14) / ${#tools[@]} + 1))}
+# The processes fill the cores already, and the oracles' BLAS threads would spin on them.
+export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
 sanitize() {
   local tool=$1 shard=$2 options=(--kernel-name kns=jaxops) tests=cuda
@@ -22,9 +24,9 @@ sanitize() {
     tests="cuda and (hard_conditions or not (wgmma or dense or feed_forward or epilogues))"
   fi
   # With its default of following child processes, the tool itself crashed on a busy machine. So
-  # the tests are shared out here, and not by xdist.
+  # the tests are shared out here, and not by xdist. There the imports outlast its timeout, too.
   compute-sanitizer --tool "$tool" "${options[@]}" --target-processes application-only \
-    --error-exitcode 1 "${PYTHON:-../.venv-test/bin/python}" \
+    --launch-timeout 0 --error-exitcode 1 "${PYTHON:-../.venv-test/bin/python}" \
     -m pytest --quiet -m sanitize -k "$tests" --shard "$shard" "$shards" "${@:3}" 2>&1 |
     sed --unbuffered "s/^/$tool $shard: /"
 }

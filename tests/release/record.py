@@ -152,7 +152,7 @@ def logits_of(model, inputs):
 
 
 def results_of(task_name, folder, texts):
-    task = getattr(jaxops.text, task_name)(folder, implementation="xla")
+    task = getattr(jaxops.text, task_name)(folder, dtype="float32", implementation="xla")
     if task_name == "Embedder":
         return task.encode(texts)
     return np.array([[scores["no"], scores["yes"]] for scores in task(texts)])

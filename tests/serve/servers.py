@@ -58,7 +58,9 @@ def task(name):
     folder = FOLDERS[name]()
     devices = DEVICES if name == "embedder" else DEVICES[:1]
     # A server compiles every size of batch, so these have only two.
-    with mock.patch.multiple(ladder, _CPU_SIZES=(64,), _CPU_SPARE_SIZES=()):
+    few_sizes = mock.patch.multiple(ladder, _CPU_SIZES=(64,), _CPU_SPARE_SIZES=())
+    # A GPU's further workers would each take a batch from the queue that `stalled` holds up.
+    with few_sizes, mock.patch("jaxops._engine.engine._WORKERS_PER_GPU", 1):
         return task_class(folder)(
             folder, dtype="float32", implementation="xla", max_batch_tokens=512, devices=devices
         )
