@@ -6,7 +6,6 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -41,10 +40,17 @@ SUITES = (
 )
 
 
-def record(name: str, table: dict[str, Any]) -> None:
-    """With a row to a line, so that a diff shows which figures have moved."""
-    results = json.loads(RESULTS.read_text(encoding="utf-8")) | {name: table}
+def record(name: str, machine: str, table: list[list[str]], *, is_whole: bool) -> None:
+    """A suite has a table for each machine. Part of a suite replaces the rows that it ran."""
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    header, *rows = table
+    ran, kept = {tuple(row[:2]) for row in rows}, {}
+    for other, (_, *old) in ({} if is_whole else results.get(name, {})).items():
+        kept[other] = [row for row in old if tuple(row[:2]) not in ran]
+    kept[machine] = kept.get(machine, []) + rows
+    results[name] = {other: [header, *rows] for other, rows in kept.items() if rows}
     text = json.dumps(results, indent=1, sort_keys=True)
+    # A row to a line, so that a diff shows which figures have moved.
     text = re.sub(r"\[\s+(\"[^][]*?)\s+\]", lambda row: f"[{' '.join(row[1].split())}]", text)
     RESULTS.write_text(text + "\n", encoding="utf-8")
 
@@ -52,9 +58,10 @@ def record(name: str, table: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", choices=SUITES, action="append", help="by default all of them")
-    rows = parser.add_mutually_exclusive_group()
-    rows.add_argument("--only", default="", help="a regular expression for a row's name and shape")
-    rows.add_argument("--write", action="store_true", help=f"keep the tables in {RESULTS.name}")
+    parser.add_argument(
+        "--only", default="", help="a regular expression for a row's name and shape"
+    )
+    parser.add_argument("--write", action="store_true", help=f"keep the rows in {RESULTS.name}")
     options = parser.parse_args()
     # The peers in PyTorch need their share of the GPU's memory.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -69,7 +76,7 @@ def main() -> None:
             print(line if found else f"\n{line}\n|{'---|' * len(row)}", flush=True)
             found.append(row)
         if options.write and found[1:]:
-            record(suite + " on a CPU" * is_on_cpu, {"machine": machine, "rows": found})
+            record(suite + " on a CPU" * is_on_cpu, machine, found, is_whole=not options.only)
 
 
 if __name__ == "__main__":

@@ -7,25 +7,23 @@ import json
 import re
 from collections.abc import Iterator
 from html import escape
+from itertools import starmap
 from pathlib import Path
-from typing import Any
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results.json"
 DOCS = ROOT / "docs"
 PAGES = DOCS / "benchmarks.md", DOCS / "kernel-benchmarks.md"
 
-Results = dict[str, Any]
+# For each suite and machine, a header and the rows.
+Results = dict[str, dict[str, list[list[str]]]]
 # For each heading, the ratio of each bar.
 Groups = dict[str, dict[str, float]]
 
-# A comment in the page names a table, which follows it.
-_TABLE = re.compile(r"^<!-- (.*) -->\n(?:\nOn .*:\n\n(?:\|.*\n)+)?", re.MULTILINE)
-# For each table in the chart, its baseline and the rows to show.
-_SHOWN = {
-    "text": ("sentence-transformers", slice(None)),
-    "encoders": ("compiled PyTorch in a CUDA graph", slice(None)),
-}
+# A comment in the page names a suite, whose tables follow it.
+_TABLES = re.compile(r"^<!-- (.*) -->\n(?:\nOn .*:\n\n(?:\|.*\n)+)*", re.MULTILINE)
+# The suites in the chart.
+_BASELINES = {"text": "sentence-transformers", "encoders": "compiled PyTorch in a CUDA graph"}
 # What the authors of Infinity have published for an H100, by row and column of the server's table.
 _PUBLISHED = {
     "text-embeddings-inference 1.9.4": {
@@ -57,28 +55,33 @@ text { font: 12px system-ui, Helvetica, Arial, sans-serif; fill: #1f2328 }
 
 
 def filled(page: str, results: Results) -> str:
-    def table(match: re.Match[str]) -> str:
-        header, *rows = results[match[1]]["rows"]
-        lines = [f"| {' | '.join(row)} |\n" for row in (header, *rows)]
-        lines.insert(1, f"|{'---|' * len(header)}\n")
-        return f"<!-- {match[1]} -->\n\nOn {results[match[1]]['machine']}:\n\n{''.join(lines)}"
+    def table(machine: str, rows: list[list[str]]) -> str:
+        lines = [f"| {' | '.join(row)} |\n" for row in rows]
+        lines.insert(1, f"|{'---|' * len(rows[0])}\n")
+        return f"\nOn {machine}:\n\n{''.join(lines)}"
 
-    return _TABLE.sub(table, page)
+    def tables(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]} -->\n" + "".join(starmap(table, results[match[1]].items()))
+
+    return _TABLES.sub(tables, page)
 
 
 def speed_chart(results: Results) -> str:
     groups = {
-        f"Against {baseline}, on {_card(results[name])}": dict(
-            _speed_ups(results[name]["rows"], shown)
-        )
-        for name, (baseline, shown) in _SHOWN.items()
+        f"Against {baseline}, on {_card(machine)}": dict(_speed_ups(rows))
+        for name, baseline in _BASELINES.items()
+        for machine, rows in results[name].items()
     }
     return _chart("How many times faster jaxops is", "A shape is batch x tokens.", groups)
 
 
 def server_chart(results: Results) -> str:
-    header, *rows = results["server"]["rows"]
-    ours = {(*row[:2], name): x for row in rows for name, x in zip(header, row, strict=True)}
+    ours = {
+        (*row[:2], name): x
+        for header, *rows in results["server"].values()
+        for row in rows
+        for name, x in zip(header, row, strict=True)
+    }
 
     def speed_up(cell: tuple[str, str, str], theirs: float) -> float:
         ratio = float(ours[cell].replace(",", "")) / theirs
@@ -90,12 +93,12 @@ def server_chart(results: Results) -> str:
         }
         for server, cells in _PUBLISHED.items()
     }
-    note = f"A shape is clients x tokens. Ours are on {_card(results['server'])}."
+    note = "A shape is clients x tokens. The tables below name our card."
     return _chart("How many times faster jaxops serve is", note, groups)
 
 
-def _card(table: dict[str, Any]) -> str:
-    return table["machine"].partition(",")[0]
+def _card(machine: str) -> str:
+    return machine.partition(",")[0]
 
 
 def _chart(title: str, note: str, groups: Groups) -> str:
@@ -131,10 +134,10 @@ def _chart(title: str, note: str, groups: Groups) -> str:
     )
 
 
-def _speed_ups(rows: list[list[str]], shown: slice) -> Iterator[tuple[str, float]]:
+def _speed_ups(rows: list[list[str]]) -> Iterator[tuple[str, float]]:
     """Our time is under "jaxops", and the baseline's follows it."""
     ours = rows[0].index("jaxops")
-    for row in rows[1:][shown]:
+    for row in rows[1:]:
         label = ", ".join(row[:ours])
         yield label, float(row[ours + 1]) / float(row[ours])
 

@@ -15,7 +15,7 @@ from jaxops.core.expression import Expression
 from jaxops.core.op import OPS
 
 RESULTS = {
-    name: {"machine": "a card", "rows": [["Work", "jaxops", "Theirs"], ["a", "10", theirs]]}
+    name: {"a card": [["Work", "jaxops", "Theirs"], ["a", "10", theirs]]}
     for name, theirs in {"text": "40", "encoders": "5"}.items()
 }
 
@@ -73,11 +73,11 @@ def test_the_servers_bars_are_our_rate_over_theirs_or_their_wait_over_ours():
         ["BGE-small", "32x512", "", "2,260,000", ""],
         ["ModernBERT-base", "32x512", "", "2,300,000", ""],
     ]
-    svg = pages.server_chart({"server": {"machine": "a card", "rows": [header, *rows]}})
+    svg = pages.server_chart({"server": {"a": [header, rows[0]], "b": [header, *rows[1:]]}})
     assert re.findall(r">([\d.]+)x<", svg) == ["0.99", "4.18", "0.50", "3.00", "1.00", "2.00"]
 
 
 def test_a_table_replaces_the_last_one_and_nothing_else():
-    page = "<!-- text -->\n\nOn another:\n\n| old |\n\nProse.\n"
+    page = "<!-- text -->\n\nOn another:\n\n| old |\n\nOn a third:\n\n| older |\n\nProse.\n"
     table = "| Work | jaxops | Theirs |\n|---|---|---|\n| a | 10 | 40 |\n"
     assert pages.filled(page, RESULTS) == f"<!-- text -->\n\nOn a card:\n\n{table}\nProse.\n"
