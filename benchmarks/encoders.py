@@ -49,6 +49,16 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "intermediate_size": 3072,
         "rope_theta": 1e6,
     },
+    "SmolLM2-135M": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "intermediate_size": 1536,
+        "rope_theta": 1e5,
+    },
     "EmbeddingGemma": {
         "model_type": "gemma3_text",
         "vocab_size": 262144,

@@ -43,3 +43,28 @@ def fp8_embed_layer_norm(**arguments):
 def fp8_attention(query_mask=None, key_mask=None, **arguments):
     out, lse = flash_oracle.out_and_lse(mask=(query_mask, key_mask), **arguments)
     return saturated(out), lse
+
+
+def fp8_flash_attention(**arguments):
+    return fp8_attention(**arguments)
+
+
+def fp8_pre_norm(x, skip=None, eps=1e-6):
+    width = x.shape[-1]
+    gamma = np.full(width, 448 / np.sqrt(max(width, 1)))
+    return oracles.rms_norm(x, gamma, skip=skip, eps=eps, return_sum=skip is not None)
+
+
+def _parts(x, kernel, kernel_scales, bias):
+    """`[..., parts, width]`."""
+    sums = np.tensordot(as_float64(x), as_float64(kernel), (-1, -1))
+    return sums * as_float64(kernel_scales) + as_float64(bias)
+
+
+def fp8_dense_gated(activation=0, **projection):
+    return saturated(oracles.gated(*np.moveaxis(_parts(**projection), -2, 0), activation))
+
+
+def fp8_dense_heads(x, kernel, kernel_scales, bias, key_heads=1, **rest):
+    qkv = np.split(_parts(x, kernel, kernel_scales, bias), [-2 * key_heads, -key_heads], -2)
+    return oracles.ready_heads(*qkv, **rest)

@@ -200,3 +200,9 @@ def dense_gelu(rows, depth, width, dtype="bfloat16", bias_dtype="float32"):
         "kernel": (rng.integers(-1, 2, (depth, width)) / 8).astype(jnp.dtype(dtype)),
         "bias": rng.standard_normal(width).astype(jnp.dtype(bias_dtype)),
     }
+
+
+def rotation(rows, head_dim):
+    """The cosines and sines of random angles."""
+    angles = np.random.default_rng(2).uniform(0, 7, (*rows, head_dim // 2))
+    return np.float32(np.stack([np.cos(angles), np.sin(angles)], -1).reshape(*rows, head_dim))

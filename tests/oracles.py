@@ -223,17 +223,59 @@ def dense_skip_layer_norm(x, kernel, **norm):
     return skip_layer_norm(as_float64(x) @ as_float64(kernel), **norm)
 
 
-def dense_gated_gelu(x, kernel):
-    values, gates = (as_float64(x) @ as_float64(kernel[:, half]) for half in range(2))
-    return bias_gelu(values) * gates
+def dense_deferred_norm(x, kernel, skip, gamma):
+    total = as_float64(x) @ as_float64(kernel) + as_float64(skip)
+    squares = np.zeros((*total.shape[:-1], -(-total.shape[-1] // 128)))
+    for part in range(squares.shape[-1]):
+        squares[..., part] = (total[..., 128 * part : 128 * (part + 1)] ** 2).sum(-1)
+    return total * as_float64(gamma), total, squares
+
+
+def dense_sandwich_norm(x, kernel, inner_gamma, skip, gamma, eps=1e-6):
+    inner = rms_norm(as_float64(x) @ as_float64(kernel), inner_gamma, eps=eps)
+    return rms_norm(inner, gamma, skip=skip, eps=eps, return_sum=True)
+
+
+def times_scales(x, scales):
+    return as_float64(x) * (1 if scales is None else as_float64(scales)[..., None])
+
+
+def gated(gates, values, activation):
+    if activation == 0:
+        return bias_gelu(gates) * values
+    inner = np.sqrt(2 / np.pi) * (gates + 0.044715 * gates**3) if activation == 1 else gates / 2
+    return gates * (1 + np.tanh(inner)) / 2 * values
+
+
+def dense_gated(x, kernel, up=None, x_scales=None, activation=0):
+    kernels = kernel[:, 0], kernel[:, 1] if up is None else up
+    return gated(*(times_scales(x, x_scales) @ as_float64(each) for each in kernels), activation)
+
+
+def turned(heads, rotation):
+    turns = as_float64(rotation)[..., None, 0::2] + 1j * as_float64(rotation)[..., None, 1::2]
+    first, second = np.split(heads, 2, -1)
+    result = (first + 1j * second) * turns
+    return np.concatenate([result.real, result.imag], -1)
+
+
+def ready_heads(q, k, v, rotation, q_gamma=None, k_gamma=None, eps=1e-6):
+    q, k = (x if g is None else rms_norm(x, g, eps=eps) for x, g in ((q, q_gamma), (k, k_gamma)))
+    return turned(q, rotation), turned(k, rotation), v
+
+
+def dense_heads(x, x_scales=None, **rest):
+    qkv = [
+        np.tensordot(times_scales(x, x_scales), as_float64(rest.pop(f"{part}_kernel")), 1)
+        + as_float64(rest.pop(f"{part}_bias", 0.0))
+        for part in "qkv"
+    ]
+    return ready_heads(*qkv, **rest)
 
 
 def dense_rotary(x, kernel, rotation):
     qkv = np.tensordot(as_float64(x), as_float64(kernel), 1)
-    turns = as_float64(rotation)[..., None, None, 0::2] + 1j * rotation[..., None, None, 1::2]
-    first, second = np.split(qkv[..., :2, :, :], 2, -1)
-    turned = (first + 1j * second) * turns
-    qkv[..., :2, :, :] = np.concatenate([turned.real, turned.imag], -1)
+    qkv[..., :2, :, :] = turned(qkv[..., :2, :, :], rotation[..., None, :])
     return qkv
 
 

@@ -16,6 +16,7 @@ struct Arguments {
   Problem problem;
   Ending ending;
   unsigned jobs;
+  Array inner_gamma;
 };
 
 // Part of a row: its first element, how far its mean lies from that, and its variance. Apart from
@@ -56,12 +57,13 @@ struct Trade {
   }
 };
 
-template <class T_, class Operand_, int kAcross_>
+// With kIsSandwich there is an RMSNorm on either side of the residual sum, and no LayerNorm.
+template <class T_, class Operand_, int kAcross_, bool kIsSandwich_ = false>
 struct WholeRows {
   using T = T_;
   using Operand = Operand_;
   static constexpr int kAcross = kAcross_, kColumns = kAcross * kPanel;
-  static constexpr bool kIsFp8 = std::is_same_v<Operand, float8>;
+  static constexpr bool kIsFp8 = std::is_same_v<Operand, float8>, kIsSandwich = kIsSandwich_;
   static constexpr wgmma::Order kKernelOrder = kIsFp8 ? wgmma::kColumnMajor : wgmma::kRowMajor;
 
   using Stages = Ring<kConsumers, kAcross, kSharedPanels - 1>;
@@ -138,12 +140,16 @@ class Consumer {
       first_row_ = job * kRows + warp_ * kWarpRows;
       multiply();
       const Cursor own = receive_skip();
-      add_skip();
-      if (!Tiles::kIsFp8 && args_.ending.sum) {
-        send(args_.sum, [](int, const Floats<8>& z) { return z; });
+      if constexpr (Tiles::kIsSandwich) {
+        send_sandwich();
+      } else {
+        add_skip();
+        if (!Tiles::kIsFp8 && args_.ending.sum) {
+          send(args_.sum, [](int, const Floats<8>& z) { return z; });
+        }
+        send_normalised();
+        if constexpr (Tiles::kIsFp8) send_rounded();
       }
-      send_normalised();
-      if constexpr (Tiles::kIsFp8) send_rounded();
       tma::await_warp_stores();
       shared_.ring.release(own, lane_);
     }
@@ -156,9 +162,10 @@ class Consumer {
       const int column = Tiles::first_column() + 2 * pair;
       const auto pair_of = [&](Array vector) { return fetch<2>(vector, column).floats(); };
       if (Tiles::kIsFp8) shared_.scales[pair] = fetch<2>(problem.kernel_scales + column).floats();
+      if (Tiles::kIsSandwich) shared_.scales[pair] = pair_of(args_.inner_gamma);
       shared_.bias[pair] = problem.bias ? pair_of(problem.bias) : Floats<2>{};
       shared_.gamma[pair] = pair_of(args_.ending.norm.gamma.first);
-      shared_.beta[pair] = pair_of(args_.ending.norm.beta.first);
+      if (!Tiles::kIsSandwich) shared_.beta[pair] = pair_of(args_.ending.norm.beta.first);
     }
     sync_named<kProducerThread>(1);
   }
@@ -238,6 +245,27 @@ class Consumer {
       return (z * of_rows(scale) + of_rows(shift)) * of_columns(shared_.gamma, square) +
              of_columns(shared_.beta, square);
     });
+  }
+
+  // Each square of the sum takes the place of the same square of `skip`.
+  __device__ __forceinline__ void send_sandwich() {
+    const Floats<2> inner = inverse_rms();
+    send(args_.sum, [&](int square, const Floats<8>& z) {
+      const Raw<T, 8> skip{load_fragment(panel(square / 4), square % 4, lane_)};
+      return z * of_rows(inner) * of_columns(shared_.scales, square) + skip.floats();
+    });
+    const Floats<2> outer = inverse_rms();
+    send(args_.out, [&](int square, const Floats<8>& z) {
+      return z * of_rows(outer) * of_columns(shared_.gamma, square);
+    });
+  }
+
+  __device__ __forceinline__ Floats<2> inverse_rms() {
+    Floats<2> own{};
+#pragma unroll
+    for (auto& of_matmul : sums_) own = own + sum_of_squares<kPanelsInMatmul * kPanel>(of_matmul);
+    const Floats<2> means = (own + trade(own)) * (1.f / (kCluster * kColumns));
+    return generate<2>([&](int row) { return rsqrtf(means[row] + args_.ending.norm.eps); });
   }
 
   // An `update` whose results start on their way to memory, panel by panel.
@@ -364,7 +392,8 @@ __global__ __launch_bounds__(kThreads, 1)
 }
 
 template <class Tiles>
-void launch_rows(const Problem& problem, const Ending& ending, cudaStream_t stream) {
+void launch_rows(const Problem& problem, const Ending& ending, cudaStream_t stream,
+                 Array inner_gamma = {}) {
   const auto strips = [&](Array array) { return strips_of(array, problem.rows, problem.width); };
   const Arguments args{.operands = {problem, Tiles::kKernelOrder, kPanel, kPanel},
                        .skip = strips(ending.skip),
@@ -372,7 +401,8 @@ void launch_rows(const Problem& problem, const Ending& ending, cudaStream_t stre
                        .out = strips(problem.out),
                        .problem = problem,
                        .ending = ending,
-                       .jobs = unsigned(ceil_div(problem.rows, kRows))};
+                       .jobs = unsigned(ceil_div(problem.rows, kRows)),
+                       .inner_gamma = inner_gamma};
   launch(multiply_and_normalise<Tiles>, grid_for<typename Tiles::Shared>(args.jobs), stream, args);
 }
 
@@ -389,6 +419,14 @@ void skip_layer_norm(const Problem& problem, const Ending& ending, cudaStream_t 
   with_half_type(problem.out.dtype, [&]<class T>() {
     problem.x.dtype == Dtype::kFloat8 ? launch_width<T, float8>(problem, ending, stream)
                                       : launch_width<T, T>(problem, ending, stream);
+  });
+}
+
+void sandwich_norm(const Problem& problem, const Ending& ending, Array inner_gamma,
+                   cudaStream_t stream) {
+  require(problem.width == 768, "the width must be 768, but is ", problem.width);
+  with_half_type(problem.out.dtype, [&]<class T>() {
+    launch_rows<WholeRows<T, T, 6, true>>(problem, ending, stream, inner_gamma);
   });
 }
 

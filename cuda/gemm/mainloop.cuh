@@ -17,6 +17,12 @@ struct Tiling {
   using Sums = float[kDown][kColumns / 2];
   using Stages = Ring<kDown, kAcross, kSharedPanels - kConsumers * kAcross>;
 
+  // One instruction takes up to three panels, and this is its share of the sums.
+  static constexpr int kAcrossInMatmul = kAcross > 3 ? 2 : kAcross;
+  __device__ static auto& of_matmul(float* sums, int across) {
+    return *reinterpret_cast<float (*)[kAcrossInMatmul * kPanel / 2]>(sums + across * kPanel / 2);
+  }
+
   struct Shared {
     Row strips[kConsumerWarps][kAcross][kWarpRows];
     Stages ring;
@@ -46,6 +52,22 @@ struct Arguments {
   unsigned jobs, jobs_across;
 };
 
+// For an epilogue's own 16-bit kernel, `[depth, width]`, whose rows are `pitch` apart.
+inline CUtensorMap part_of_kernel(Array kernel, int64_t depth, int64_t width, int64_t pitch) {
+  return tma::tensor_map(kernel.data, {width, depth}, {pitch, depth}, {kPanel, kPanel / kCluster});
+}
+
+// The kernel that a tile's panel is read from. An epilogue may bring several of its own.
+template <class Epilogue>
+__device__ __forceinline__ const CUtensorMap& kernel_of(const Arguments<Epilogue>& args, int corner,
+                                                        int across) {
+  if constexpr (requires { Epilogue::kernel(args.of_epilogue, corner, across); }) {
+    return Epilogue::kernel(args.of_epilogue, corner, across);
+  } else {
+    return args.operands.kernel;
+  }
+}
+
 template <class Epilogue, class Tiles = typename Epilogue::Tiles>
 __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
                                         typename Tiles::Stages& ring) {
@@ -64,8 +86,8 @@ __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
         const int2 from = Epilogue::kKernelOrder == wgmma::kRowMajor
                               ? int2{column, depth + own_rows}
                               : int2{depth, column + own_rows};
-        tma::multicast<kCluster>(stage.kernel[across][own_rows], args.operands.kernel, from.x,
-                                 from.y, filled);
+        tma::multicast<kCluster>(stage.kernel[across][own_rows], kernel_of(args, corner.x, across),
+                                 from.x, from.y, filled);
       }
     }
   }
@@ -93,7 +115,11 @@ __device__ __forceinline__ void consume(const Arguments<Epilogue>& args,
     shared.ring.template multiply<kOrder>(at, steps, lane, [&](auto left, auto right, bool adds) {
 #pragma unroll
       for (int down = 0; down < Tiles::kDown; ++down) {
-        wgmma::multiply<typename Epilogue::Operand, kOrder>(sums[down], left(down), right(0), adds);
+#pragma unroll
+        for (int across = 0; across < Tiles::kAcross; across += Tiles::kAcrossInMatmul) {
+          wgmma::multiply<typename Epilogue::Operand, kOrder>(Tiles::of_matmul(sums[down], across),
+                                                              left(down), right(across), adds);
+        }
       }
     });
     if (job + stride < args.jobs) give_turn(group ^ 1);
@@ -120,13 +146,14 @@ __global__ __launch_bounds__(kThreads, 1)
       args.operands, init, [&] { produce(args, shared.ring); }, [&] { consume(args, shared); });
 }
 
-template <class Epilogue>
-void launch_gemm(const Problem& problem, cudaStream_t stream) {
+// `more` is whatever else the epilogue's arguments are made from.
+template <class Epilogue, class... More>
+void launch_gemm(const Problem& problem, cudaStream_t stream, const More&... more) {
   using Tiles = typename Epilogue::Tiles;
   const int64_t jobs = Tiles::jobs(problem);
   const Arguments<Epilogue> args{
       .operands = {problem, Epilogue::kKernelOrder, Tiles::kRows, kPanel / kCluster},
-      .of_epilogue = typename Epilogue::Arguments(problem),
+      .of_epilogue = typename Epilogue::Arguments(problem, more...),
       .jobs = unsigned(jobs),
       .jobs_across = unsigned(ceil_div(problem.width, Tiles::kColumns))};
   launch(multiply<Epilogue>, grid_for<typename Tiles::Shared>(jobs), stream, args);

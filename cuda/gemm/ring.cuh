@@ -155,6 +155,15 @@ inline CUtensorMap strips_of(Array array, int64_t rows, int64_t width) {
   return tma::tensor_map(array.data, {bytes_of(width, array.dtype) / 2, rows}, {kPanel, kWarpRows});
 }
 
+// The sums of squares of a thread's two rows, over the kColumns of a matmul that start at `sums`.
+template <int kColumns>
+__device__ __forceinline__ Floats<2> sum_of_squares(const float* sums) {
+  Floats<4> chains{};
+#pragma unroll
+  for (int i = 0; i < kColumns / 2; ++i) chains[i % 4] += sums[i] * sums[i];
+  return generate<2>([&](int row) { return warp_sum(chains[2 * row] + chains[2 * row + 1], 4); });
+}
+
 inline int clusters() { return multiprocessors() / kCluster; }
 
 template <class Shared>

@@ -1,22 +1,19 @@
 """Activation functions, under the names that configs give them."""
 
 from collections.abc import Callable
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 
+from jaxops.ops._gemm.gated import GATES, erf_gelu, tanh_gelu
 from jaxops.ops._numerics import widen
-
-_erf_gelu = partial(jax.nn.gelu, approximate=False)
-_tanh_gelu = partial(jax.nn.gelu, approximate=True)
 
 ERF_GELUS = ("gelu", "gelu_python")
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    **dict.fromkeys(ERF_GELUS, _erf_gelu),
-    "gelu_fast": _tanh_gelu,
-    "gelu_new": _tanh_gelu,
-    "gelu_pytorch_tanh": _tanh_gelu,
+    **dict.fromkeys(ERF_GELUS, erf_gelu),
+    "gelu_fast": tanh_gelu,
+    "gelu_new": tanh_gelu,
+    "gelu_pytorch_tanh": tanh_gelu,
     "linear": jax.nn.identity,
     "mish": jax.nn.mish,
     "relu": jax.nn.relu,
@@ -44,6 +41,11 @@ def of_torch(name: str) -> str:
             f"The activation {name!r} is not one of torch's {', '.join(_TORCH_CLASSES)}."
         )
     return _TORCH_CLASSES[class_name]
+
+
+def gate_of(name: str) -> int | None:
+    """The activation's number in the gated GEMMs, if they have it."""
+    return GATES.index(ACTIVATIONS[name]) if ACTIVATIONS[name] in GATES else None
 
 
 def activate(name: str, x: jax.Array) -> jax.Array:

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.activations import ERF_GELUS, activate
+from jaxops._layers.activations import ERF_GELUS, activate, gate_of
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import (
     add_bias,
     all_gather,
+    are_one_gemm,
+    fusable_kernel,
     fusable_weights,
     project,
     project_before_bias,
@@ -20,6 +22,8 @@ from jaxops._layers.projections import (
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.dense_gelu import dense_gelu
 from jaxops.ops._gemm.feed_forward import feed_forward
+from jaxops.ops._gemm.gated import dense_gated
+from jaxops.ops._gemm.operands import Scaled
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
@@ -56,15 +60,28 @@ class GatedIntermediate(nnx.Module):
     def __init__(
         self, width: int, settings: Settings[Any], rngs: nnx.Rngs, *, use_bias: bool = False
     ) -> None:
-        self.activation = settings.config.hidden_act
+        self.settings, self.activation = settings, settings.config.hidden_act
         self.gate_proj, self.up_proj = (
             settings.linear(settings.config.hidden_size, width, rngs, use_bias=use_bias)
             for _ in range(2)
         )
 
-    def __call__(self, hidden: jax.Array) -> jax.Array:
-        return gated(
-            self.activation, *project_in_turn((self.gate_proj, hidden), (self.up_proj, hidden))
+    def __call__(self, hidden: jax.Array | Scaled) -> jax.Array:
+        gate = gate_of(self.activation)
+        gates, values = (fusable_kernel(p, hidden.dtype) for p in (self.gate_proj, self.up_proj))
+        if gate is not None and gates is not None and values is not None:
+            implementation = self.settings.implementation
+            return dense_gated(hidden, gates, values, activation=gate, implementation=implementation)
+        x = Scaled.of(hidden).multiplied()
+        return gated(self.activation, *project_in_turn((self.gate_proj, x), (self.up_proj, x)))
+
+    def takes_scales(self, dtype: jnp.dtype) -> bool:
+        """Whether a `Scaled` input costs it no pass of its own."""
+        projections = self.gate_proj, self.up_proj
+        return (
+            gate_of(self.activation) is not None
+            and are_one_gemm(projections, dtype)
+            and all(projection.bias is None for projection in projections)
         )
 
 

@@ -6,7 +6,7 @@ and the GELU's results have none. So nothing is calibrated, and no text touches 
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 from flax import nnx
@@ -25,6 +25,9 @@ from jaxops.ops._fp8.dense import fp8_dense
 from jaxops.ops._fp8.ending import fp8_dense_skip_layer_norm
 from jaxops.ops._fp8.norms import Normed
 from jaxops.ops._fp8.rounding import round_rows, saturated
+
+# A kernel `[inputs, outputs]` and a bias.
+Weights = tuple[jax.Array, jax.Array]
 
 
 class Fp8Encoder(nnx.Module):
@@ -56,10 +59,10 @@ class Fp8Layer(nnx.Module):
 
     def __init__(self, layer: PostNormBlock, bias: Mapping[str, jax.Array], **options: Any) -> None:
         self.settings: Settings[Any] = layer.attention.self.settings
-        self.qkv = Fp8Linear(self.settings, *layer.attention.self.projections())
+        self.qkv = Fp8Linear.of(self.settings, *layer.attention.self.projections())
         self.bias, self.options = nnx.Cache(dict(bias)), tuple(options.items())
         self.attention_output = Fp8OutputProjection(self.settings, layer.attention.output)
-        self.intermediate = Fp8Linear(self.settings, layer.intermediate.dense)
+        self.intermediate = Fp8Linear.of(self.settings, layer.intermediate.dense)
         self.activation = layer.intermediate.activation
         self.output = Fp8OutputProjection(self.settings, layer.output)
 
@@ -83,7 +86,7 @@ class Fp8Layer(nnx.Module):
 
 class Fp8OutputProjection(nnx.Module):
     def __init__(self, settings: Settings[Any], output: OutputProjection) -> None:
-        self.dense, self.LayerNorm = Fp8Linear(settings, output.dense), output.LayerNorm
+        self.dense, self.LayerNorm = Fp8Linear.of(settings, output.dense), output.LayerNorm
 
     def __call__(self, x: jax.Array, skip: jax.Array) -> Normed:
         settings = self.LayerNorm.settings
@@ -97,15 +100,33 @@ class Fp8OutputProjection(nnx.Module):
         )
 
 
-class Fp8Linear(nnx.Module):
-    """Projections side by side. The kernel is `[outputs, inputs]`, as 8-bit wgmma needs it."""
+def joined_for_fp8(settings: Settings[Any], *projections: Any) -> Weights:
+    """Those of the projections, side by side."""
+    if not (joined := join(*projections, dtype=settings.dtype)):
+        kinds = sorted({type(projection).__name__ for projection in projections})
+        raise ValueError(f'precision="fp8" needs projections as they were built, not {kinds}.')
+    return joined
 
-    def __init__(self, settings: Settings[Any], *projections: Any) -> None:
-        if not (joined := join(*projections, dtype=settings.dtype)):
-            kinds = sorted({type(projection).__name__ for projection in projections})
-            raise ValueError(f'precision="fp8" needs projections as they were built, not {kinds}.')
-        self.kernel, self.scales = map(nnx.Cache, jax.jit(round_rows)(joined[0].T))
-        self.bias, self.implementation = nnx.Cache(joined[1]), settings.implementation
+
+class Fp8Linear(nnx.Module):
+    """The kernel is `[outputs, inputs]`, as 8-bit wgmma needs it."""
+
+    def __init__(self, settings: Settings[Any], weights: Weights) -> None:
+        self.kernel, self.scales = map(nnx.Cache, jax.jit(round_rows)(weights[0].T))
+        self.bias = nnx.Cache(weights[1].astype(settings.dtype))
+        self.implementation = settings.implementation
+
+    @classmethod
+    def of(cls, settings: Settings[Any], *projections: Any) -> Self:
+        return cls(settings, joined_for_fp8(settings, *projections))
+
+    def weights(self, *outputs: int) -> dict[str, jax.Array]:
+        """As the ops take them, with the outputs in that shape."""
+        return {
+            "kernel": self.kernel[...].reshape(*outputs, self.kernel.shape[1]),
+            "kernel_scales": self.scales[...].reshape(outputs),
+            "bias": self.bias[...].reshape(outputs),
+        }
 
     def __call__(
         self, x: jax.Array, scales: jax.Array | None = None, *, gelu: bool = False
@@ -113,9 +134,7 @@ class Fp8Linear(nnx.Module):
         return fp8_dense(
             x=x,
             x_scales=scales,
-            kernel=self.kernel[...],
-            kernel_scales=self.scales[...],
-            bias=self.bias[...],
+            **self.weights(-1),
             gelu=gelu,
             implementation=self.implementation,
         )["out"]

@@ -9,6 +9,8 @@ from flax import nnx
 from jaxops._layers.projections import all_gather, is_fusable_in, project, project_before_bias
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.ending import dense_skip_layer_norm
+from jaxops.ops._gemm.operands import Scaled
+from jaxops.ops._gemm.rms_endings import dense_deferred_norm, dense_sandwich_norm
 from jaxops.ops._numerics import layer_norm, widen
 from jaxops.ops.rms_norm import rms_norm
 from jaxops.ops.skip_layer_norm import skip_layer_norm
@@ -73,35 +75,45 @@ class RMSNorm(nnx.Module):
 
     def of_sum(self, x: jax.Array, skip: jax.Array | None, **options: Any) -> Any:
         """The norm of `x + skip`, in one kernel. `options` are `rms_norm`'s."""
-        options |= {"eps": self._eps, "implementation": self.settings.implementation}
-        return rms_norm(x, self.gamma(), skip=skip, **options)
+        return rms_norm(x, self.gamma(), skip=skip, **self._options, **options)
 
     def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
         return self.of_sum(project(projection, x), skip, **options)
 
-    def unrounded(self, x: jax.Array) -> jax.Array:
-        """In float32 and in plain JAX, which XLA fuses with the step that follows."""
-        gamma = self.gamma().astype(jnp.float32)
-        normalised: jax.Array = rms_norm(widen(x), gamma, eps=self._eps, implementation="xla")
-        return normalised
+    def deferred(self, x: jax.Array, kernel: jax.Array, skip: jax.Array) -> tuple[Scaled, jax.Array]:
+        """The norm of `x @ kernel + skip`, which the next GEMM is to complete, and that sum."""
+        return dense_deferred_norm(x, kernel, skip, self.gamma(), **self._options)
+
+    def of_normed(
+        self, x: jax.Array, kernel: jax.Array, inner: "RMSNorm", skip: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The norm of `inner(x @ kernel) + skip`, and that sum."""
+        return dense_sandwich_norm(x, kernel, inner.gamma(), skip, self.gamma(), **self._options)
 
     def gamma(self) -> jax.Array:
         return self.settings.readable(self.scale[...])
 
     @property
-    def _eps(self) -> float:
-        return float(self.settings.config.layer_norm_eps)
+    def _options(self) -> dict[str, Any]:
+        eps = float(self.settings.config.layer_norm_eps)
+        return {"eps": eps, "implementation": self.settings.implementation}
 
 
 class OffsetRMSNorm(RMSNorm):
     """Gemma's, which multiplies by `1 + scale`."""
+
+    ready_gamma: nnx.Cache | None = None
 
     def __init__(self, width: int, settings: Settings[Any]) -> None:
         self.settings = settings
         self.scale = nnx.Param(jnp.zeros(width, settings.param_dtype))
 
     def gamma(self) -> jax.Array:
-        return 1 + widen(self.scale[...])
+        return 1 + widen(self.scale[...]) if self.ready_gamma is None else self.ready_gamma[...]
+
+    def freeze(self) -> None:
+        """Each sum would otherwise be a kernel of its own, in every call."""
+        self.ready_gamma = nnx.data(nnx.Cache(1 + widen(self.scale[...])))
 
 
 Norm = LayerNorm | RMSNorm

@@ -7,43 +7,58 @@ checkpoints do, and Llama's have them apart.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.activations import ERF_GELUS
+from jaxops._layers.activations import gate_of
 from jaxops._layers.attention import attend
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.encoder import Request, run_layer
-from jaxops._layers.feed_forward import gated
-from jaxops._layers.norm import Norm, RMSNorm
+from jaxops._layers.feed_forward import GatedIntermediate, gated
+from jaxops._layers.norm import Norm, OffsetRMSNorm, RMSNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
-from jaxops._layers.projections import fusable_kernel, project, project_in_turn
+from jaxops._layers.projections import (all_gather, are_one_gemm, fusable_kernel, is_fusable_in, project, project_in_turn)
 from jaxops._layers.settings import Settings
-from jaxops.ops._gemm.gated_gelu import dense_gated_gelu
+from jaxops.ops._gemm.gated import dense_gated
+from jaxops.ops._gemm.heads import HEAD_DIMS, dense_heads, into_heads
+from jaxops.ops._gemm.operands import Scaled
 from jaxops.ops._gemm.rotary import dense_rotary, rotate
-from jaxops.ops._numerics import turn_halves
 
 
 class SublayerOutput(NamedTuple):
-    """Values whose output projection is still to come, since it may join the norm's kernel."""
+    """Values whose output projection, and any norm after that, may yet join the next norm."""
 
     values: jax.Array
     projection: Any = None
+    norm: Norm | None = None
 
     def projected(self) -> jax.Array:
-        return self.values if self.projection is None else project(self.projection, self.values)
+        x = self.values if self.projection is None else project(self.projection, self.values)
+        return x if self.norm is None else self.norm(x)
 
-    def normed_by(self, norm: Norm | None) -> "SublayerOutput":
-        return self if norm is None else SublayerOutput(norm(self.projected()))
+    def add_and_norm(
+        self, residual: jax.Array, norm: Norm, *, defers: bool = False, return_sum: bool = True
+    ) -> Any:
+        """The sum's norm, and the sum. With `defers` the first may be `Scaled`."""
+        dtype = self.values.dtype
+        if _is_rms(norm) and (kernel := fusable_kernel(self.projection, dtype)) is not None:
+            if _is_rms(self.norm):
+                both = norm.of_normed(self.values, kernel, self.norm, residual)
+                return both if return_sum else both[0]
+            if defers and self.norm is None:
+                return norm.deferred(self.values, kernel, residual)
+        if self.projection is None or self.norm is not None:
+            return norm.of_sum(self.projected(), residual, return_sum=return_sum)
+        return norm.of_projection(self.projection, self.values, residual, return_sum=return_sum)
 
-    def add_and_norm(self, residual: jax.Array, norm: Norm, **options: Any) -> Any:
-        if self.projection is None:
-            return norm.of_sum(self.values, residual, **options)
-        return norm.of_projection(self.projection, self.values, residual, **options)
+
+def _is_rms(norm: Norm | None) -> TypeGuard[RMSNorm]:
+    """A user's subclass may compute something else."""
+    return type(norm) in (RMSNorm, OffsetRMSNorm)
 
 
 class RotaryAttention(nnx.Module):
@@ -107,26 +122,40 @@ class GroupedAttention(nnx.Module):
         self.dropout = nnx.Dropout(config.attention_probs_dropout_prob, rngs=rngs)
 
     def __call__(
-        self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode
+        self, hidden: jax.Array | Scaled, pattern: Pattern, mode: DropoutMode
     ) -> tuple[SublayerOutput, jax.Array | None]:
-        assert pattern.rotation is not None
-        head_dim = self.settings.config.head_dim
-        q, k, v = (
-            x.reshape(*x.shape[:2], x.shape[2] // head_dim, head_dim)
-            for x in project_in_turn(
-                *((p, hidden) for p in (self.q_proj, self.k_proj, self.v_proj))
-            )
-        )
-        q, k = _turned(q, self.q_norm, pattern.rotation), _turned(k, self.k_norm, pattern.rotation)
-        context, weights = attend((q, k, v), pattern, self.dropout, mode, self.settings)
+        settings, rotation, dtype = self.settings, pattern.rotation, hidden.dtype
+        assert rotation is not None
+        eps, gammas = float(settings.config.layer_norm_eps), self.head_gammas()
+        if all(is_fusable_in(projection, dtype) for projection in self.projections()):
+            arrays = self._head_weights(dtype) | gammas
+            qkv = dense_heads(hidden, rotation, arrays, eps=eps, implementation=settings.implementation)
+        else:
+            x = Scaled.of(hidden).multiplied()
+            projected = project_in_turn(*((projection, x) for projection in self.projections()))
+            qkv = into_heads(projected, rotation, gammas, eps)
+        context, weights = attend(qkv, pattern, self.dropout, mode, settings)
         return SublayerOutput(context, self.o_proj), weights
 
+    def projections(self) -> tuple[Any, Any, Any]:
+        return self.q_proj, self.k_proj, self.v_proj
 
-def _turned(heads: jax.Array, norm: RMSNorm | None, rotation: jax.Array) -> jax.Array:
-    """The norm and the rotation of `[R, S, H, D]`, in one pass and rounded once."""
-    normed = heads if norm is None else norm.unrounded(heads)
-    cosines, sines = rotation[..., None, 0::2], rotation[..., None, 1::2]
-    return turn_halves(normed, cosines, sines).astype(heads.dtype)
+    def head_gammas(self) -> dict[str, jax.Array]:
+        norms = {"q_gamma": self.q_norm, "k_gamma": self.k_norm}
+        return {name: norm.gamma() for name, norm in norms.items() if norm is not None}
+
+    def takes_scales(self, dtype: jnp.dtype) -> bool:
+        """Whether a `Scaled` input costs it no pass of its own."""
+        return self.settings.config.head_dim in HEAD_DIMS and are_one_gemm(self.projections(), dtype)
+
+    def _head_weights(self, dtype: jnp.dtype) -> dict[str, jax.Array]:
+        head_dim, weights = self.settings.config.head_dim, {}
+        for part, projection in zip("qkv", self.projections(), strict=True):
+            kernel = all_gather(projection.kernel[...]).astype(dtype)
+            weights[f"{part}_kernel"] = kernel.reshape(len(kernel), -1, head_dim)
+            if projection.bias is not None:
+                weights[f"{part}_bias"] = all_gather(projection.bias[...]).reshape(-1, head_dim)
+        return weights
 
 
 class GatedFeedForward(nnx.Module):
@@ -149,26 +178,24 @@ class GatedFeedForward(nnx.Module):
 
     def __call__(self, hidden: jax.Array, mode: DropoutMode) -> SublayerOutput:
         activation, kernel = self.settings.config.hidden_act, fusable_kernel(self.Wi, hidden.dtype)
-        if kernel is not None and activation in ERF_GELUS:
-            inner = dense_gated_gelu(hidden, kernel, implementation=self.settings.implementation)
+        if kernel is not None and (gate := gate_of(activation)) is not None:
+            implementation = self.settings.implementation
+            inner = dense_gated(hidden, kernel, activation=gate, implementation=implementation)
         else:
             inner = gated(activation, *jnp.split(project(self.Wi, hidden), 2, axis=-1))
         return SublayerOutput(mode.apply(self.drop, inner), self.Wo)
 
 
-class GatedMlp(nnx.Module):
+class GatedMlp(GatedIntermediate):
     """Llama's: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
 
     def __init__(self, settings: Settings[Any], rngs: nnx.Rngs, *, use_bias: bool) -> None:
         width, inner = settings.config.hidden_size, settings.config.intermediate_size
-        self.activation = settings.config.hidden_act
-        self.gate_proj = settings.linear(width, inner, rngs, use_bias=use_bias)
-        self.up_proj = settings.linear(width, inner, rngs, use_bias=use_bias)
+        super().__init__(inner, settings, rngs, use_bias=use_bias)
         self.down_proj = settings.linear(inner, width, rngs, use_bias=use_bias)
 
-    def __call__(self, hidden: jax.Array, mode: DropoutMode) -> SublayerOutput:
-        gates, values = project_in_turn((self.gate_proj, hidden), (self.up_proj, hidden))
-        return SublayerOutput(gated(self.activation, gates, values), self.down_proj)
+    def __call__(self, hidden: jax.Array | Scaled, mode: DropoutMode) -> SublayerOutput:  # type: ignore[override]
+        return SublayerOutput(super().__call__(hidden), self.down_proj)
 
 
 class PreNormBlock(nnx.Module):
@@ -181,6 +208,7 @@ class PreNormBlock(nnx.Module):
     attn_norm: Norm | None = None
     attn_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
+    is_frozen = False
 
     def __init__(
         self,
@@ -210,11 +238,24 @@ class PreNormBlock(nnx.Module):
         elif previous is None:
             normed, state = self.attn_norm(residual), residual
         else:
-            normed, state = previous.add_and_norm(residual, self.attn_norm, return_sum=True)
+            defers = self._defers_to(self.attn, residual.dtype)
+            normed, state = previous.add_and_norm(residual, self.attn_norm, defers=defers)
         attended, weights = self.attn(normed, pattern, mode)
-        attended = attended.normed_by(self.attn_output_norm)
-        normed, residual = attended.add_and_norm(state, self.mlp_norm, return_sum=True)
-        return state, residual, self.mlp(normed, mode).normed_by(self.mlp_output_norm), weights
+        normed, residual = attended._replace(norm=self.attn_output_norm).add_and_norm(
+            state, self.mlp_norm, defers=self._defers_to(self.mlp, state.dtype)
+        )
+        return state, residual, self.mlp(normed, mode)._replace(norm=self.mlp_output_norm), weights
+
+    def freeze(self) -> None:
+        self.is_frozen = True
+        for _, module in nnx.iter_modules(self):
+            if isinstance(module, OffsetRMSNorm):
+                module.freeze()
+
+    def _defers_to(self, sublayer: Any, dtype: jnp.dtype) -> bool:
+        """Whether the sublayer's first GEMM is to complete its norm. Training would gain nothing."""
+        is_ours = type(sublayer) in (GroupedAttention, GatedMlp)
+        return self.is_frozen and is_ours and sublayer.takes_scales(dtype)
 
 
 def run_blocks(
@@ -241,4 +282,5 @@ def run_blocks(
         states.append(state)
         attentions.append(weights)
     assert output is not None
-    return request.output([*states, output.add_and_norm(residual, final_norm)], attentions)
+    last = output.add_and_norm(residual, final_norm, return_sum=False)
+    return request.output([*states, last], attentions)

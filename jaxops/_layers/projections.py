@@ -1,5 +1,7 @@
 """Calls to projections, which a user may have replaced or sharded."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -7,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._checkpoint.restore import Frozen
+from jaxops.ops._gemm.operands import fit_in_cache, in_turn
 from jaxops.ops._numerics import widen
 
 T = TypeVar("T")
@@ -29,6 +32,12 @@ def is_fusable(projection: Any) -> bool:
 
 def is_fusable_in(projection: Any, dtype: jnp.dtype) -> bool:
     return is_fusable(projection) and projection.dtype == dtype
+
+
+def are_one_gemm(projections: Sequence[Any], dtype: jnp.dtype) -> bool:
+    """Whether they are fusable, and small enough for one kernel to take them all."""
+    are_fusable = all(is_fusable_in(projection, dtype) for projection in projections)
+    return are_fusable and fit_in_cache(projection.kernel[...] for projection in projections)
 
 
 def project(projection: Any, x: jax.Array) -> jax.Array:
@@ -55,17 +64,8 @@ def _add_bias_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
-    """`project(projection, x)` for each pair, as separate matmuls.
-
-    XLA merges independent matmuls that share an operand, and pays for it by copying each result
-    out of the merged one. So each is made to depend on the one before, which moves no data.
-    """
-    results: list[jax.Array] = []
-    for projection, x in calls:
-        if results:
-            results[-1], x = jax.lax.optimization_barrier((results[-1], x))
-        results.append(project(projection, x))
-    return results
+    """`project(projection, x)` for each pair, as separate matmuls."""
+    return in_turn((partial(project, projection), x) for projection, x in calls)
 
 
 def join(*projections: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:

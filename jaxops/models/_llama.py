@@ -78,6 +78,10 @@ class LlamaConfig(DecoderConfig):
     def variant(self) -> Variant:
         return VARIANTS[self.model_type]
 
+    @property
+    def _suits_fp8(self) -> bool:
+        return self.model_type == "llama"
+
     def _is_local(self, layer: int) -> bool:
         return self.sliding_window is not None and layer >= (self.max_window_layers or 0)
 

@@ -402,7 +402,7 @@ def test_a_head_that_a_family_lacks_is_refused():
         auto(CAUSAL).from_pretrained(saved("bert")[1])
 
 
-@pytest.mark.parametrize("family", DECODERS)
+@pytest.mark.parametrize("family", sorted(DECODERS.keys() - {"llama"}))
 def test_fp8_is_refused_by_name(family):
     with pytest.raises(ValueError, match=f'"fp8" is not supported for {family}'):
         load(family).for_inference(precision="fp8")

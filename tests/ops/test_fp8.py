@@ -3,6 +3,7 @@
 import fp8_oracles
 import jax.numpy as jnp
 import numpy as np
+import op_arguments
 import pytest
 from checks import sanitized
 from flash_checks import runs
@@ -22,7 +23,7 @@ def run(hopper_implementation):
     def run(name, **arguments):
         spec = OPS[name].spec
         results = OPS[name](**arguments, implementation=hopper_implementation)
-        return [results[n] for n in spec.outputs], getattr(fp8_oracles, name)(**arguments)
+        return [results[n] for n in spec.outputs if n in results], getattr(fp8_oracles, name)(**arguments)
 
     return run
 
@@ -30,6 +31,16 @@ def run(hopper_implementation):
 def normal(shape, dtype, scale=1.0):
     values = _random.standard_normal(shape) * scale
     return fp8_oracles.rounded(values) if dtype == "e4m3" else values.astype(jnp.dtype(dtype))
+
+
+def exact_projection(rows, depth, outputs, dtype, largest_power=2):
+    """Small whole numbers and powers of two, so that it is exact in any precision."""
+    return {
+        "x": fp8_oracles.rounded(_random.integers(-1, 2, (*rows, depth))),
+        "kernel": fp8_oracles.rounded(_random.integers(-1, 2, (*outputs, depth))),
+        "kernel_scales": np.float32(2.0 ** _random.integers(-3, largest_power + 1, outputs)),
+        "bias": _random.integers(-2, 3, outputs).astype(jnp.dtype(dtype)),
+    }
 
 
 def assert_rounded(actual, expected, slack):
@@ -97,18 +108,11 @@ def test_skip_layer_norm(run, dtype, width, size):
     ],
 )
 def test_dense_skip_layer_norm(run, dtype, rows, depth, width, size):
-    # Small whole numbers and powers of two, so that the projection is exact in any precision.
-    x, kernel = (
-        fp8_oracles.rounded(_random.integers(-1, 2, (*shape, depth))) for shape in (rows, [width])
-    )
     gamma, beta = normal((2, width), dtype, size)
     skip = normal((*rows, width), dtype)
     skip.reshape(-1, width)[1::7, 5] = skip.reshape(-1, width)[2::7, -1] = np.nan
-    projection = {
-        "kernel_scales": np.float32(2.0 ** _random.integers(-3, -1, width)),
-        "bias": _random.integers(-2, 3, width).astype(skip.dtype),
-    }
-    arguments = {"x": x, "kernel": kernel, "skip": skip, "gamma": gamma, "beta": beta}
+    projection = exact_projection(rows, depth, (width,), dtype, largest_power=-2)
+    arguments = {"skip": skip, "gamma": gamma, "beta": beta}
     check_norm(*run("fp8_dense_skip_layer_norm", **arguments, **projection))
 
 
@@ -162,3 +166,63 @@ def test_attention_over_a_long_row_of_texts(run):
     qkv = normal((1, 2100, 3, 1, 32), "float16")
     (out, _), (expected, _) = run("fp8_attention", qkv=qkv, key_tiles=key_tiles, **masks, **tables)
     assert_rounded(out, expected, 4 * float(jnp.finfo("float16").eps))
+
+
+@DTYPES
+@pytest.mark.parametrize("width", [sanitized(8), sanitized(576), 1024, 4096, sanitized(4104), 8192])
+def test_pre_norm(run, dtype, width):
+    x, skip = normal((2, 3, 7, width), dtype)
+    x[0, 1], x[0, 2, 5], x[0, 3] = np.nan, 30000, 0
+    (out, total), expected = run("fp8_pre_norm", x=x, skip=skip)
+    assert_rounded(out, expected[0], 1e-5 * np.abs(expected[0]))
+    assert_rounded(total, expected[1], 1e-6 * np.abs(expected[1]))
+    (out,), expected = run("fp8_pre_norm", x=x, eps=0.1)
+    assert_rounded(out, expected, 1e-5 * np.abs(expected))
+
+
+@DTYPES
+@pytest.mark.parametrize("activation", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("rows", "depth", "width"),
+    [sanitized((3, 43), 48, 80), sanitized((1,), 144, 16), ((5, 999), 272, 1168)],
+)
+def test_dense_gated(run, dtype, activation, rows, depth, width):
+    projection = exact_projection(rows, depth, (2, width), dtype)
+    (out,), expected = run("fp8_dense_gated", **projection, activation=activation)
+    assert_rounded(out, expected, 2e-4 + 1e-5 * np.abs(expected))
+    assert np.size(out) < 99 or as_float64(out).max() == 448
+
+
+@DTYPES
+@pytest.mark.parametrize("has_norms", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "depth", "heads", "key_heads", "width"),
+    [
+        sanitized((3, 43), 48, 3, 1, 64),
+        sanitized((1,), 144, 2, 1, 128),
+        ((5, 999), 272, 9, 3, 64),
+        ((5, 999), 128, 4, 2, 128),
+    ],
+)
+def test_dense_heads(run, dtype, has_norms, rows, depth, heads, key_heads, width):
+    arguments = exact_projection(rows, depth, (heads + 2 * key_heads, width), dtype)
+    if has_norms:
+        arguments |= {"q_gamma": normal(width, dtype), "k_gamma": normal(width, "float32")}
+    rotation = op_arguments.rotation(rows, width)
+    results = run("fp8_dense_heads", **arguments, rotation=rotation, key_heads=key_heads)
+    for out, expected in zip(*results, strict=True):
+        assert_rounded(out, expected, 1e-5 * np.abs(expected).max(-1, keepdims=True))
+
+
+@DTYPES
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "length", "width"), [sanitized(2, 200, 64), sanitized(1, 70, 128), (9, 600, 128)]
+)
+def test_flash_attention(run, dtype, is_causal, batch, length, width):
+    q, k = normal((batch, length, 6, width), dtype), normal((batch, length, 2, width), dtype)
+    v = normal(k.shape, dtype, 50)
+    mask = np.tile(runs([(1, length // 4), (2, length - length // 4 - 9), (0, 9)]), (batch, 1))
+    masks = {"query_mask": mask, "key_mask": mask}
+    (out, _), (expected, _) = run("fp8_flash_attention", q=q, k=k, v=v, **masks, is_causal=is_causal)
+    assert_rounded(out, expected, 4 * float(jnp.finfo(dtype).eps) * 50)

@@ -17,6 +17,7 @@ from checks import is_float, needs_kernels
 from flash_checks import ATTENTION_OPS
 
 import jaxops
+from jaxops.ops._gemm.fusion import FUSIONS
 from jaxops.core.op import OPS
 from jaxops.core.spec import ANY_DIMS, Spec
 
@@ -192,7 +193,8 @@ ALL_CASES = [
     Case(f"{name}-{index}", op.spec, fields, *_public_and_oracle(name))
     for name, op in OPS.items()
     for index, fields in enumerate(op.spec.cases)
-    if not name.startswith("fp8")  # Only a frozen model calls these.
+    # Only a frozen model calls the first, and every transformation turns the second into steps.
+    if not name.startswith("fp8") and op not in [fusion.op for fusion in FUSIONS]
 ]
 FIRST_CASES = [case for case in ALL_CASES if case.fields is case.spec.cases[0]]
 KERNEL_CASES = [case for case in FIRST_CASES if case.spec.has_kernel]

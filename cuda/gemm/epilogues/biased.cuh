@@ -5,9 +5,9 @@
 
 namespace jaxops::gemm {
 
-template <class T, class BiasType, class Tiles>
-class BiasedEpilogue : public Epilogue<T, Tiles> {
-  using Base = Epilogue<T, Tiles>;
+template <class T, class BiasType, class Tiles, int kParts = 1>
+class BiasedEpilogue : public Epilogue<T, Tiles, kParts> {
+  using Base = Epilogue<T, Tiles, kParts>;
 
  public:
   using Base::Base;
@@ -18,24 +18,7 @@ class BiasedEpilogue : public Epilogue<T, Tiles> {
   }
 
  protected:
-  // A value for each of the tile's columns, as many of them as the thread needs.
-  template <class Value>
-  struct ByColumn {
-    Raw<Value, 2> pairs[2 * Base::kSquares];
-
-    __device__ __forceinline__ void fetch_from(const Value* vector, const BiasedEpilogue& tile) {
-      const Value* own = opaque(vector + tile.lane_ % 4 * 2);
-#pragma unroll
-      for (int i = 0; i < 2 * Base::kSquares; ++i)
-        pairs[i] = fetch<2>(own + min(tile.corner_.x + 8 * i, tile.args_.width - 8));
-    }
-
-    __device__ __forceinline__ Floats<8> operator()(int square) const {
-      return generate<8>([&](int i) { return pairs[2 * square + i / 4].floats()[i % 2]; });
-    }
-  };
-
-  ByColumn<BiasType> bias_;
+  typename Base::template ByColumn<BiasType> bias_;
 };
 
 // Calls `body.operator()<T, BiasType>()`.

@@ -46,6 +46,46 @@ class Epilogue {
   // Of 16 x 16, along a strip. A thread has 8 elements of each, in the order of a `Fragment`.
   static constexpr int kSquares = Tiles::kColumns / 16 / kParts;
 
+  // A value for each of the kernel's columns in the tile, as many of them as the thread needs.
+  template <class Value>
+  struct ByColumn {
+    Raw<Value, 2> pairs[2 * kSquares * kParts];
+
+    __device__ __forceinline__ void fetch_from(const Value* vector, const Epilogue& tile) {
+      const Value* own = opaque(vector + tile.lane_ % 4 * 2);
+      const int width = tile.args_.width;
+#pragma unroll
+      for (int i = 0; i < 2 * kSquares * kParts; ++i) {
+        const int part = i / (2 * kSquares), column = tile.corner_.x + 8 * (i % (2 * kSquares));
+        pairs[i] = fetch<2>(own + (part * width + min(column, width - 8)));
+      }
+    }
+
+    __device__ __forceinline__ Floats<8> operator()(int square) const {
+      return generate<8>([&](int i) { return pairs[2 * square + i / 4].floats()[i % 2]; });
+    }
+  };
+
+  // The same for its rows. A null vector stands for ones.
+  struct ByRow {
+    Floats<2> pairs[Tiles::kDown];
+
+    __device__ __forceinline__ void fetch_from(const float* vector, const Epilogue& tile) {
+#pragma unroll
+      for (int i = 0; i < 2 * Tiles::kDown; ++i) {
+        const int row = tile.first_row(i / 2) + i % 2 * 8 + tile.lane_ / 4;
+        pairs[i / 2][i % 2] = vector && row < tile.args_.problem.rows ? vector[row] : 1;
+      }
+    }
+
+    __device__ __forceinline__ Floats<8> operator()(int down) const { return of_rows(pairs[down]); }
+  };
+
+  // A square that has these values along the thread's two rows.
+  __device__ __forceinline__ static Floats<8> of_rows(const Floats<2>& values) {
+    return generate<8>([&](int i) { return values[i / 2 % 2]; });
+  }
+
   __device__ __forceinline__ static Floats<8> square_of(const float* sums, int square) {
     return generate<8>([&](int i) { return sums[8 * square + i]; });
   }
@@ -69,13 +109,19 @@ class Epilogue {
   // Starts to store those rows, whose squares are `square(0)`, `square(1)`...
   template <class Square>
   __device__ __forceinline__ void send(const CUtensorMap& to, int down, Square square) {
+    send_by([&](void* from, int column, int row) { tma::store(to, column, row, from); }, down,
+            square);
+  }
+
+  // The same, where `store(panel, column, row)` starts each panel's copy.
+  template <class Store, class Square>
+  __device__ __forceinline__ void send_by(Store store, int down, Square square) {
     tma::await_warp_stores();
 #pragma unroll
     for (int i = 0; i < kSquares; ++i) store_fragment(panel(i / 4), i % 4, square(i).bits, lane_);
     tma::publish_warp();
     if (lane_ > 0) return;
-    for_each_panel(down,
-                   [&](void* from, int column, int row) { tma::store(to, column, row, from); });
+    for_each_panel(down, store);
     tma::commit_stores();
   }
 
@@ -86,11 +132,12 @@ class Epilogue {
 };
 
 // Launches whichever of these, which differ in their tiles, will be the quickest.
-template <class... Epilogues>
-void launch_cheapest(const Problem& problem, cudaStream_t stream) {
+template <class... Epilogues, class... More>
+void launch_cheapest(const Problem& problem, cudaStream_t stream, const More&... more) {
   const int64_t costs[] = {Epilogues::Tiles::cost(problem, clusters())...};
-  constexpr void (*launches[])(const Problem&, cudaStream_t) = {launch_gemm<Epilogues>...};
-  launches[std::ranges::min_element(costs) - costs](problem, stream);
+  using Launch = void (*)(const Problem&, cudaStream_t, const More&...);
+  constexpr Launch launches[] = {launch_gemm<Epilogues, More...>...};
+  launches[std::ranges::min_element(costs) - costs](problem, stream, more...);
 }
 
 }  // namespace jaxops::gemm

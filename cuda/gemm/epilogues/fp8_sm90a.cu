@@ -1,28 +1,20 @@
 // GEMMs of e4m3 operands, whose sums take a scale for each row and one for each column.
 #include "common/gelu.cuh"
-#include "gemm/epilogues/biased.cuh"
+#include "gemm/epilogues/scaled.cuh"
 
 namespace jaxops::gemm {
 namespace {
 
 template <class T, class Tiles>
-class Scaled : public BiasedEpilogue<T, T, Tiles> {
-  using Base = BiasedEpilogue<T, T, Tiles>;
+class Scaled : public ColumnScaled<T, Tiles> {
+  using Base = ColumnScaled<T, Tiles>;
 
  public:
-  using Operand = float8;
-  static constexpr wgmma::Order kKernelOrder = wgmma::kColumnMajor;
   using Base::Base;
 
   __device__ __forceinline__ void begin(int2 corner) {
     Base::begin(corner);
-    const Problem& problem = this->args_.problem;
-    of_columns_.fetch_from(problem.kernel_scales, *this);
-#pragma unroll
-    for (int i = 0; i < 2 * Tiles::kDown; ++i) {
-      const int row = this->first_row(i / 2) + i % 2 * 8 + this->lane_ / 4;
-      of_rows_[i / 2][i % 2] = problem.x_scales && row < problem.rows ? problem.x_scales[row] : 1;
-    }
+    of_rows_.fetch_from(this->args_.problem.x_scales, *this);
   }
 
   __device__ __forceinline__ void finish(const typename Tiles::Sums& sums) {
@@ -36,14 +28,11 @@ class Scaled : public BiasedEpilogue<T, T, Tiles> {
  protected:
   __device__ __forceinline__ Floats<8> result(const typename Tiles::Sums& sums, int down,
                                               int square) const {
-    const Floats<8> of_rows = generate<8>([&](int i) { return of_rows_[down][i / 2 % 2]; });
-    return Base::square_of(sums[down], square) * of_rows * of_columns_(square) +
-           this->bias_(square);
+    return Base::scaled(Base::square_of(sums[down], square) * of_rows_(down), down, square);
   }
 
  private:
-  typename Base::template ByColumn<float> of_columns_;
-  Floats<2> of_rows_[Tiles::kDown];
+  typename Base::ByRow of_rows_;
 };
 
 // The result is in e4m3 too, so a strip of two panels' columns fits in one.

@@ -1,19 +1,17 @@
 #include "common/gelu.cuh"
 #include "common/partial_sums.h"
 #include "gemm/epilogues/biased.cuh"
+#include "gemm/epilogues/reading.cuh"
 
 namespace jaxops::gemm {
 namespace {
 
-// The forward pass's preactivation comes in through the same strip as the gradient goes out, since
-// a second would cost the ring a stage. Each half of the tile arrives while other work goes on.
 template <class T, class BiasType, class Tiles>
-class GeluBackward : public BiasedEpilogue<T, BiasType, Tiles> {
-  using Base = BiasedEpilogue<T, BiasType, Tiles>;
+class GeluBackward : public Reading<BiasedEpilogue<T, BiasType, Tiles>> {
+  using Base = Reading<BiasedEpilogue<T, BiasType, Tiles>>;
   using Base::args_, Base::corner_, Base::kSquares, Base::lane_, Base::warp_;
-  using Strip = Vector<Raw<T, 8>, kSquares>;
+  using typename Base::Strip;
   using ColumnSums = Floats<4>[kSquares];
-  static_assert(Tiles::kDown == 2, "a tile has an upper and a lower half");
 
  public:
   using Base::Base;
@@ -21,21 +19,15 @@ class GeluBackward : public BiasedEpilogue<T, BiasType, Tiles> {
 
   __device__ __forceinline__ void begin(int2 corner) {
     Base::begin(corner);
-    tma::await_stores();
-    request(0);
-    if (lane_ == 0) {
-      this->for_each_panel(
-          1, [&](void*, int column, int row) { tma::prefetch(args_.preactivation, column, row); });
-    }
-    __syncwarp();
+    this->start_reading(args_.preactivation);
   }
 
   __device__ __forceinline__ void finish(const typename Tiles::Sums& sums) {
     ColumnSums of_columns = {};
-    Strip upper = receive(0);
-    request(1);
+    Strip upper = this->receive(0);
+    this->request(args_.preactivation, 1);
     multiply_by_slope(upper, sums[0], of_columns);
-    Strip lower = receive(1);
+    Strip lower = this->receive(1);
     this->send(args_.out, 0, [&](int square) { return upper[square]; });
     multiply_by_slope(lower, sums[1], of_columns);
     write_sums(of_columns);
@@ -43,25 +35,6 @@ class GeluBackward : public BiasedEpilogue<T, BiasType, Tiles> {
   }
 
  private:
-  __device__ Barrier& filled() const { return this->shared_.strips_filled[warp_]; }
-
-  __device__ __forceinline__ void request(int half) {
-    tma::publish_warp();
-    if (lane_ > 0) return;
-    filled().arrive_expecting(sizeof this->shared_.strips[0]);
-    this->for_each_panel(half, [&](void* to, int column, int row) {
-      tma::load(to, args_.preactivation, column, row, filled());
-    });
-  }
-
-  __device__ __forceinline__ Strip receive(int half) const {
-    filled().wait(half);
-    Strip strip;
-#pragma unroll
-    for (int i = 0; i < kSquares; ++i) strip[i] = {load_fragment(this->panel(i / 4), i % 4, lane_)};
-    return strip;
-  }
-
   // Replaces the preactivation by its gradient.
   __device__ __forceinline__ void multiply_by_slope(Strip& strip, const float* sums,
                                                     ColumnSums& of_columns) const {

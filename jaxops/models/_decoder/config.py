@@ -62,6 +62,11 @@ class DecoderConfig(RotaryConfig):
     def score_scale(self) -> float:
         return float(self.head_dim**-0.5)
 
+    @property
+    def _suits_fp8(self) -> bool:
+        """Whether benchmarks/fp8_accuracy.py shows that it stays accurate."""
+        return False
+
     def is_local(self, layer: int) -> bool:
         return self.layer_types[layer] == LOCAL if self.layer_types else self._is_local(layer)
 

@@ -8,6 +8,7 @@ from flax import nnx
 from jaxops._layers.batch import Batch
 from jaxops._layers.embeddings import word_vectors
 from jaxops._layers.encoder import EncoderModel, Request, make_layers
+from jaxops._layers.fp8_pre_norm import Fp8Block
 from jaxops._layers.norm import RMSNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
@@ -58,10 +59,14 @@ class DecoderModel(EncoderModel[D]):
         )
 
     def _freeze(self) -> None:
-        """Nothing is joined: loading a large model would then hold most of its weights twice."""
+        """Nothing is joined or folded: loading a large model would then hold its weights twice."""
+        for layer in self.layers:
+            layer.freeze()
 
     def _use_fp8(self) -> None:
-        raise ValueError(
-            f'precision="fp8" is not supported for {self.config.model_type}: its activations have '
-            "outliers, and it has not been shown to stay accurate. Use bfloat16."
-        )
+        if not self.config._suits_fp8:
+            raise ValueError(
+                f'precision="fp8" is not supported for {self.config.model_type}, since its '
+                "accuracy has not been measured on published weights. Use bfloat16."
+            )
+        self.layers = nnx.List(Fp8Block(layer, self.settings) for layer in self.layers)

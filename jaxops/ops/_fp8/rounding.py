@@ -5,13 +5,13 @@ import jax.numpy as jnp
 
 from jaxops.ops._numerics import widen
 
-_LARGEST = 448.0
+LARGEST = 448.0
 # Rows that are all smaller than this count as having it, so that no scale is 0 or infinite.
 _TINY = 2.0**-100
 
 
 def saturated(x: jax.Array) -> jax.Array:
-    return jnp.clip(widen(x), -_LARGEST, _LARGEST).astype(jnp.float8_e4m3fn)
+    return jnp.clip(widen(x), -LARGEST, LARGEST).astype(jnp.float8_e4m3fn)
 
 
 def round_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -19,4 +19,4 @@ def round_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     largest = jnp.abs(widen(x)).max(-1, initial=_TINY)
     # On a CPU, jax 0.10's maximum of a long row skips NaN.
     largest = jnp.where(jnp.isnan(x).any(-1), jnp.nan, largest)
-    return saturated(widen(x) * (_LARGEST / largest[..., None])), largest / _LARGEST
+    return saturated(widen(x) * (LARGEST / largest[..., None])), largest / LARGEST

@@ -1,4 +1,12 @@
 """The fused GEMMs, and when each stands in for its steps."""
 
 # Importing a module registers its op and its fusions.
-from jaxops.ops._gemm import dense_gelu, ending, feed_forward, gated_gelu, rotary  # noqa: F401
+from jaxops.ops._gemm import (  # noqa: F401
+    dense_gelu,
+    ending,
+    feed_forward,
+    gated,
+    heads,
+    rms_endings,
+    rotary,
+)

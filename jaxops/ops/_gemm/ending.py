@@ -5,12 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxops.core.alignment import vary_alike
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
 from jaxops.ops._gemm.dense_gelu import dense_gelu
 from jaxops.ops._gemm.feed_forward import feed_forward
-from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, fuse, may_fuse
+from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, may_fuse, of_tree
 from jaxops.ops._numerics import widen
 from jaxops.ops.skip_layer_norm import definition, skip_layer_norm
 
@@ -38,20 +37,18 @@ def dense_skip_layer_norm(
     With `up`, x first goes through `dense_gelu(x, *up)`, so that derivatives see a `feed_forward`.
     """
     norm = {"skip": skip, "gamma": gamma, "beta": beta, "bias": bias}
-    operands, structure = jax.tree.flatten((x, up, kernel, norm))
+    operands: Any = x, up, kernel, norm
     options: dict[str, Any] = {"eps": eps, "return_sum": return_sum}
-    options |= {"structure": structure, "implementation": implementation}
     if may_fuse(x, kernel, implementation) and skip.dtype == x.dtype and kernel.shape[1] in WIDTHS:
-        results = _fusion_p.bind(*vary_alike(operands), **options)
+        results = bind_tree(_fusion_p, *operands, **options, implementation=implementation)
     else:
-        results = _apart(*operands, **options)
+        results = _apart(*operands, **options, implementation=implementation)
     return tuple(results) if return_sum else results[0]
 
 
 def _apart(
-    *operands: jax.Array, structure: Any, implementation: Implementation, **options: Any
+    x: jax.Array, up: Any, kernel: jax.Array, norm: Any, *, implementation: Implementation, **options: Any
 ) -> list[jax.Array]:
-    x, up, kernel, norm = jax.tree.unflatten(structure, operands)
     if up:
         x = feed_forward(x, up[0], up[1], kernel, implementation=implementation)
     else:
@@ -60,9 +57,8 @@ def _apart(
 
 
 def _fused(
-    *operands: jax.Array, structure: Any, implementation: Implementation, **options: Any
+    x: jax.Array, up: Any, kernel: jax.Array, norm: Any, *, implementation: Implementation, **options: Any
 ) -> list[jax.Array]:
-    x, up, kernel, norm = jax.tree.unflatten(structure, operands)
     x = dense_gelu(x, *up, implementation=implementation) if up else x
     results = _op(x=x, kernel=kernel, **norm, **options, implementation=implementation)
     return [results[name] for name in _op.spec.outputs if name in results]
@@ -73,4 +69,4 @@ def _definition(*, x: jax.Array, kernel: jax.Array, **norm: Any) -> dict[str, ja
 
 
 _op = Op("dense_skip_layer_norm", _definition)
-_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL), _apart, _fused)
+_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL), of_tree(_apart), of_tree(_fused))

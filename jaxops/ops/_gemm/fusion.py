@@ -16,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops.core import backend
+from jaxops.core.alignment import vary_alike
 from jaxops.core.call import Implementation
 from jaxops.core.kernel import automatic_devices
 from jaxops.core.op import Op
@@ -84,6 +85,21 @@ def fuse(fusion: Fusion, steps: Steps, kernel: Steps) -> Primitive:
     # With a rule for each platform, jax before 0.12 would give one's steps to the others too.
     mlir.register_lowering(primitive, lower)
     return primitive
+
+
+def bind_tree(primitive: Primitive, *arrays: Any, **options: Any) -> list[jax.Array]:
+    """Binds a stand-in whose steps are `of_tree`. The first leaf has the rows."""
+    operands, structure = jax.tree.flatten(arrays)
+    return list(primitive.bind(*vary_alike(operands), structure=structure, **options))
+
+
+def of_tree(steps: Steps) -> Steps:
+    """For steps that take pytrees, in which an absent array is None."""
+
+    def of_leaves(*operands: jax.Array, structure: Any, **options: Any) -> Sequence[jax.Array]:
+        return steps(*jax.tree.unflatten(structure, operands), **options)
+
+    return of_leaves
 
 
 def sparse_jvp(
