@@ -45,12 +45,33 @@ struct Tiling {
   }
 };
 
+// For kernels that may outgrow L2. Jobs go down each band of rows before they go across, so the
+// kernel is read from memory once for a band, while the band of x stays in L2.
+template <int kDown, int kAcross>
+struct Banded : Tiling<kDown, kAcross> {
+  static constexpr unsigned kJobsDown = 8;
+
+  __device__ static unsigned in_row_major_order(unsigned job, unsigned jobs, unsigned jobs_across) {
+    const unsigned within = job % (kJobsDown * jobs_across), first = job - within,
+                   height = min(kJobsDown, (jobs - first) / jobs_across);
+    return first + within % height * jobs_across + within / height;
+  }
+};
+
 template <class Epilogue>
 struct Arguments {
   Operands operands;
   typename Epilogue::Arguments of_epilogue;
   unsigned jobs, jobs_across;
 };
+
+template <class Epilogue, class Tiles = typename Epilogue::Tiles>
+__device__ __forceinline__ int2 corner_of(const Arguments<Epilogue>& args, unsigned job) {
+  if constexpr (requires { Tiles::kJobsDown; }) {
+    job = Tiles::in_row_major_order(job, args.jobs, args.jobs_across);
+  }
+  return Tiles::corner(job, args.jobs_across);
+}
 
 // For an epilogue's own 16-bit kernel, `[depth, width]`, whose rows are `pitch` apart.
 inline CUtensorMap part_of_kernel(Array kernel, int64_t depth, int64_t width, int64_t pitch) {
@@ -74,7 +95,7 @@ __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
   const int own_rows = rank_in_cluster() * (kPanel / kCluster);
   typename Tiles::Stages::Cursor at;
   for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
-    const int2 corner = Tiles::corner(job, args.jobs_across);
+    const int2 corner = corner_of(args, job);
     for (int step = 0; step < args.operands.steps; ++step, at.advance()) {
       auto& stage = ring.claim(at);
       Barrier& filled = ring.filled[at.stage];
@@ -110,7 +131,7 @@ __device__ __forceinline__ void consume(const Arguments<Epilogue>& args,
   typename Tiles::Stages::Cursor at;
   at.skip(group * steps);
   for (unsigned job = first_job() + group * stride; job < args.jobs; job += kConsumers * stride) {
-    epilogue.begin(Tiles::corner(job, args.jobs_across));
+    epilogue.begin(corner_of(args, job));
     if (job >= stride) await_turn(group);
     shared.ring.template multiply<kOrder>(at, steps, lane, [&](auto left, auto right, bool adds) {
 #pragma unroll

@@ -54,7 +54,7 @@ class Intermediate(nnx.Module):
         return (weights[0], self.settings.readable(weights[1])) if weights else None
 
 
-class GatedIntermediate(nnx.Module):
+class GatedProjections(nnx.Module):
     """`hidden_act(gate_proj(x)) * up_proj(x)`: SwiGLU with SiLU, and GEGLU with either GELU."""
 
     def __init__(
@@ -66,12 +66,14 @@ class GatedIntermediate(nnx.Module):
             for _ in range(2)
         )
 
-    def __call__(self, hidden: jax.Array | Scaled) -> jax.Array:
+    def activated(self, hidden: jax.Array | Scaled) -> jax.Array:
         gate = gate_of(self.activation)
         gates, values = (fusable_kernel(p, hidden.dtype) for p in (self.gate_proj, self.up_proj))
         if gate is not None and gates is not None and values is not None:
             implementation = self.settings.implementation
-            return dense_gated(hidden, gates, values, activation=gate, implementation=implementation)
+            return dense_gated(
+                hidden, gates, values, activation=gate, implementation=implementation
+            )
         x = Scaled.of(hidden).multiplied()
         return gated(self.activation, *project_in_turn((self.gate_proj, x), (self.up_proj, x)))
 
@@ -83,6 +85,11 @@ class GatedIntermediate(nnx.Module):
             and are_one_gemm(projections, dtype)
             and all(projection.bias is None for projection in projections)
         )
+
+
+class GatedIntermediate(GatedProjections):
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return self.activated(hidden)
 
 
 def gated(activation: str, gates: jax.Array, values: jax.Array) -> jax.Array:

@@ -120,7 +120,7 @@ class Fp8Linear(nnx.Module):
     def of(cls, settings: Settings[Any], *projections: Any) -> Self:
         return cls(settings, joined_for_fp8(settings, *projections))
 
-    def weights(self, *outputs: int) -> dict[str, jax.Array]:
+    def weights(self, *outputs: int) -> dict[str, Any]:
         """As the ops take them, with the outputs in that shape."""
         return {
             "kernel": self.kernel[...].reshape(*outputs, self.kernel.shape[1]),

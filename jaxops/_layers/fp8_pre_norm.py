@@ -50,7 +50,7 @@ class Fp8Block(nnx.Module):
             return joined_for_fp8(settings, *projections)
 
         self.settings, self.gate = settings, gate
-        self.head_gammas = nnx.Cache(attention.head_gammas())
+        self.head_gammas = nnx.Cache[Any](attention.head_gammas())
         qkv, output = _scaled_attention(
             _gamma(block.attn_norm),
             joined(*attention.projections()),

@@ -80,7 +80,9 @@ class RMSNorm(nnx.Module):
     def of_projection(self, projection: Any, x: jax.Array, skip: jax.Array, **options: Any) -> Any:
         return self.of_sum(project(projection, x), skip, **options)
 
-    def deferred(self, x: jax.Array, kernel: jax.Array, skip: jax.Array) -> tuple[Scaled, jax.Array]:
+    def deferred(
+        self, x: jax.Array, kernel: jax.Array, skip: jax.Array
+    ) -> tuple[Scaled, jax.Array]:
         """The norm of `x @ kernel + skip`, which the next GEMM is to complete, and that sum."""
         return dense_deferred_norm(x, kernel, skip, self.gamma(), **self._options)
 

@@ -17,11 +17,18 @@ from jaxops._layers.activations import gate_of
 from jaxops._layers.attention import attend
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.encoder import Request, run_layer
-from jaxops._layers.feed_forward import GatedIntermediate, gated
+from jaxops._layers.feed_forward import GatedProjections, gated
 from jaxops._layers.norm import Norm, OffsetRMSNorm, RMSNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
-from jaxops._layers.projections import (all_gather, are_one_gemm, fusable_kernel, is_fusable_in, project, project_in_turn)
+from jaxops._layers.projections import (
+    all_gather,
+    are_one_gemm,
+    fusable_kernel,
+    is_fusable_in,
+    project,
+    project_in_turn,
+)
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.gated import dense_gated
 from jaxops.ops._gemm.heads import HEAD_DIMS, dense_heads, into_heads
@@ -129,7 +136,9 @@ class GroupedAttention(nnx.Module):
         eps, gammas = float(settings.config.layer_norm_eps), self.head_gammas()
         if all(is_fusable_in(projection, dtype) for projection in self.projections()):
             arrays = self._head_weights(dtype) | gammas
-            qkv = dense_heads(hidden, rotation, arrays, eps=eps, implementation=settings.implementation)
+            qkv = dense_heads(
+                hidden, rotation, arrays, eps=eps, implementation=settings.implementation
+            )
         else:
             x = Scaled.of(hidden).multiplied()
             projected = project_in_turn(*((projection, x) for projection in self.projections()))
@@ -146,7 +155,9 @@ class GroupedAttention(nnx.Module):
 
     def takes_scales(self, dtype: jnp.dtype) -> bool:
         """Whether a `Scaled` input costs it no pass of its own."""
-        return self.settings.config.head_dim in HEAD_DIMS and are_one_gemm(self.projections(), dtype)
+        return self.settings.config.head_dim in HEAD_DIMS and are_one_gemm(
+            self.projections(), dtype
+        )
 
     def _head_weights(self, dtype: jnp.dtype) -> dict[str, jax.Array]:
         head_dim, weights = self.settings.config.head_dim, {}
@@ -186,7 +197,7 @@ class GatedFeedForward(nnx.Module):
         return SublayerOutput(mode.apply(self.drop, inner), self.Wo)
 
 
-class GatedMlp(GatedIntermediate):
+class GatedMlp(GatedProjections):
     """Llama's: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
 
     def __init__(self, settings: Settings[Any], rngs: nnx.Rngs, *, use_bias: bool) -> None:
@@ -194,8 +205,8 @@ class GatedMlp(GatedIntermediate):
         super().__init__(inner, settings, rngs, use_bias=use_bias)
         self.down_proj = settings.linear(inner, width, rngs, use_bias=use_bias)
 
-    def __call__(self, hidden: jax.Array | Scaled, mode: DropoutMode) -> SublayerOutput:  # type: ignore[override]
-        return SublayerOutput(super().__call__(hidden), self.down_proj)
+    def __call__(self, hidden: jax.Array | Scaled, mode: DropoutMode) -> SublayerOutput:
+        return SublayerOutput(self.activated(hidden), self.down_proj)
 
 
 class PreNormBlock(nnx.Module):
@@ -253,7 +264,7 @@ class PreNormBlock(nnx.Module):
                 module.freeze()
 
     def _defers_to(self, sublayer: Any, dtype: jnp.dtype) -> bool:
-        """Whether the sublayer's first GEMM is to complete its norm. Training would gain nothing."""
+        """Whether the sublayer's first GEMM completes its norm. Training would gain nothing."""
         is_ours = type(sublayer) in (GroupedAttention, GatedMlp)
         return self.is_frozen and is_ours and sublayer.takes_scales(dtype)
 

@@ -13,7 +13,6 @@ from jaxops._checkpoint.fields import fraction, integer, one_of, or_null, positi
 from jaxops._checkpoint.known_settings import check_settings
 from jaxops._layers.activations import ACTIVATIONS
 from jaxops._layers.dropout import mode_in_effect
-from jaxops.ops._gemm.operands import Scaled
 from jaxops._layers.feed_forward import GatedIntermediate
 from jaxops._layers.settings import Settings
 from jaxops.models import _rotary_bert
@@ -109,7 +108,7 @@ class Intermediate(GatedIntermediate):
         super().__init__(width, settings, rngs)
         self.dropout = nnx.Dropout(settings.config.hidden_dropout_prob, rngs=rngs)
 
-    def __call__(self, hidden: jax.Array | Scaled) -> jax.Array:
+    def __call__(self, hidden: jax.Array) -> jax.Array:
         return mode_in_effect().apply(self.dropout, super().__call__(hidden))
 
 

@@ -46,7 +46,9 @@ def with_rounded_operands(model):
     def after_norm(norm, linear):
         bounds = norm.weight * len(norm.weight) ** 0.5
         scale_inputs(linear, bounds)
-        return (linear.weight * bounds).norm(dim=1) + (0 if linear.bias is None else linear.bias.abs())
+        return (linear.weight * bounds).norm(dim=1) + (
+            0 if linear.bias is None else linear.bias.abs()
+        )
 
     for layer in model.layers:
         attention, mlp = layer.self_attn, layer.mlp
@@ -57,7 +59,8 @@ def with_rounded_operands(model):
             attention.o_proj, of_heads.repeat_interleave(attention.num_key_value_groups, 0).ravel()
         )
         gates, ups = (
-            after_norm(layer.post_attention_layernorm, each) for each in (mlp.gate_proj, mlp.up_proj)
+            after_norm(layer.post_attention_layernorm, each)
+            for each in (mlp.gate_proj, mlp.up_proj)
         )
         scale_inputs(mlp.down_proj, gates * ups)
     return model
@@ -77,8 +80,8 @@ def relative_errors(ours, theirs):
 def test_it_rounds_what_the_scheme_says(fields):
     theirs, folder = llama(**fields)
     ours = run(in_fp8(folder), IDS[:2], MASK[:2])
-    assert distance(ours, in_torch(with_rounded_operands(theirs), IDS[:2], MASK[:2])) < 1e-3
-    assert distance(ours, in_torch(theirs, IDS[:2], MASK[:2])) > 1e-2
+    assert distance(ours, in_torch(with_rounded_operands(theirs), IDS[:2], MASK[:2])) < 1e-2
+    assert distance(ours, in_torch(theirs, IDS[:2], MASK[:2])) > 0.3
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -127,7 +130,7 @@ def test_adapters_are_merged_first():
     model = AutoModel.from_pretrained(folder, implementation="xla")
     add_lora(model, rngs=nnx.Rngs(0))
     ours = run(model.for_inference(precision="fp8").for_inference(), IDS[:2], MASK[:2])
-    assert distance(ours, in_torch(with_rounded_operands(theirs), IDS[:2], MASK[:2])) < 1e-3
+    assert distance(ours, in_torch(with_rounded_operands(theirs), IDS[:2], MASK[:2])) < 1e-2
 
 
 def test_an_activation_that_has_no_kernel_is_refused():

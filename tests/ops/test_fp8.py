@@ -23,7 +23,9 @@ def run(hopper_implementation):
     def run(name, **arguments):
         spec = OPS[name].spec
         results = OPS[name](**arguments, implementation=hopper_implementation)
-        return [results[n] for n in spec.outputs if n in results], getattr(fp8_oracles, name)(**arguments)
+        return [results[n] for n in spec.outputs if n in results], getattr(fp8_oracles, name)(
+            **arguments
+        )
 
     return run
 
@@ -224,5 +226,7 @@ def test_flash_attention(run, dtype, is_causal, batch, length, width):
     v = normal(k.shape, dtype, 50)
     mask = np.tile(runs([(1, length // 4), (2, length - length // 4 - 9), (0, 9)]), (batch, 1))
     masks = {"query_mask": mask, "key_mask": mask}
-    (out, _), (expected, _) = run("fp8_flash_attention", q=q, k=k, v=v, **masks, is_causal=is_causal)
+    (out, _), (expected, _) = run(
+        "fp8_flash_attention", q=q, k=k, v=v, **masks, is_causal=is_causal
+    )
     assert_rounded(out, expected, 4 * float(jnp.finfo(dtype).eps) * 50)

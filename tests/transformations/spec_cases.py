@@ -17,9 +17,9 @@ from checks import is_float, needs_kernels
 from flash_checks import ATTENTION_OPS
 
 import jaxops
-from jaxops.ops._gemm.fusion import FUSIONS
 from jaxops.core.op import OPS
 from jaxops.core.spec import ANY_DIMS, Spec
+from jaxops.ops._gemm.fusion import FUSIONS
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@
 namespace jaxops::gemm {
 namespace {
 
-class Deferring : public Reading<Epilogue<bfloat16, Tiling<2, 2>>> {
+class Deferring : public Reading<Epilogue<bfloat16, Banded<2, 2>>> {
   static_assert(Tiles::kColumns == DeferredNorm::kColumnsInPart);
 
  public:

@@ -66,15 +66,16 @@ class Epilogue {
     }
   };
 
-  // The same for its rows. A null vector stands for ones.
-  struct ByRow {
+  // The problem's `x_scales` for the thread's rows.
+  struct RowScales {
     Floats<2> pairs[Tiles::kDown];
 
-    __device__ __forceinline__ void fetch_from(const float* vector, const Epilogue& tile) {
+    __device__ __forceinline__ void fetch_for(const Epilogue& tile) {
+      const Problem& problem = tile.args_.problem;
 #pragma unroll
       for (int i = 0; i < 2 * Tiles::kDown; ++i) {
         const int row = tile.first_row(i / 2) + i % 2 * 8 + tile.lane_ / 4;
-        pairs[i / 2][i % 2] = vector && row < tile.args_.problem.rows ? vector[row] : 1;
+        pairs[i / 2][i % 2] = problem.x_scales && row < problem.rows ? problem.x_scales[row] : 1;
       }
     }
 

@@ -14,7 +14,7 @@ class Scaled : public ColumnScaled<T, Tiles> {
 
   __device__ __forceinline__ void begin(int2 corner) {
     Base::begin(corner);
-    of_rows_.fetch_from(this->args_.problem.x_scales, *this);
+    of_rows_.fetch_for(*this);
   }
 
   __device__ __forceinline__ void finish(const typename Tiles::Sums& sums) {
@@ -32,7 +32,7 @@ class Scaled : public ColumnScaled<T, Tiles> {
   }
 
  private:
-  typename Base::ByRow of_rows_;
+  typename Base::RowScales of_rows_;
 };
 
 // The result is in e4m3 too, so a strip of two panels' columns fits in one.

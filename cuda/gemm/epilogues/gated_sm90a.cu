@@ -18,17 +18,17 @@ __device__ __forceinline__ float activate(float z) {
 }
 
 // For one kernel, with no scales.
-template <class T, class Tiles>
-struct Joined : Epilogue<T, Tiles, 2> {
-  using Epilogue<T, Tiles, 2>::Epilogue;
+template <class T, int kDown>
+struct Joined : Epilogue<T, Tiling<kDown, 2>, 2> {
+  using Epilogue<T, Tiling<kDown, 2>, 2>::Epilogue;
 
   __device__ static Floats<8> scaled(const Floats<8>& values, int, int) { return values; }
 };
 
 // Each half has a tensor map of its own, and so may lie anywhere.
-template <class T, class Tiles>
-struct Apart : RowScaled<T, Tiles, 2> {
-  using Base = RowScaled<T, Tiles, 2>;
+template <class T, int kDown>
+struct Apart : RowScaled<T, Banded<kDown, 2>, 2> {
+  using Base = RowScaled<T, Banded<kDown, 2>, 2>;
   using Base::Base;
 
   struct Arguments : Base::Arguments {
@@ -101,14 +101,14 @@ class Gated : public Base {
   }
 };
 
-template <class T, class Tiles>
-using InFp8 = ColumnScaled<T, Tiles, 2>;
+template <class T, int kDown>
+using InFp8 = ColumnScaled<T, Banded<kDown, 2>, 2>;
 
-template <Activation kActivation, template <class, class> class Base, class... More>
+template <Activation kActivation, template <class, int> class Base, class... More>
 void launch_gated(const Problem& problem, Dtype dtype, cudaStream_t stream, const More&... more) {
   with_half_type(dtype, [&]<class T>() {
-    launch_cheapest<Gated<kActivation, Base<T, Tiling<2, 2>>>,
-                    Gated<kActivation, Base<T, Tiling<1, 2>>>>(problem, stream, more...);
+    launch_cheapest<Gated<kActivation, Base<T, 2>>, Gated<kActivation, Base<T, 1>>>(problem, stream,
+                                                                                    more...);
   });
 }
 

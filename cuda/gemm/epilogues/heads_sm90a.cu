@@ -148,10 +148,10 @@ template <int kHeadDim, template <class, class> class Base>
 void launch_heads(const Problem& problem, const Heads& heads, cudaStream_t stream) {
   with_half_type(problem.out.dtype, [&]<class T>() {
     if constexpr (kHeadDim == 256) {
-      launch_gemm<ToHeads<kHeadDim, Base<T, Tiling<1, 4>>>>(problem, stream, heads);
+      launch_gemm<ToHeads<kHeadDim, Base<T, Banded<1, 4>>>>(problem, stream, heads);
     } else {
-      launch_cheapest<ToHeads<kHeadDim, Base<T, Tiling<2, 2>>>,
-                      ToHeads<kHeadDim, Base<T, Tiling<1, 2>>>>(problem, stream, heads);
+      launch_cheapest<ToHeads<kHeadDim, Base<T, Banded<2, 2>>>,
+                      ToHeads<kHeadDim, Base<T, Banded<1, 2>>>>(problem, stream, heads);
     }
   });
 }

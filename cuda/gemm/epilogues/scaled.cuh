@@ -15,7 +15,7 @@ class RowScaled : public Epilogue<T, Tiles, kParts> {
 
   __device__ __forceinline__ void begin(int2 corner) {
     Base::begin(corner);
-    scales_.fetch_from(this->args_.problem.x_scales, *this);
+    scales_.fetch_for(*this);
   }
 
  protected:
@@ -24,7 +24,7 @@ class RowScaled : public Epilogue<T, Tiles, kParts> {
   }
 
  private:
-  typename Base::ByRow scales_;
+  typename Base::RowScales scales_;
 };
 
 // In e4m3, where each column has a scale and a bias.

@@ -47,7 +47,13 @@ def dense_skip_layer_norm(
 
 
 def _apart(
-    x: jax.Array, up: Any, kernel: jax.Array, norm: Any, *, implementation: Implementation, **options: Any
+    x: jax.Array,
+    up: Any,
+    kernel: jax.Array,
+    norm: Any,
+    *,
+    implementation: Implementation,
+    **options: Any,
 ) -> list[jax.Array]:
     if up:
         x = feed_forward(x, up[0], up[1], kernel, implementation=implementation)
@@ -57,7 +63,13 @@ def _apart(
 
 
 def _fused(
-    x: jax.Array, up: Any, kernel: jax.Array, norm: Any, *, implementation: Implementation, **options: Any
+    x: jax.Array,
+    up: Any,
+    kernel: jax.Array,
+    norm: Any,
+    *,
+    implementation: Implementation,
+    **options: Any,
 ) -> list[jax.Array]:
     x = dense_gelu(x, *up, implementation=implementation) if up else x
     results = _op(x=x, kernel=kernel, **norm, **options, implementation=implementation)
@@ -69,4 +81,6 @@ def _definition(*, x: jax.Array, kernel: jax.Array, **norm: Any) -> dict[str, ja
 
 
 _op = Op("dense_skip_layer_norm", _definition)
-_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL), of_tree(_apart), of_tree(_fused))
+_fusion_p = fuse(
+    Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL), of_tree(_apart), of_tree(_fused)
+)

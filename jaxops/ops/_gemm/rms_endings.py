@@ -1,5 +1,6 @@
 """A sublayer's last projection, its residual and their RMSNorm, with no pass for the norm."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -44,6 +45,10 @@ def dense_deferred_norm(
     return Scaled(normed), total
 
 
+def _named(op: Op, operands: Sequence[jax.Array]) -> dict[str, Any]:
+    return dict(zip(op.spec.inputs, operands, strict=True))
+
+
 def _dense_norm(
     x: jax.Array, kernel: jax.Array, skip: jax.Array, gamma: jax.Array, **options: Any
 ) -> Any:
@@ -56,8 +61,9 @@ def _deferred_apart(*operands: jax.Array, **options: Any) -> list[jax.Array]:
 
 
 def _deferred_fused(*operands: jax.Array, eps: float, **options: Any) -> list[jax.Array]:
-    results = _deferred(**dict(zip(_deferred.spec.inputs, operands, strict=True)), **options)
-    mean_squares = results["squares"].sum(-1) / results["sum"].shape[-1]
+    results = _deferred(**_named(_deferred, operands), **options)
+    # XLA would give a reduction a kernel of its own.
+    mean_squares = sum(jnp.unstack(results["squares"], axis=-1)) / results["sum"].shape[-1]
     return [results["out"], jax.lax.rsqrt(mean_squares + eps), results["sum"]]
 
 
@@ -106,7 +112,7 @@ def _sandwich_apart(
 
 
 def _sandwich_fused(*operands: jax.Array, **options: Any) -> list[jax.Array]:
-    results = _sandwich(**dict(zip(_sandwich.spec.inputs, operands, strict=True)), **options)
+    results = _sandwich(**_named(_sandwich, operands), **options)
     return [results["out"], results["sum"]]
 
 

@@ -1,6 +1,7 @@
 """Which kernels a pre-norm block becomes, and that it then gives what transformers gives."""
 
 import collections
+import copy
 import functools
 import re
 
@@ -94,16 +95,17 @@ def errors(ours, theirs):
     for state, wanted in zip(ours.hidden_states, theirs.hidden_states, strict=True):
         wanted = wanted.detach().float().numpy()
         error = np.float32(state).reshape(-1, *wanted.shape) - wanted
-        yield np.linalg.norm(error[:, MASK != 0], axis=-1) / np.linalg.norm(wanted[MASK != 0], axis=-1)
+        yield np.linalg.norm(error[:, MASK != 0], axis=-1) / np.linalg.norm(
+            wanted[MASK != 0], axis=-1
+        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_many_tokens_are_as_exact_as_in_transformers(family, implementation):
-    torch, theirs = pytest.importorskip("torch"), saved(family, **FAMILIES[family])[0]
+    theirs = saved(family, **FAMILIES[family])[0]
     exact = in_torch(theirs, IDS, MASK, output_hidden_states=True)
-    with torch.autocast("cpu", torch.bfloat16):
-        states = in_torch(theirs, IDS, MASK, output_hidden_states=True).hidden_states
-    rounded = type(exact)(hidden_states=[x.detach().bfloat16().float().numpy() for x in states])
+    states = in_torch(copy.deepcopy(theirs).bfloat16(), IDS, MASK, output_hidden_states=True)
+    rounded = type(exact)(hidden_states=[x.detach().float().numpy() for x in states.hidden_states])
     copies = (TOKENS // IDS.size if implementation == "cuda" else 1), 1
     frozen = load(family, implementation=implementation).for_inference()
     ours = run(frozen, np.tile(IDS, copies), np.tile(MASK, copies), output_hidden_states=True)
