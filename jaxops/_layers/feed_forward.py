@@ -12,9 +12,8 @@ from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import (
     add_bias,
     all_gather,
-    are_one_gemm,
-    fusable_kernel,
     fusable_weights,
+    is_fusable_in,
     project,
     project_before_bias,
     project_in_turn,
@@ -67,23 +66,19 @@ class GatedProjections(nnx.Module):
         )
 
     def activated(self, hidden: jax.Array | Scaled) -> jax.Array:
-        gate = gate_of(self.activation)
-        gates, values = (fusable_kernel(p, hidden.dtype) for p in (self.gate_proj, self.up_proj))
-        if gate is not None and gates is not None and values is not None:
-            implementation = self.settings.implementation
-            return dense_gated(
-                hidden, gates, values, activation=gate, implementation=implementation
-            )
-        x = Scaled.of(hidden).multiplied()
-        return gated(self.activation, *project_in_turn((self.gate_proj, x), (self.up_proj, x)))
+        projections, gate = (self.gate_proj, self.up_proj), gate_of(self.activation)
+        if gate is None or not self.takes_scales(hidden.dtype):
+            x = Scaled.of(hidden).multiplied()
+            return gated(self.activation, *project_in_turn(*((each, x) for each in projections)))
+        gates, values = (all_gather(each.kernel[...]).astype(hidden.dtype) for each in projections)
+        implementation = self.settings.implementation
+        return dense_gated(hidden, gates, values, activation=gate, implementation=implementation)
 
     def takes_scales(self, dtype: jnp.dtype) -> bool:
         """Whether a `Scaled` input costs it no pass of its own."""
-        projections = self.gate_proj, self.up_proj
-        return (
-            gate_of(self.activation) is not None
-            and are_one_gemm(projections, dtype)
-            and all(projection.bias is None for projection in projections)
+        return gate_of(self.activation) is not None and all(
+            is_fusable_in(projection, dtype) and projection.bias is None
+            for projection in (self.gate_proj, self.up_proj)
         )
 
 

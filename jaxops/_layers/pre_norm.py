@@ -23,7 +23,6 @@ from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.projections import (
     all_gather,
-    are_one_gemm,
     fusable_kernel,
     is_fusable_in,
     project,
@@ -134,7 +133,7 @@ class GroupedAttention(nnx.Module):
         settings, rotation, dtype = self.settings, pattern.rotation, hidden.dtype
         assert rotation is not None
         eps, gammas = float(settings.config.layer_norm_eps), self.head_gammas()
-        if all(is_fusable_in(projection, dtype) for projection in self.projections()):
+        if self._are_fusable(dtype):
             arrays = self._head_weights(dtype) | gammas
             qkv = dense_heads(
                 hidden, rotation, arrays, eps=eps, implementation=settings.implementation
@@ -155,9 +154,10 @@ class GroupedAttention(nnx.Module):
 
     def takes_scales(self, dtype: jnp.dtype) -> bool:
         """Whether a `Scaled` input costs it no pass of its own."""
-        return self.settings.config.head_dim in HEAD_DIMS and are_one_gemm(
-            self.projections(), dtype
-        )
+        return self.settings.config.head_dim in HEAD_DIMS and self._are_fusable(dtype)
+
+    def _are_fusable(self, dtype: jnp.dtype) -> bool:
+        return all(is_fusable_in(projection, dtype) for projection in self.projections())
 
     def _head_weights(self, dtype: jnp.dtype) -> dict[str, jax.Array]:
         head_dim, weights = self.settings.config.head_dim, {}

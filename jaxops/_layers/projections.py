@@ -1,6 +1,5 @@
 """Calls to projections, which a user may have replaced or sharded."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._checkpoint.restore import Frozen
-from jaxops.ops._gemm.operands import fit_in_cache, in_turn
+from jaxops.ops._gemm.operands import in_turn
 from jaxops.ops._numerics import widen
 
 T = TypeVar("T")
@@ -32,12 +31,6 @@ def is_fusable(projection: Any) -> bool:
 
 def is_fusable_in(projection: Any, dtype: jnp.dtype) -> bool:
     return is_fusable(projection) and projection.dtype == dtype
-
-
-def are_one_gemm(projections: Sequence[Any], dtype: jnp.dtype) -> bool:
-    """Whether they are fusable, and small enough for one kernel to take them all."""
-    are_fusable = all(is_fusable_in(projection, dtype) for projection in projections)
-    return are_fusable and fit_in_cache(projection.kernel[...] for projection in projections)
 
 
 def project(projection: Any, x: jax.Array) -> jax.Array:

@@ -23,6 +23,8 @@ from jaxops.core.op import Op
 
 # With fewer, TMA spends longer on filling a tile with zeros than a second kernel would take.
 FEWEST_ROWS = 128
+# A kernel needs whole weights. On a mesh, more than this many may be split to share the work.
+MOST_WEIGHTS_ON_A_MESH = 2**24
 
 # Takes the operands and then options by name, and gives a list of results.
 Steps = Callable[..., Sequence[jax.Array]]
@@ -143,6 +145,9 @@ def _can_fuse(ctx: mlir.LoweringRuleContext, fusion: Fusion) -> bool:
     # An export may be run on another card.
     if tuple(module.platforms) != ("cuda",) or module.lowering_parameters.for_export:
         return False
-    devices, rows = automatic_devices(ctx), math.prod(cast(Any, ctx.avals_in[0]).shape[:-1])
-    can_shard = devices == 1 or jax.config.values.get("jax_use_shardy_partitioner", True)
+    x, *others = cast(Any, ctx.avals_in)
+    devices, rows = automatic_devices(ctx), math.prod(x.shape[:-1])
+    weights = sum(each.size for each in others if each.shape[: x.ndim - 1] != x.shape[:-1])
+    has_shardy = jax.config.values.get("jax_use_shardy_partitioner", True)
+    can_shard = devices == 1 or (has_shardy and weights <= MOST_WEIGHTS_ON_A_MESH)
     return can_shard and fusion.gains_at(rows / devices)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
-from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, of_tree
-from jaxops.ops._gemm.operands import Scaled, may_fuse_all, products
+from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, may_fuse, of_tree
+from jaxops.ops._gemm.operands import Scaled, products
 from jaxops.ops._numerics import widen
 
 erf_gelu = partial(jax.nn.gelu, approximate=False)
@@ -30,7 +30,7 @@ def dense_gated(
     x, halves = Scaled.of(x), 2 if up is None else 1
     kernel = kernel.reshape(len(kernel), halves, kernel.shape[1] // halves)
     kernels = [kernel] if up is None else [kernel, up]
-    if may_fuse_all(x.values, kernels, implementation):
+    if all(may_fuse(x.values, each, implementation) for each in kernels):
         return bind_tree(_fusion_p, x, kernels, activation=activation)[0]
     return _apart(x, kernels, activation=activation)[0]
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
-from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, of_tree
-from jaxops.ops._gemm.operands import Scaled, may_fuse_all, products
+from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, may_fuse, of_tree
+from jaxops.ops._gemm.operands import Scaled, products
 from jaxops.ops._numerics import along_last_axis, turn_halves, widen
 from jaxops.ops.rms_norm import rms_norm
 
@@ -29,7 +29,8 @@ def dense_heads(
 ) -> Sequence[jax.Array]:
     """q, k and v, as `[..., heads, D]`. The one kernel rounds each of them once."""
     x, kernels = Scaled.of(x), [weights[f"{part}_kernel"] for part in "qkv"]
-    if rotation.shape[-1] in HEAD_DIMS and may_fuse_all(x.values, kernels, implementation):
+    are_taken = all(may_fuse(x.values, kernel, implementation) for kernel in kernels)
+    if are_taken and rotation.shape[-1] in HEAD_DIMS:
         return bind_tree(_fusion_p, x, rotation, dict(weights), eps=eps)
     return _apart(x, rotation, weights, eps=eps)
 

@@ -1,18 +1,13 @@
 """What the GEMMs that follow a pre-norm block's norms have in common."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxops.core.call import Implementation
-from jaxops.ops._gemm.fusion import may_fuse
 from jaxops.ops._numerics import widen
-
-# The kernels read all the weights again for each 256 rows, which is quick only from L2.
-MOST_WEIGHTS = 2**24
 
 
 class Scaled(NamedTuple):
@@ -33,17 +28,6 @@ class Scaled(NamedTuple):
         if self.scales is None:
             return self.values
         return (widen(self.values) * self.scales[..., None]).astype(self.dtype)
-
-
-def fit_in_cache(kernels: Iterable[jax.Array]) -> bool:
-    return sum(kernel.size for kernel in kernels) <= MOST_WEIGHTS
-
-
-def may_fuse_all(
-    x: jax.Array, kernels: Sequence[jax.Array], implementation: Implementation
-) -> bool:
-    """`may_fuse`, for one GEMM that has all of these kernels."""
-    return fit_in_cache(kernels) and all(may_fuse(x, each, implementation) for each in kernels)
 
 
 def in_turn(calls: Iterable[tuple[Callable[[jax.Array], jax.Array], jax.Array]]) -> list[jax.Array]:

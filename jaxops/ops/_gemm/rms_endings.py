@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
 from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, may_fuse, of_tree
-from jaxops.ops._gemm.operands import Scaled, may_fuse_all
+from jaxops.ops._gemm.operands import Scaled
 from jaxops.ops._numerics import along_last_axis, widen
 from jaxops.ops.rms_norm import rms_norm
 
 # The kernel that defers has only large tiles, which fewer rows would not keep busy.
-FEWEST_DEFERRED_ROWS = 2048
+FEWEST_DEFERRED_ROWS = 4096
 COLUMNS_IN_PART = 128
 SANDWICH_WIDTH = 768
 # Where the kernel that holds whole rows draws level with a GEMM and two norms.
@@ -38,7 +38,7 @@ def dense_deferred_norm(
     operands: Any = x, kernel, skip, gamma
     options: dict[str, Any] = {"eps": eps, "implementation": implementation}
     is_bfloat16 = all(operand.dtype == jnp.bfloat16 for operand in operands)
-    if is_bfloat16 and may_fuse_all(x, [kernel], implementation):
+    if is_bfloat16 and may_fuse(x, kernel, implementation):
         values, scales, total = bind_tree(_deferred_p, *operands, **options)
         return Scaled(values, scales), total
     normed, total = _dense_norm(*operands, **options)

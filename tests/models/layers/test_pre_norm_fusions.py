@@ -11,10 +11,11 @@ import pytest
 from checks import needs_kernels
 from families import IDS, MASK, in_torch, saved
 from flax import nnx
+from jax.sharding import AxisType
 from tiny_deberta import run
 
 from jaxops.models import AutoModel, add_lora
-from jaxops.ops._gemm import operands
+from jaxops.ops._gemm import fusion
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("as_if_on_hopper")]
 SIZES = {"num_hidden_layers": 2, "intermediate_size": 48}
@@ -33,9 +34,9 @@ def load(family, dtype="bfloat16", **options):
     return AutoModel.from_pretrained(saved(family, **FAMILIES[family])[1], dtype=dtype, **options)
 
 
-def kernels_in(model, tokens=TOKENS):
+def kernels_in(model, tokens=TOKENS, sharding=None):
     """How often each of our GEMMs and RMSNorms is called."""
-    ids = jax.ShapeDtypeStruct((tokens // 16, 16), "int32")
+    ids = jax.ShapeDtypeStruct((tokens // 16, 16), "int32", sharding=sharding)
     traced = jax.jit(type(model).__call__).trace(model, ids)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     bodies = {re.match(r"\w+", body)[0]: body for body in re.split(r"func.func \w+ @", text)[1:]}
@@ -75,9 +76,30 @@ def test_a_post_norm_block_fuses_its_gate_too(family):
     assert kernels_in(load(family))["dense_gated"] == 2
 
 
-def test_weights_that_outgrow_the_cache_are_left_to_cublas(monkeypatch):
-    monkeypatch.setattr(operands, "MOST_WEIGHTS", 1000)
-    assert kernels_in(load("qwen3").for_inference()) == {"rms_norm": 5}
+def on_a_mesh(axis_type):
+    return jax.set_mesh(jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2]))
+
+
+def by_width(path, shape):
+    return jax.NamedSharding(jax.sharding.get_mesh(), jax.P(*[None] * (len(shape) - 1), "x"))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("family", ["qwen3", "qwen2", "gemma3_text"])
+def test_weights_and_rows_that_are_split_over_devices(family, axis_type):
+    with on_a_mesh(axis_type):
+        frozen = load(family, sharding=by_width).for_inference()
+        assert kernels_in(frozen, 2 * TOKENS, jax.P("x")).items() > BOTH.items()
+        found = run(frozen, jax.device_put(IDS[:2], jax.P("x"))).last_hidden_state
+    expected = in_torch(saved(family, **FAMILIES[family])[0], IDS[:2]).last_hidden_state.detach()
+    assert np.linalg.norm(np.float32(found) - expected.numpy()) < 0.05 * expected.norm()
+
+
+def test_on_a_mesh_large_weights_are_left_to_xla(monkeypatch):
+    monkeypatch.setattr(fusion, "MOST_WEIGHTS_ON_A_MESH", 1000)
+    assert kernels_in(load("qwen3")).items() > BOTH.items()
+    with on_a_mesh(AxisType.Auto):
+        assert kernels_in(load("qwen3", sharding=by_width).for_inference()) == {"rms_norm": 5}
 
 
 def test_a_replaced_projection_is_called_and_gets_a_whole_norm():
