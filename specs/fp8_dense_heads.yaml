@@ -12,12 +12,12 @@ inputs:
   kernel_scales: {shape: [heads, D], dtype: float32}
   bias: {shape: [heads, D], dtype: T}
 attributes:
-  key_heads: {type: int, range: {min: 1}, default: 1, doc: How many heads k and v each have.}
+  key_heads: {type: int, range: {min: 1, max: 65536}, default: 1, doc: The heads of k and of v.}
 derived: {Hk: key_heads, H: heads - 2*key_heads}
 
 constraints:
   - that: H > 0
-    otherwise: kernel must have a head for q besides {Hk} each for k and v, but has {heads} in all.
+    otherwise: kernel must have over twice key_heads = {key_heads} heads, but has {heads}.
 kernel_limits:
   - that: T in (float16, bfloat16)
     about: dtypes

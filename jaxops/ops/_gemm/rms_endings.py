@@ -13,11 +13,12 @@ from jaxops.ops._gemm.operands import Scaled
 from jaxops.ops._numerics import along_last_axis, widen
 from jaxops.ops.rms_norm import rms_norm
 
-# The kernel that defers has only large tiles, which fewer rows would not keep busy.
-FEWEST_DEFERRED_ROWS = 4096
+# Deferring gains nothing with fewer rows, since its tiles are large. Nor does it with wider rows,
+# whose norm is a small part of a layer's time.
+FEWEST_DEFERRED_ROWS, WIDEST_DEFERRED = 6144, 1024
 COLUMNS_IN_PART = 128
 SANDWICH_WIDTH = 768
-# Where the kernel that holds whole rows draws level with a GEMM and two norms.
+# The kernel that holds whole rows is still a little ahead of a GEMM and two norms at this fill.
 LEAST_SANDWICH_FILL = 0.6
 
 
@@ -38,7 +39,7 @@ def dense_deferred_norm(
     operands: Any = x, kernel, skip, gamma
     options: dict[str, Any] = {"eps": eps, "implementation": implementation}
     is_bfloat16 = all(operand.dtype == jnp.bfloat16 for operand in operands)
-    if is_bfloat16 and may_fuse(x, kernel, implementation):
+    if is_bfloat16 and kernel.shape[1] <= WIDEST_DEFERRED and may_fuse(x, kernel, implementation):
         values, scales, total = bind_tree(_deferred_p, *operands, **options)
         return Scaled(values, scales), total
     normed, total = _dense_norm(*operands, **options)

@@ -76,6 +76,12 @@ def test_a_post_norm_block_fuses_its_gate_too(family):
     assert kernels_in(load(family))["dense_gated"] == 2
 
 
+def test_a_wide_model_keeps_its_norms():
+    folder = saved("qwen3", **FAMILIES["qwen3"], hidden_size=1032)[1]
+    frozen = AutoModel.from_pretrained(folder, dtype="bfloat16").for_inference()
+    assert kernels_in(frozen) == BOTH | {"rms_norm": 5}
+
+
 def on_a_mesh(axis_type):
     return jax.set_mesh(jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2]))
 
