@@ -17,6 +17,12 @@ struct Tiling {
   using Sums = float[kDown][kColumns / 2];
   using Stages = Ring<kDown, kAcross, kSharedPanels - kConsumers * kAcross>;
 
+  // One instruction takes up to three panels, and this is its share of the sums.
+  static constexpr int kAcrossInMatmul = kAcross > 3 ? 2 : kAcross;
+  __device__ static auto& of_matmul(float* sums, int across) {
+    return *reinterpret_cast<float (*)[kAcrossInMatmul * kPanel / 2]>(sums + across * kPanel / 2);
+  }
+
   struct Shared {
     Row strips[kConsumerWarps][kAcross][kWarpRows];
     Stages ring;
@@ -39,6 +45,19 @@ struct Tiling {
   }
 };
 
+// For kernels that may outgrow L2. Jobs go down each band of rows before they go across, so the
+// kernel is read from memory once for a band, while the band of x stays in L2.
+template <int kDown, int kAcross>
+struct Banded : Tiling<kDown, kAcross> {
+  static constexpr unsigned kJobsDown = 8;
+
+  __device__ static unsigned in_row_major_order(unsigned job, unsigned jobs, unsigned jobs_across) {
+    const unsigned within = job % (kJobsDown * jobs_across), first = job - within,
+                   height = min(kJobsDown, (jobs - first) / jobs_across);
+    return first + within % height * jobs_across + within / height;
+  }
+};
+
 template <class Epilogue>
 struct Arguments {
   Operands operands;
@@ -47,12 +66,36 @@ struct Arguments {
 };
 
 template <class Epilogue, class Tiles = typename Epilogue::Tiles>
+__device__ __forceinline__ int2 corner_of(const Arguments<Epilogue>& args, unsigned job) {
+  if constexpr (requires { Tiles::kJobsDown; }) {
+    job = Tiles::in_row_major_order(job, args.jobs, args.jobs_across);
+  }
+  return Tiles::corner(job, args.jobs_across);
+}
+
+// For an epilogue's own 16-bit kernel, `[depth, width]`, whose rows are `pitch` apart.
+inline CUtensorMap part_of_kernel(Array kernel, int64_t depth, int64_t width, int64_t pitch) {
+  return tma::tensor_map(kernel.data, {width, depth}, {pitch, depth}, {kPanel, kPanel / kCluster});
+}
+
+// The kernel that a tile's panel is read from. An epilogue may bring several of its own.
+template <class Epilogue>
+__device__ __forceinline__ const CUtensorMap& kernel_of(const Arguments<Epilogue>& args, int corner,
+                                                        int across) {
+  if constexpr (requires { Epilogue::kernel(args.of_epilogue, corner, across); }) {
+    return Epilogue::kernel(args.of_epilogue, corner, across);
+  } else {
+    return args.operands.kernel;
+  }
+}
+
+template <class Epilogue, class Tiles = typename Epilogue::Tiles>
 __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
                                         typename Tiles::Stages& ring) {
   const int own_rows = rank_in_cluster() * (kPanel / kCluster);
   typename Tiles::Stages::Cursor at;
   for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
-    const int2 corner = Tiles::corner(job, args.jobs_across);
+    const int2 corner = corner_of(args, job);
     for (int step = 0; step < args.operands.steps; ++step, at.advance()) {
       auto& stage = ring.claim(at);
       Barrier& filled = ring.filled[at.stage];
@@ -64,8 +107,8 @@ __device__ __forceinline__ void produce(const Arguments<Epilogue>& args,
         const int2 from = Epilogue::kKernelOrder == wgmma::kRowMajor
                               ? int2{column, depth + own_rows}
                               : int2{depth, column + own_rows};
-        tma::multicast<kCluster>(stage.kernel[across][own_rows], args.operands.kernel, from.x,
-                                 from.y, filled);
+        tma::multicast<kCluster>(stage.kernel[across][own_rows], kernel_of(args, corner.x, across),
+                                 from.x, from.y, filled);
       }
     }
   }
@@ -88,12 +131,16 @@ __device__ __forceinline__ void consume(const Arguments<Epilogue>& args,
   typename Tiles::Stages::Cursor at;
   at.skip(group * steps);
   for (unsigned job = first_job() + group * stride; job < args.jobs; job += kConsumers * stride) {
-    epilogue.begin(Tiles::corner(job, args.jobs_across));
+    epilogue.begin(corner_of(args, job));
     if (job >= stride) await_turn(group);
     shared.ring.template multiply<kOrder>(at, steps, lane, [&](auto left, auto right, bool adds) {
 #pragma unroll
       for (int down = 0; down < Tiles::kDown; ++down) {
-        wgmma::multiply<typename Epilogue::Operand, kOrder>(sums[down], left(down), right(0), adds);
+#pragma unroll
+        for (int across = 0; across < Tiles::kAcross; across += Tiles::kAcrossInMatmul) {
+          wgmma::multiply<typename Epilogue::Operand, kOrder>(Tiles::of_matmul(sums[down], across),
+                                                              left(down), right(across), adds);
+        }
       }
     });
     if (job + stride < args.jobs) give_turn(group ^ 1);
@@ -120,13 +167,14 @@ __global__ __launch_bounds__(kThreads, 1)
       args.operands, init, [&] { produce(args, shared.ring); }, [&] { consume(args, shared); });
 }
 
-template <class Epilogue>
-void launch_gemm(const Problem& problem, cudaStream_t stream) {
+// `more` is whatever else the epilogue's arguments are made from.
+template <class Epilogue, class... More>
+void launch_gemm(const Problem& problem, cudaStream_t stream, const More&... more) {
   using Tiles = typename Epilogue::Tiles;
   const int64_t jobs = Tiles::jobs(problem);
   const Arguments<Epilogue> args{
       .operands = {problem, Epilogue::kKernelOrder, Tiles::kRows, kPanel / kCluster},
-      .of_epilogue = typename Epilogue::Arguments(problem),
+      .of_epilogue = typename Epilogue::Arguments(problem, more...),
       .jobs = unsigned(jobs),
       .jobs_across = unsigned(ceil_div(problem.width, Tiles::kColumns))};
   launch(multiply<Epilogue>, grid_for<typename Tiles::Shared>(jobs), stream, args);

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.activations import ERF_GELUS, activate
+from jaxops._layers.activations import ERF_GELUS, activate, gate_of
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import (
     add_bias,
     all_gather,
     fusable_weights,
+    is_fusable_in,
     project,
     project_before_bias,
     project_in_turn,
@@ -20,6 +21,8 @@ from jaxops._layers.projections import (
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.dense_gelu import dense_gelu
 from jaxops.ops._gemm.feed_forward import feed_forward
+from jaxops.ops._gemm.gated import dense_gated
+from jaxops.ops._gemm.operands import Scaled
 from jaxops.ops._numerics import widen
 from jaxops.ops.bias_gelu import bias_gelu
 
@@ -50,22 +53,38 @@ class Intermediate(nnx.Module):
         return (weights[0], self.settings.readable(weights[1])) if weights else None
 
 
-class GatedIntermediate(nnx.Module):
+class GatedProjections(nnx.Module):
     """`hidden_act(gate_proj(x)) * up_proj(x)`: SwiGLU with SiLU, and GEGLU with either GELU."""
 
     def __init__(
         self, width: int, settings: Settings[Any], rngs: nnx.Rngs, *, use_bias: bool = False
     ) -> None:
-        self.activation = settings.config.hidden_act
+        self.settings, self.activation = settings, settings.config.hidden_act
         self.gate_proj, self.up_proj = (
             settings.linear(settings.config.hidden_size, width, rngs, use_bias=use_bias)
             for _ in range(2)
         )
 
-    def __call__(self, hidden: jax.Array) -> jax.Array:
-        return gated(
-            self.activation, *project_in_turn((self.gate_proj, hidden), (self.up_proj, hidden))
+    def activated(self, hidden: jax.Array | Scaled) -> jax.Array:
+        projections, gate = (self.gate_proj, self.up_proj), gate_of(self.activation)
+        if gate is None or not self.takes_scales(hidden.dtype):
+            x = Scaled.of(hidden).multiplied()
+            return gated(self.activation, *project_in_turn(*((each, x) for each in projections)))
+        gates, values = (all_gather(each.kernel[...]).astype(hidden.dtype) for each in projections)
+        implementation = self.settings.implementation
+        return dense_gated(hidden, gates, values, activation=gate, implementation=implementation)
+
+    def takes_scales(self, dtype: jnp.dtype) -> bool:
+        """Whether a `Scaled` input costs it no pass of its own."""
+        return gate_of(self.activation) is not None and all(
+            is_fusable_in(projection, dtype) and projection.bias is None
+            for projection in (self.gate_proj, self.up_proj)
         )
+
+
+class GatedIntermediate(GatedProjections):
+    def __call__(self, hidden: jax.Array) -> jax.Array:
+        return self.activated(hidden)
 
 
 def gated(activation: str, gates: jax.Array, values: jax.Array) -> jax.Array:
