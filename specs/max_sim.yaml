@@ -1,6 +1,6 @@
 name: max_sim
 summary: ColBERT's score of each query with each document, in bounded memory.
-has_kernel: false
+includes: {attention: [any_card]}
 
 batch: [N, A]
 types:
@@ -18,6 +18,9 @@ outputs:
     when: "False"
     doc: Kept only for a gradient. The document's best token for each of the query's, or L for none.
 
+forward:
+  scratch:
+    piece_scores: {shape: [A, N, "ceil_div(Q, 32)"], dtype: float32, when: Q > 32}
 backward:
   gradients: [queries, documents]
   saves: [winners]
@@ -28,3 +31,4 @@ cases:
     types: {T: float32}
     with: [query_mask, document_mask]
   - {dims: {N: 4, A: 1, Q: 4, L: 9, E: 32}, types: {T: bfloat16}}
+  - {dims: {N: 4, A: 2, Q: 33, L: 5, E: 8}, types: {T: float16}, with: [document_mask]}

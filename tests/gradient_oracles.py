@@ -115,7 +115,7 @@ def rms_norm(cotangents, *, x, gamma, skip=None, eps=1e-6, return_sum=False):
     return {"x": d_z, "skip": d_z, "gamma": _sum_of_rows(cotangents[0] * z / rms)}
 
 
-def max_sim(cotangents, *, queries, documents, **masks):
+def max_sim(cotangents, *, queries, documents, use_wgmma=True, **masks):
     queries, documents = as_float64(queries), as_float64(documents)
     d_queries, d_documents = np.zeros_like(queries), np.zeros_like(documents)
     for a, i, n, j in oracles.real_pairs(queries, documents, **masks):

@@ -176,7 +176,7 @@ def real_pairs(queries, documents, query_mask=None, document_mask=None):
     return [(a, i, n, j) for a, i in enumerate(real[0]) for n, j in enumerate(real[1]) if len(j)]
 
 
-def max_sim(queries, documents, **masks):
+def max_sim(queries, documents, *, use_wgmma=True, **masks):
     queries, documents = as_float64(queries), as_float64(documents)
     scores = np.zeros((len(queries), len(documents)))
     for a, i, n, j in real_pairs(queries, documents, **masks):
@@ -235,6 +235,14 @@ def dense_rotary(x, kernel, rotation):
     turned = (first + 1j * second) * turns
     qkv[..., :2, :, :] = np.concatenate([turned.real, turned.imag], -1)
     return qkv
+
+
+def sparse_head(vectors, table, text_indices, texts, bias=None):
+    logits = as_float64(vectors) @ as_float64(table).T + (0 if bias is None else as_float64(bias))
+    weights = np.zeros((len(vectors), texts, len(table)))
+    for row, text in np.ndindex(weights.shape[:2]):
+        weights[row, text] = np.log1p(logits[row, text_indices[row] == text].max(0, initial=0))
+    return weights
 
 
 def feed_forward(x, up, bias, down):

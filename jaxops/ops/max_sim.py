@@ -1,6 +1,6 @@
 """ColBERT's late interaction.
 
-The loops run over tokens and never over texts, so queries and documents may both be sharded.
+The portable path's loops run over tokens and never over texts, so that both kinds may be sharded.
 """
 
 import math
@@ -86,6 +86,7 @@ def _definition(
     documents: jax.Array,
     query_mask: jax.Array | None = None,
     document_mask: jax.Array | None = None,
+    **_: Any,
 ) -> dict[str, jax.Array]:
     (count, length), (document_count, document_length) = queries.shape[:2], documents.shape[:2]
     out = jnp.zeros_like(widen(queries), shape=(document_count, count))
@@ -140,22 +141,24 @@ def max_sim(
     *,
     query_mask: ArrayLike | None = None,
     document_mask: ArrayLike | None = None,
+    use_wgmma: bool = True,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Scores each query with each document, by the best match of each of the query's tokens.
 
         out[a, n] = sum over real i of (max over real j of queries[a, i] . documents[n, j])
 
-    A document with no real token scores 0. Padding may hold anything, and never wins. The
-    similarities are made a few at a time, and a gradient keeps only the indices of the winners. Of
-    equal maxima, the first takes it.
+    A document with no real token scores 0. Padding may hold anything, and never wins. The kernels
+    write no similarity to memory, and a gradient keeps only the indices of the winners. Of equal
+    maxima, the first takes it.
 
     Args:
         queries: float `[A, Q, E]`.
         documents: `[N, L, E]`, in the dtype of `queries`.
         query_mask: bool or integer `[A, Q]`, in which 0 is padding.
         document_mask: the same for the documents, `[N, L]`.
-        implementation: "cuda", "xla" or None. All run the same plain JAX, but "cuda" needs a GPU.
+        use_wgmma: False runs on an H100 the kernel that other cards run.
+        implementation: "cuda", "xla", or None for the kernel wherever it can run.
 
     Returns:
         float32 `[A, N]`.
@@ -165,5 +168,6 @@ def max_sim(
         documents=documents,
         query_mask=query_mask,
         document_mask=document_mask,
+        use_wgmma=use_wgmma,
         implementation=implementation,
     )["out"]

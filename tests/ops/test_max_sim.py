@@ -3,20 +3,46 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracles
 import pytest
-from checks import assert_close, check_gradients
+from checks import (
+    assert_close,
+    check_forward,
+    check_gradients,
+    check_last_of_many,
+    large,
+    sanitized,
+)
 from op_arguments import FLOATS
 from op_arguments import max_sim as make_arguments
 
 from jaxops import max_sim
 from jaxops.ops import max_sim as module
 
+KERNELS = ["cuda-wgmma", "cuda-mma"]
+
 
 @pytest.fixture(params=[None, 40, 400], ids=["one_step", "steps_of_one_token", "uneven_steps"])
 def any_steps(request, monkeypatch):
-    """Small arrays would always take one step. Only a program that is compiled anew obeys this."""
+    """Of the portable path. Small arrays would take one. Only a newly compiled program obeys."""
     if request.param:
         monkeypatch.setattr(module, "_STEP_ELEMENTS", request.param)
+
+
+@pytest.fixture(params=["xla", *KERNELS])
+def check(request):
+    """Checks values and gradients on one of the three paths."""
+    implementation, _, instruction = request.param.partition("-")
+    if implementation == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+    def run(arguments):
+        arguments = arguments | {"use_wgmma": instruction != "mma"}
+        if implementation == "cuda":  # Without a gradient, the kernel looks for no winners.
+            check_forward(max_sim, arguments, implementation)
+        check_gradients(max_sim, arguments, implementation)
+
+    return run
 
 
 def test_each_query_token_takes_its_best_match(implementation):
@@ -31,6 +57,70 @@ def test_values_and_gradients(implementation, sizes, dtype):
     arguments = make_arguments(sizes, dtype, query_mask=None, document_mask=None)
     check_gradients(max_sim, arguments, implementation)
     assert jax.eval_shape(max_sim, **arguments).dtype == np.float32
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [
+        sanitized((1, 1, 1, 1, 8), "float16"),
+        sanitized((3, 33, 5, 251, 136), "bfloat16"),
+        sanitized((2, 40, 3, 70, 7), "float16"),
+        sanitized((2, 5, 3, 70, 12), "float32"),
+        # Many documents in a tile, and many tiles to a document.
+        ((1, 5, 1501, 3, 64), "bfloat16"),
+        ((1, 32, 3, 2000, 128), "float16"),
+        # Queries that stay in the stages for a whole job, and ones that are too wide to.
+        ((9, 20, 301, 180, 128), "bfloat16"),
+        ((5, 32, 140, 300, 256), "float16"),
+        ((11, 32, 70, 130, 328), "bfloat16"),
+        # More jobs than multiprocessors, and a last one with work for one warpgroup alone.
+        ((361, 65, 5, 130, 72), "float16"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "masks", [{}, {"query_mask": None, "document_mask": None}], ids=["masks", "none"]
+)
+@pytest.mark.parametrize("check", KERNELS, indirect=True)
+def test_sizes_that_fit_no_tile(check, sizes, dtype, masks):
+    check(make_arguments(sizes, dtype, **masks))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_hard_cases_across_tiles(check, dtype):
+    arguments = make_arguments((3, 37, 8, 450, 16), dtype)
+    queries, documents, query_mask, document_mask = arguments.values()
+    queries[0], documents[0] = abs(queries[0]), -abs(documents[0])
+    # Ties in every lane and tile, with a mask and without.
+    documents[2:4] = np.resize(documents[3, :5], (450, 16))
+    document_mask[3] = True
+    document_mask[1] = query_mask[2] = document_mask[4, :449] = document_mask[5, 10:] = False
+    document_mask[4, 449] = True
+    queries[~query_mask] = documents[~document_mask] = np.nan
+    check(arguments)
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)])
+def test_vmap_in_16_bits(implementation, in_axes):
+    def score(queries, documents, query_mask, function=max_sim, **options):
+        return function(queries, documents, query_mask=query_mask, **options)
+
+    *arrays, _ = make_arguments((3 * 9, 33, 3 * 5, 50, 16), "bfloat16").values()
+    stacks = [x.reshape(3, -1, *x.shape[1:]) for x in arrays]
+    mapped = jax.vmap(partial(score, implementation=implementation), in_axes)
+    found = mapped(*(x if axis == 0 else x[0] for x, axis in zip(stacks, in_axes, strict=True)))
+    for i, scores in enumerate(np.asarray(found)):
+        own = (x[i if axis == 0 else 0] for x, axis in zip(stacks, in_axes, strict=True))
+        assert_close(scores, score(*own, oracles.max_sim))
+
+
+@large
+@pytest.mark.parametrize("use_wgmma", [True, False])
+def test_offsets_past_2_to_the_31(use_wgmma):
+    arguments = make_arguments((2, 32, 3, 256, 128), "float16", use_wgmma=use_wgmma)
+    axes = {"documents": 0, "document_mask": 0}
+    check_last_of_many(max_sim, arguments, "cuda", count=2**16 + 3, axes=axes, result_axes=1)
 
 
 @pytest.mark.usefixtures("any_steps")
@@ -62,18 +152,23 @@ def test_the_first_of_equal_maxima_takes_the_gradient(derivative):
     assert gradient[0, :, 0].tolist() == [token == 7 for token in range(60)]
 
 
-def test_padding_loses_even_to_minus_infinity(implementation):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("winner", [-np.inf, np.inf, np.nan])
+def test_padding_loses_even_to_what_is_not_finite(implementation, dtype, winner):
     def score(documents):
-        options = {"document_mask": np.array([[0, 1]]), "implementation": implementation}
-        return max_sim(np.ones((1, 1, 1), np.float32), documents, **options)[0, 0]
+        options = {"document_mask": np.array([[0, 1, 1, 1]]), "implementation": implementation}
+        return max_sim(np.ones((1, 1, 8), dtype), documents, **options)[0, 0]
 
-    value, gradient = jax.jit(jax.value_and_grad(score))(np.float32([[[1], [-np.inf]]]))
-    assert (value, gradient.ravel().tolist()) == (-np.inf, [0, 1])
+    documents = np.array([[[1], [-np.inf], [winner], [winner]]], dtype).repeat(8, 2)
+    value, gradient = jax.jit(jax.value_and_grad(score))(documents)
+    np.testing.assert_equal(float(value), winner)
+    assert gradient[0, :, 0].tolist() == ([0, 1, 0, 0] if winner < 0 else [0, 0, 1, 0])
 
 
 @pytest.mark.usefixtures("any_steps")
-def test_a_nan_spoils_its_own_document_alone(implementation):
-    arguments = make_arguments((5, 7, 6, 11, 3), document_mask=None)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_spoils_its_own_document_alone(implementation, dtype):
+    arguments = make_arguments((5, 7, 6, 11, 8), dtype, document_mask=None)
     arguments["documents"][2, 4, 1] = np.nan
     scores = jax.jit(partial(max_sim, implementation=implementation))(**arguments)
     assert np.isnan(scores).sum(0).tolist() == [0, 0, 5, 0, 0, 0]
@@ -84,17 +179,21 @@ def test_similarities_past_float16_are_right(implementation):
     assert_close(max_sim(tokens, tokens, implementation=implementation), np.array([[640_000]]))
 
 
-def _scratch_bytes(function, queries, documents):
-    shapes = (queries, 32, 128), (documents, 256, 128)
-    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    return jax.jit(function).lower(*types).compile().memory_analysis().temp_size_in_bytes
-
-
-def test_memory_is_bounded_in_both_directions():
+def test_memory_is_bounded_in_both_directions(implementation):
     """The similarities would take 4 GiB in the first case, and 3 TiB in the second."""
-    gradients = jax.grad(lambda *arrays: max_sim(*arrays).sum(), (0, 1))
-    assert _scratch_bytes(gradients, 64, 2048) < 2**29
-    assert _scratch_bytes(max_sim, 1024, 100_000) < 2**31
+    # To tune the portable path's GEMMs for a GPU, XLA would allocate their operands.
+    device = jax.devices("cpu" if implementation == "xla" else "gpu")[0]
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+
+    def scratch_bytes(function, queries, documents):
+        shapes = (queries, 32, 128), (documents, 256, 128)
+        types = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding) for shape in shapes]
+        return jax.jit(function).lower(*types).compile().memory_analysis().temp_size_in_bytes
+
+    score = partial(max_sim, implementation=implementation)
+    gradients = jax.grad(lambda *arrays: score(*arrays).sum(), (0, 1))
+    assert scratch_bytes(gradients, 64, 2048) < 2**29
+    assert scratch_bytes(score, 1024, 100_000) < 2**31
 
 
 def test_a_gradient_keeps_only_the_inputs_and_the_winners():
