@@ -8,9 +8,8 @@ import numpy as np
 from timing import ON_GPU, check_agreement, compared, microseconds, random
 
 from jaxops._engine.sparse import compress
-from jaxops._layers import pooling
 from jaxops._layers.batch import Batch
-from jaxops._layers.sparse_head import WordLogits, pooled_logits
+from jaxops._layers.sparse_head import WordLogits, largest_weights
 
 TOKENS, WIDTH, WORDS = (16384, 768, 30528) if ON_GPU else (512, 64, 30528)
 # As many places for texts as `SparseEmbedder` gives a batch.
@@ -21,12 +20,8 @@ def gemm(logits: WordLogits) -> jax.Array:
     return logits.vectors @ logits.table.T
 
 
-def head(logits: WordLogits, batch: Batch) -> jax.Array:
-    return jnp.log1p(jax.nn.relu(pooled_logits(logits, batch, pooling.largest)))
-
-
 def entries(logits: WordLogits, batch: Batch) -> jax.Array:
-    return compress(head(logits, batch))
+    return compress(largest_weights(logits, batch))
 
 
 def plain(logits: WordLogits, length: int) -> jax.Array:
@@ -43,14 +38,14 @@ def texts_of(length: int) -> Batch:
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
     yield ["The sparse head", "Texts x tokens", "jaxops", "Its GEMM alone", "Ours/GEMM"]
-    for name, function in ("pooled", head), ("pooled and compressed", entries):
+    for name, function in ("pooled", largest_weights), ("pooled and compressed", entries):
         for length in 512, 128, 32:
             if not wanted(f"{name} {(shape := f'{TOKENS // length}x{length}')}"):
                 continue
             vectors = random((1, TOKENS, WIDTH), jnp.bfloat16)
             words = random((WORDS, WIDTH), jnp.bfloat16, WIDTH**-0.5)
             logits, batch = WordLogits(vectors, words, jnp.full(WORDS, -3.0)), texts_of(length)
-            found = jax.jit(head)(logits, batch)[0, : TOKENS // length]
+            found = jax.jit(largest_weights)(logits, batch)[0, : TOKENS // length]
             check_agreement(found, jax.jit(plain, static_argnums=1)(logits, length))
             times = microseconds(function, logits, batch), microseconds(gemm, logits)
             yield compared(name, shape, *times)

@@ -1,14 +1,18 @@
 """A masked LM's decoder and the pooling after it, in memory that does not grow with the words."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
+from jaxops._layers import pooling
 from jaxops._layers.batch import Batch
 from jaxops._layers.projections import add_bias
+from jaxops.core.call import Implementation
 from jaxops.ops._attention.tiles import ceil_div
+from jaxops.ops._gemm.sparse_head import sparse_head, splade_weight
 
 # As float32, this many logits still fit in an H100's L2 cache.
 _MOST_LOGITS = 2**23
@@ -27,6 +31,26 @@ class WordLogits(NamedTuple):
     vectors: jax.Array
     table: jax.Array
     bias: jax.Array | None
+
+
+def largest_weights(
+    logits: WordLogits, batch: Batch, implementation: Implementation = None
+) -> jax.Array:
+    """Each word's largest `splade_weight` among each text's tokens, `[R, N, V]`."""
+    weights = sparse_head(
+        *logits,
+        jnp.broadcast_to(batch.text_indices, logits.vectors.shape[:2]),
+        texts=batch.lengths.shape[1],
+        steps=Partial(_largest_weights_in_blocks, batch),
+        implementation=implementation,
+    )
+    # Absent texts are zeros already, so most batches need no further pass.
+    return weights if batch.overflows is None else batch.of_present_texts(weights)
+
+
+def _largest_weights_in_blocks(batch: Batch, *logits: Any) -> jax.Array:
+    # The weight rises with the logit, so only the largest needs it.
+    return splade_weight(pooled_logits(WordLogits(*logits), batch, pooling.largest))
 
 
 def pooled_logits(

@@ -126,7 +126,8 @@ class Pipeline(nnx.Module):
         """The model, and the modules before `stop`."""
         gives_words = _result_of(self.model)[0] == WORD_LOGITS
         apply = self.model._word_logits if gives_words else self.model._apply
-        x, context = apply(batch, mode=mode), Context(batch, prompt_lengths, mode)
+        x = apply(batch, mode=mode)
+        context = Context(batch, prompt_lengths, mode, self.model.settings.implementation)
         for step in list(self.steps)[:stop]:
             x = step(x, context)
         return x

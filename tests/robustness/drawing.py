@@ -77,6 +77,10 @@ class _Drawing:
 
     def settle_dims(self, inputs, empty):
         used = {name for t in inputs for dim in _dims(t) for name in _names(dim)}
+        # An attribute may be a size of the outputs alone.
+        used |= {dim.text for t in self.spec.outputs.values() for dim in t.shape} & {
+            *self._attributes
+        }
         names = sorted(used - self.spec.derived.keys())
         rooms = _rooms(inputs, self.spec.outputs.values(), names)
         # Each dim leaves this much to each later one, or most of those would be 1.

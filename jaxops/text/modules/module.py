@@ -15,6 +15,7 @@ from jaxops._checkpoint.tensors import as_numpy
 from jaxops._checkpoint.weights import PICKLE, SAFETENSORS, tensors_in
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
+from jaxops.core.call import Implementation
 
 # sentence-transformers' names for what passes from one module to the next.
 TOKENS, SENTENCE, SCORES = "token_embeddings", "sentence_embedding", "scores"
@@ -32,6 +33,7 @@ class Context:
     batch: Batch
     prompt_lengths: jax.Array | None
     mode: DropoutMode
+    implementation: Implementation
 
 
 @dataclasses.dataclass(frozen=True)

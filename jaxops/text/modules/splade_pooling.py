@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxops._layers import pooling
 from jaxops._layers.batch import Batch
-from jaxops._layers.sparse_head import pooled_logits
+from jaxops._layers.sparse_head import largest_weights, pooled_logits
+from jaxops.ops._gemm.sparse_head import splade_weight
 from jaxops.text.modules.module import WORD_LOGITS, Context, Folder, Module
 
 
@@ -29,15 +30,13 @@ class SpladePooling(Module):
     def __call__(self, x: Any, context: Context) -> jax.Array:
         if self.strategy == "sum":
             return pooled_logits(x, context.batch, self._total)
-        # The weight rises with the logit, so only the largest needs it.
-        return self._weight(pooled_logits(x, context.batch, pooling.largest))
+        return self._damped(largest_weights(x, context.batch, context.implementation))
 
     def config(self) -> dict[str, Any]:
         return {"pooling_strategy": self.strategy, "activation_function": self.activation}
 
     def _total(self, logits: jax.Array, batch: Batch) -> jax.Array:
-        return pooling.total(self._weight(logits), batch)
+        return pooling.total(self._damped(splade_weight(logits)), batch)
 
-    def _weight(self, logits: jax.Array) -> jax.Array:
-        weights = jnp.log1p(jax.nn.relu(logits))
+    def _damped(self, weights: jax.Array) -> jax.Array:
         return jnp.log1p(weights) if self.activation == "log1p_relu" else weights

@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracles
 import pytest
+from checks import assert_close, exact_values, needs_kernels
 from families import IDS, MASK, in_torch, load, saved
 
 from jaxops._layers import pooling, sparse_head
 from jaxops._layers.batch import Batch
-from jaxops._layers.sparse_head import WordLogits, pooled_logits
+from jaxops._layers.sparse_head import WordLogits, largest_weights, pooled_logits
 
 SEGMENTS = np.array([[1] * 5 + [2] + [3] * 7 + [0] * 2, [2, 0, 1] * 5], np.int32)
 
@@ -41,6 +43,41 @@ def test_the_maximum_and_its_gradients(words, monkeypatch):
         found = run(WordLogits(*map(jnp.float32, (vectors, table, bias))))
     for ours, theirs in zip(found, (expected, *gradients), strict=True):
         np.testing.assert_allclose(ours, theirs, 1e-5, 1e-4)
+
+
+def _logits_in_16_bits(rows, length):
+    random = np.random.default_rng(0)
+    shapes = (rows, length, 16), (301, 16), (301,)
+    vectors, table, bias = (exact_values(random, shape) for shape in shapes)
+    return WordLogits(jnp.bfloat16(vectors), jnp.bfloat16(table), jnp.float32(bias - 8))
+
+
+@pytest.mark.usefixtures("as_if_on_hopper")
+@pytest.mark.parametrize("max_texts", [4, 2])
+def test_the_weights_of_scattered_texts_and_nan_for_too_many(implementation, max_texts):
+    segments, logits = np.tile(SEGMENTS, 9), _logits_in_16_bits(2, 9 * 15)
+
+    @jax.jit
+    def run(logits, segments):
+        batch = Batch.from_mask(segments, segments, max_texts=max_texts)
+        return largest_weights(logits, batch, implementation)
+
+    expected = oracles.sparse_head(*logits[:2], segments - 1, max_texts, logits.bias)
+    expected[segments.max(1) > max_texts] = np.nan
+    assert_close(run(logits, segments), expected)
+
+
+@needs_kernels
+@pytest.mark.usefixtures("as_if_on_hopper")
+def test_the_weights_are_one_kernel_unless_they_are_differentiated():
+    def total(logits, implementation=None):
+        batch = Batch.from_mask(np.ones((2, 128), np.int32), None)
+        return largest_weights(logits, batch, implementation).sum()
+
+    for function, count in (total, 1), (jax.grad(total), 0), (lambda x: total(x, "xla"), 0):
+        traced = jax.jit(function).trace(_logits_in_16_bits(2, 128))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert text.count("custom_call @jaxops_sparse_head") == count
 
 
 def test_neither_direction_holds_all_the_logits():
