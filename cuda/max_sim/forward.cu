@@ -1,11 +1,13 @@
-// For any card, float type and width. A warp scores a piece of a query with a document, and reads
-// both straight into its registers. A block's warps share the document through L1.
+// For any card, float type and width. A warp scores a piece of a query with a document, and waits
+// for no other. A block's warps share the document through L1.
 #include "attention/ampere.cuh"
 #include "max_sim/channels.cuh"
 #include "max_sim/piece.cuh"
 
 namespace jaxops::max_sim {
 namespace {
+
+using row_maxima::row_of;
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
 constexpr int kTokens = 64;
@@ -30,10 +32,6 @@ class Tokens {
     return parts;
   }
 
-  __device__ __forceinline__ auto read_rows(int channel, int lane) const {
-    return read<4>(channel, [&](int slot) { return row_maxima::row_of(slot, lane); });
-  }
-
  private:
   const T* first_;
   int last_, width_;
@@ -46,7 +44,7 @@ __device__ __forceinline__ void multiply(Sums<kTokens>& sums, Tokens<Channels, T
                                          Tokens<Channels, T> document, int width, int lane) {
   for (int first = 0; first < width; first += 32) {
     const int channel = first + lane % 4 * 8;
-    const auto rows = query.read_rows(channel, lane);
+    const auto rows = query.template read<4>(channel, [&](int slot) { return row_of(slot, lane); });
     const auto tokens =
         document.template read<kTokens / 8>(channel, [&](int i) { return 8 * i + lane / 4; });
 #pragma unroll
@@ -63,28 +61,57 @@ __device__ __forceinline__ void multiply(Sums<kTokens>& sums, Tokens<Channels, T
   }
 }
 
-// The tensor cores would round float32.
+// 32 channels of kCount tokens in shared memory, in fours that are swizzled across the banks.
+template <int kCount>
+struct Staged {
+  Floats<4> fours[kCount][8];
+
+  __device__ Floats<4>& at(int token, int four) { return fours[token][four ^ token % 8]; }
+
+  template <class Channels>
+  __device__ __forceinline__ void fill(Tokens<Channels> from, int first_channel, int lane) {
+    const auto token = [&](int i) { return 4 * i + lane / 8; };
+    const auto parts = from.template read<kCount / 4>(first_channel + lane % 8 * 4, token);
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) at(token(i), lane % 8) = parts[i].bits;
+  }
+};
+
+// The tensor cores would round float32. Without them a lane needs every channel of its tokens, and
+// such reads are quick only from shared memory.
 template <class Channels>
 __device__ __forceinline__ void multiply(Sums<kTokens>& sums, Tokens<Channels, float> query,
                                          Tokens<Channels, float> document, int width, int lane) {
-  for (int channel = 0; channel < width; channel += 4) {
-    const auto rows = query.read_rows(channel, lane);
-    const auto tokens = document.template read<kTokens / 4>(
-        channel, [&](int i) { return row_maxima::column_of(i, lane); });
+  __shared__ Staged<kPiece> rows_of_warps[kWarps];
+  __shared__ Staged<kTokens> tokens_of_warps[kWarps];
+  auto& rows = rows_of_warps[threadIdx.x / kWarpSize];
+  auto& tokens = tokens_of_warps[threadIdx.x / kWarpSize];
+  for (int first = 0; first < width; first += 32) {
+    __syncwarp();
+    rows.fill(query, first, lane);
+    tokens.fill(document, first, lane);
+    __syncwarp();
+#pragma unroll 2
+    for (int four = 0; four < 8; ++four) {
+      Floats<4> own[4];
 #pragma unroll
-    for (int i = 0; i < kTokens / 4; ++i) {
+      for (int slot = 0; slot < 4; ++slot) own[slot] = rows.at(row_of(slot, lane), four);
 #pragma unroll
-      for (int step = 0; step < 16; ++step) {
-        const int slot = step % 4, k = step / 4;
-        row_maxima::element(sums, slot, i) += rows[slot].bits[k] * tokens[i].bits[k];
+      for (int i = 0; i < kTokens / 4; ++i) {
+        const Floats<4> token = tokens.at(row_maxima::column_of(i, lane), four);
+#pragma unroll
+        for (int step = 0; step < 16; ++step) {
+          const int slot = step % 4, k = step / 4;
+          row_maxima::element(sums, slot, i) += own[slot][k] * token[k];
+        }
       }
     }
   }
 }
 
 template <class Channels, class T = typename Channels::T>
-__global__ __launch_bounds__(kThreads) void score(const __grid_constant__ Problem problem,
-                                                  float* scores) {
+__global__ __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 3) void score(
+    const __grid_constant__ Problem problem, float* scores) {
   const int lane = threadIdx.x % kWarpSize;
   const int64_t item = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   const int64_t document = item / problem.pieces(), piece = item % problem.pieces();

@@ -1,4 +1,4 @@
-// A job's rows are eight pieces of queries, and its tokens are documents that lie end to end.
+// A job's rows are pieces of queries, and a run is documents that lie end to end.
 #include "common/divisor.cuh"
 #include "max_sim/piece.cuh"
 #include "row_maxima/mainloop.cuh"
@@ -6,26 +6,24 @@
 namespace jaxops::max_sim {
 namespace {
 
-using gemm::kCluster;
-
-constexpr int kJobPieces = row_maxima::kJobRows / kPiece;
-
 // Each group's own queries, or the one set that all share.
 int64_t query_tokens(const Problem& problem) {
   const int64_t sets = problem.queries.group_bytes ? problem.entries.groups : 1;
   return sets * problem.query_count * problem.query_length;
 }
 
-// An entry's pieces come in `bands`, and its documents in `runs`, of which a block takes one half.
-// Jobs that are under way together differ in their band first, so documents are read from L2.
-template <bool kFindsWinners, int kTokens_>
+// A job is one of an entry's `bands` of pieces, with one of its `shares` of documents. Jobs that
+// are under way together differ in their band first, so that most documents are read from L2.
+template <bool kFindsWinners, int kRuns_>
 struct Scoring {
-  static constexpr int kTokens = kTokens_, kBoxRows = kPiece;
+  static constexpr int kRuns = kRuns_, kTokens = 128, kBoxRows = kPiece;
+  static constexpr int kJobPieces = row_maxima::job_rows(kRuns) / kPiece;
+  static constexpr int kJobRuns = gemm::kCluster * kRuns;
 
   Problem problem;
   float* scores;
-  Divisor pieces_in_query, group_size, bands, runs;
-  int half_run, rows_in_group;
+  Divisor pieces_in_query, group_size, bands, shares;
+  int documents_in_run, rows_in_group;
   unsigned jobs;
 
   Scoring(const Problem& problem, float* scores)
@@ -37,15 +35,16 @@ struct Scoring {
                                                   : 0) {
     const int64_t band_count = ceil_div(problem.pieces(), kJobPieces);
     const int64_t all_bands = problem.entries.size() * band_count, clusters = gemm::clusters();
-    // Short runs fill the last wave, but each fetches its queries anew and ends inside a tile.
+    // Small shares fill the last wave, but each fetches its queries anew and ends inside a tile.
     int64_t least_cost = INT64_MAX;
-    for (int most_runs = 1; most_runs <= clusters; ++most_runs) {
-      const int64_t half = ceil_div(problem.document_count, kCluster * most_runs),
-                    run_count = ceil_div(problem.document_count, kCluster * half),
-                    cost = ceil_div(all_bands * run_count, clusters) *
-                           (ceil_div(half * problem.document_length, kTokens) + 1);
+    for (int most_shares = 1; most_shares <= clusters; ++most_shares) {
+      const int64_t run = ceil_div(problem.document_count, kJobRuns * most_shares);
+      const int64_t share_count = ceil_div(problem.document_count, kJobRuns * run);
+      const int64_t tiles = ceil_div(run * problem.document_length, kTokens);
+      const int64_t cost = ceil_div(all_bands * share_count, clusters) * (tiles + 1);
       if (cost >= least_cost) continue;
-      least_cost = cost, half_run = half, runs = Divisor(run_count), jobs = all_bands * run_count;
+      least_cost = cost, documents_in_run = run;
+      shares = Divisor(share_count), jobs = all_bands * share_count;
     }
     bands = Divisor(band_count);
   }
@@ -54,20 +53,20 @@ struct Scoring {
     int entry, first_piece, first_row, first_document, end_document;
   };
 
-  __device__ Job job(unsigned index) const {
+  __device__ Job job(unsigned index, int run) const {
     const int count = problem.document_count, length = problem.document_length;
-    const int entry = index / bands / runs, first_piece = index % bands * kJobPieces;
-    const int start = index / bands % runs * kCluster * half_run;
-    const int first = min(start + gemm::rank_in_cluster() * half_run, count);
+    const int entry = index / bands / shares, first_piece = index % bands * kJobPieces;
+    const int start = index / bands % shares * kJobRuns * documents_in_run;
+    const int first = min(start + run * documents_in_run, count);
     const int pieces = problem.query_count * pieces_in_query.value();
     return {{.rows = min(pieces - first_piece, kJobPieces) * kPiece,
              .first_token = (entry * count + first) * length,
-             .tiles = ceil_div(min(half_run, count - start) * length, kTokens)},
+             .tiles = ceil_div(min(documents_in_run, count - start) * length, kTokens)},
             entry,
             first_piece,
             int(entry / group_size) * rows_in_group,
             first,
-            min(first + half_run, count)};
+            min(first + documents_in_run, count)};
   }
 
   // A query's last piece reads on into the next query.
@@ -123,28 +122,32 @@ struct Scoring {
   };
 };
 
-template <bool kFindsWinners, int kTokens>
+template <bool kFindsWinners>
 void score(const Problem& problem, float* scores, cudaStream_t stream) {
-  row_maxima::launch_gemm({problem.queries.first, query_tokens(problem)},
-                          {problem.documents, problem.documents_in_all() * problem.document_length},
-                          problem.width, Scoring<kFindsWinners, kTokens>(problem, scores), stream);
+  const auto run = [&](const auto& work) {
+    const int64_t tokens = problem.documents_in_all() * problem.document_length;
+    row_maxima::launch_gemm({problem.queries.first, query_tokens(problem)},
+                            {problem.documents, tokens}, problem.width, work, stream);
+  };
+  // So few pieces would leave a warpgroup idle, and one alone cannot keep up with memory.
+  using ForFew = Scoring<kFindsWinners, 2>;
+  if (problem.pieces() <= ForFew::kJobPieces) return run(ForFew(problem, scores));
+  run(Scoring<kFindsWinners, 1>(problem, scores));
 }
 
 }  // namespace
 
 bool suits_hopper(const Problem& problem) {
-  // The last of these bounds the number of jobs.
-  const int64_t longest = std::max(
-      {query_tokens(problem), problem.width, problem.documents_in_all() * problem.document_length,
-       problem.documents_in_all() * ceil_div(problem.pieces(), kJobPieces)});
+  const int64_t documents = problem.documents_in_all();
+  const int64_t most_jobs = documents * ceil_div(problem.pieces(), Scoring<false, 1>::kJobPieces);
+  const int64_t largest = std::max(
+      {query_tokens(problem), documents * problem.document_length, problem.width, most_jobs});
   return problem.documents.dtype != Dtype::kFloat32 && problem.width % 8 == 0 &&
-         longest <= INT_MAX / 4;
+         largest <= INT_MAX / 4;
 }
 
 void score_pieces_on_hopper(const Problem& problem, float* scores, cudaStream_t stream) {
-  if (problem.winners) return score<true, 128>(problem, scores, stream);
-  if (row_maxima::knob("K_TOKENS", 128) == 192) return score<false, 192>(problem, scores, stream);
-  score<false, 128>(problem, scores, stream);
+  (problem.winners ? score<true> : score<false>)(problem, scores, stream);
 }
 
 }  // namespace jaxops::max_sim

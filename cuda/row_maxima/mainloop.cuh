@@ -1,19 +1,20 @@
 // A GEMM of rows with tokens, for an epilogue that keeps only maxima. On Hopper alone.
 //
-// A job is up to 256 rows, which a cluster's two blocks share, against a run of tokens for each
-// block. The two warpgroups take half of the rows each. A `Work` says what the jobs are:
+// A job is some rows, which a cluster's two blocks share, against a few runs of tokens. A `Work`
+// says what the jobs are:
 //
+//   kRuns                1: a block has one run, and each warpgroup takes 128 of up to 256 rows.
+//                        2: there are up to 128 rows, and each warpgroup has its own run.
 //   kTokens              how many a tile has
 //   kBoxRows             how many rows one copy moves
-//   jobs, job(index)     a `Job`, or an extension of one
+//   jobs                 how many there are
+//   job(index, run)      a `Job` or an extension of one, for one of the cluster's runs
 //   first_row(job, box)  where in its array a box of a job's rows begins
 //   Epilogue             a warp's, for one job. It gets `begin(first_token)` before each tile's
 //                        matmuls, and `finish(sums)` after them.
 #pragma once
 
-#include <cstdlib>
-
-#include "gemm/mainloop.cuh"
+#include "gemm/ring.cuh"
 #include "row_maxima/maxima.cuh"
 
 namespace jaxops::row_maxima {
@@ -21,49 +22,48 @@ namespace jaxops::row_maxima {
 using gemm::kCluster;
 using gemm::kPanel;
 
-constexpr int kJobRows = gemm::kConsumerWarps * kRows;
+constexpr int kGroupRows = 4 * kRows;
 
-inline int knob(const char* name, int otherwise) {  // KNOB
-  const char* value = getenv(name);
-  return value ? atoi(value) : otherwise;
-}
+constexpr int job_rows(int runs) { return gemm::kConsumers / runs * kGroupRows; }
 
-// Both blocks of a cluster must have the same `rows` and `tiles`.
+// All the runs of a job must have the same `rows` and `tiles`.
 struct Job {
   int rows, first_token, tiles;
 };
 
-template <class Work>
-using Ring = gemm::Ring<kJobRows / kPanel, Work::kTokens / kPanel, gemm::kSharedPanels>;
+// An even number of stages, so that rows of two panels can stay in them.
+template <class Work, int kDown = job_rows(Work::kRuns) / kPanel,
+          int kAcross = Work::kTokens / kPanel>
+using Ring =
+    gemm::Ring<kDown, kAcross, gemm::kSharedPanels - gemm::kSharedPanels % (2 * (kDown + kAcross))>;
 
 template <class Work>
 struct Arguments {
   gemm::Operands operands;
   Work work;
-  int lead, prefetch;  // KNOB
 };
 
 template <class Work>
 __device__ __forceinline__ void produce(const Arguments<Work>& args, Ring<Work>& ring) {
   using Stage = typename Ring<Work>::Stage;
-  constexpr int kStages = Ring<Work>::kStages, kBoxRows = Work::kBoxRows;
-  const auto& [operands, work, lead, prefetch] = args;
+  constexpr int kStages = Ring<Work>::kStages, kRuns = Work::kRuns, kBoxRows = Work::kBoxRows;
+  const auto& [operands, work] = args;
+  const int rank = gemm::rank_in_cluster();
   // At such a depth a stage always gets the same channels, and so keeps its rows for a whole job.
   const bool do_rows_stay = kStages % operands.steps == 0;
   typename Ring<Work>::Cursor at;
   for (unsigned index = gemm::first_job(); index < work.jobs; index += gemm::job_stride()) {
-    const auto job = work.job(index);
+    const auto job = work.job(index, rank * kRuns);
+    const int apart = work.job(index, (rank + 1) * kRuns - 1).first_token - job.first_token;
     int boxes = ceil_div(job.rows, kBoxRows), stale_stages = kStages;
-    const int end = job.first_token + job.tiles * Work::kTokens;
-    for (int token = job.first_token; token < end; token += Work::kTokens) {
+    for (unsigned turn = 0; turn < job.tiles * kRuns; ++turn) {
+      const int token = job.first_token + turn % kRuns * apart + turn / kRuns * Work::kTokens;
       for (int step = 0; step < operands.steps; ++step, at.advance()) {
-        if (prefetch && token + prefetch * Work::kTokens < end)  // KNOB
-          tma::prefetch(operands.kernel, step * kPanel, token + prefetch * Work::kTokens);
         Stage& stage = ring.claim(at, sizeof(Stage::kernel) + boxes * sizeof(gemm::Row[kBoxRows]));
         Barrier& filled = ring.filled[at.stage];
         tma::load(stage.kernel, operands.kernel, step * kPanel, token, filled);
 #pragma unroll 1
-        for (int box = gemm::rank_in_cluster(); box < boxes; box += kCluster) {
+        for (int box = rank; box < boxes; box += kCluster) {
           tma::multicast<kCluster>(stage.x[0] + box * kBoxRows, operands.x, step * kPanel,
                                    work.first_row(job, box), filled);
         }
@@ -84,59 +84,42 @@ __device__ __forceinline__ uint64_t half_of(uint64_t rows, int half) {
 template <class T, class Work>
 __device__ __forceinline__ void consume(const Arguments<Work>& args, Ring<Work>& ring) {
   constexpr wgmma::Order kOrder = wgmma::kColumnMajor;
-  const auto& [operands, work, lead, prefetch] = args;
-  const int warp = gemm::warp_in_block(), lane = threadIdx.x % kWarpSize, group = warp / 4;
-  const int steps = operands.steps;
-  // If the ring holds two tiles, one warpgroup's epilogue can run under all the other's matmuls.
-  const bool takes_turns = lead;
-  const int first_steps = lead ? min(lead, steps) : steps;
+  constexpr int kRuns = Work::kRuns, kWarpsInRun = gemm::kConsumerWarps / kRuns;
+  const auto& [operands, work] = args;
+  const unsigned warp_in_block = gemm::warp_in_block();
+  const int own_run = warp_in_block / kWarpsInRun % kRuns, warp = warp_in_block % kWarpsInRun;
+  const int lane = threadIdx.x % kWarpSize, group_row = warp / 4 * kGroupRows;
   Sums<Work::kTokens> sums;
   typename Ring<Work>::Cursor at;
-  if (takes_turns && group == 1) gemm::give_turn(0);
   for (unsigned index = gemm::first_job(); index < work.jobs; index += gemm::job_stride()) {
-    const auto job = work.job(index);
-    const bool has_rows = warp * kRows < job.rows;
+    const auto job = work.job(index, gemm::rank_in_cluster() * kRuns + own_run);
     typename Work::Epilogue epilogue(work, job, warp, lane);
-    for (int tile = 0; tile < job.tiles; ++tile) {
-      epilogue.begin(job.first_token + tile * Work::kTokens);
-      if (takes_turns) gemm::await_turn(group);
-      if (group * 4 * kRows >= job.rows) {
-        if (takes_turns) gemm::give_turn(group ^ 1);
-        for (int step = 0; step < steps; ++step, at.advance()) {
+    for (unsigned turn = 0; turn < job.tiles * kRuns; ++turn) {
+      if (turn % kRuns != own_run || group_row >= job.rows) {
+#pragma unroll 1
+        for (int step = 0; step < operands.steps; ++step, at.advance()) {
           ring.receive(at);
           ring.release(at, lane);
         }
         continue;
       }
-      ring.template multiply<kOrder>(at, first_steps, lane, [&](auto left, auto right, bool adds) {
+      epilogue.begin(job.first_token + turn / kRuns * Work::kTokens);
+      const auto matmuls = [&](auto left, auto right, bool adds) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          wgmma::multiply<T, kOrder>(sums[half], half_of(left(2 * group), half), right(0), adds);
+          wgmma::multiply<T, kOrder>(sums[half], half_of(left(group_row / kPanel), half), right(0),
+                                     adds);
         }
-      });
-      if (takes_turns) gemm::give_turn(group ^ 1);
+      };
+      ring.template multiply<kOrder>(at, operands.steps, lane, matmuls);
       wgmma::wait<0>();
       ring.release(at, lane);
       at.advance();
-      if (first_steps < steps) {  // KNOB
-        ring.template multiply<kOrder>(
-            at, steps - first_steps, lane, [&](auto left, auto right, bool) {
-#pragma unroll
-              for (int half = 0; half < 2; ++half) {
-                wgmma::multiply<T, kOrder>(sums[half], half_of(left(2 * group), half), right(0),
-                                           true);
-              }
-            });
-        wgmma::wait<0>();
-        ring.release(at, lane);
-        at.advance();
-      }
 #pragma unroll
       for (auto& half : sums) wgmma::pin(half);
-      if (has_rows) epilogue.finish(sums);
+      if (warp * kRows < job.rows) epilogue.finish(sums);
     }
   }
-  if (takes_turns && group == 0) gemm::await_turn(0);
 }
 
 template <class T, class Work>
@@ -146,7 +129,7 @@ __global__ __launch_bounds__(gemm::kThreads, 1)
   auto& ring = *reinterpret_cast<Ring<Work>*>(bytes);
   gemm::take_roles(
       args.operands, [&] { ring.init(gemm::kConsumerWarps); }, [&] { produce(args, ring); },
-      [&] { row_maxima::consume<T>(args, ring); });
+      [&] { consume<T>(args, ring); });
 }
 
 // A row-major array of `count` vectors.
@@ -165,10 +148,7 @@ void launch_gemm(Vectors rows, Vectors tokens, int64_t depth, const Work& work,
                               .width = tokens.count,
                               .x = rows.data,
                               .kernel = tokens.data};
-  const Arguments<Work> args{{problem, wgmma::kColumnMajor, Work::kBoxRows, Work::kTokens},
-                             work,
-                             knob("K_LEAD", depth <= 128 ? 2 : 0),
-                             knob("K_PREFETCH", 0)};
+  const Arguments<Work> args{{problem, wgmma::kColumnMajor, Work::kBoxRows, Work::kTokens}, work};
   with_half_type(rows.data.dtype, [&]<class T>() {
     launch(find_maxima<T, Work>, gemm::grid_for<Ring<Work>>(work.jobs), stream, args);
   });

@@ -15,9 +15,9 @@ using namespace row_maxima;
 // All the words pass over a band of this many bytes of tokens, which stays in L2 meanwhile.
 constexpr int64_t kBandBytes = 8 << 20;
 
-template <int kTokens_>
 struct Pooling {
-  static constexpr int kTokens = kTokens_, kBoxRows = kJobRows / kCluster;
+  static constexpr int kRuns = 1, kTokens = 192, kJobRows = job_rows(kRuns);
+  static constexpr int kBoxRows = kJobRows / kCluster;
 
   Problem problem;
   // A job has a pair of tiles. Only the last band may have fewer pairs.
@@ -30,7 +30,7 @@ struct Pooling {
     const int64_t pairs = ceil_div(tokens, kCluster * kTokens),
                   blocks = ceil_div(problem.words, kJobRows),
                   bytes = bytes_of(tokens * problem.width, problem.vectors.dtype),
-                  band = ceil_div(pairs, ceil_div(bytes, int64_t(knob("K_BAND", 8)) << 20));
+                  band = ceil_div(pairs, ceil_div(bytes, kBandBytes));
     require(pairs * blocks <= INT_MAX, "there are too many tokens and words for one launch");
     last_band = (pairs - 1) / band, jobs = pairs * blocks;
     pairs_in_band = Divisor(band), pairs_in_last_band = Divisor(pairs - last_band * band);
@@ -41,13 +41,13 @@ struct Pooling {
     int first_word;
   };
 
-  __device__ Job job(unsigned index) const {
+  __device__ Job job(unsigned index, int run) const {
     const unsigned band = index / jobs_in_band, within = index % jobs_in_band;
     const Divisor pairs = band == last_band ? pairs_in_last_band : pairs_in_band;
     const int pair = band * pairs_in_band.value() + within % pairs;
     const int first_word = within / pairs * kJobRows;
     return {{.rows = min(int(problem.words) - first_word, kJobRows),
-             .first_token = (pair * kCluster + gemm::rank_in_cluster()) * kTokens,
+             .first_token = (pair * kCluster + run) * kTokens,
              .tiles = 1},
             first_word};
   }
@@ -121,11 +121,8 @@ void forward(const Problem& problem, cudaStream_t stream) {
   require(std::max({tokens, texts, problem.words}) <= INT_MAX / 2,
           "there cannot be more than 2^30 tokens, texts or words");
   check(cudaMemsetAsync(problem.out, 0, bytes_of(texts * problem.words, Dtype::kFloat32), stream));
-  if (knob("K_TOKENS", 192) == 128)
-    return launch_gemm({problem.table, problem.words}, {problem.vectors, tokens}, problem.width,
-                       Pooling<128>(problem), stream);
   launch_gemm({problem.table, problem.words}, {problem.vectors, tokens}, problem.width,
-              Pooling<192>(problem), stream);
+              Pooling(problem), stream);
 }
 
 }  // namespace jaxops::sparse_head

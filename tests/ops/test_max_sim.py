@@ -65,13 +65,16 @@ def test_values_and_gradients(implementation, sizes, dtype):
         sanitized((1, 1, 1, 1, 8), "float16"),
         sanitized((3, 33, 5, 251, 136), "bfloat16"),
         sanitized((2, 40, 3, 70, 7), "float16"),
-        sanitized((2, 5, 3, 70, 12), "float32"),
+        sanitized((2, 5, 3, 70, 44), "float32"),
+        sanitized((4, 32, 7, 150, 128), "bfloat16"),
         # Many documents in a tile, and many tiles to a document.
         ((1, 5, 1501, 3, 64), "bfloat16"),
         ((1, 32, 3, 2000, 128), "float16"),
         # Queries that stay in the stages for a whole job, and ones that are too wide to.
         ((9, 20, 301, 180, 128), "bfloat16"),
         ((5, 32, 140, 300, 256), "float16"),
+        ((2, 50, 270, 130, 192), "bfloat16"),
+        ((3, 9, 70, 130, 456), "float16"),
         ((11, 32, 70, 130, 328), "bfloat16"),
         # More jobs than multiprocessors, and a last one with work for one warpgroup alone.
         ((361, 65, 5, 130, 72), "float16"),
@@ -87,9 +90,9 @@ def test_sizes_that_fit_no_tile(check, sizes, dtype, masks):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_hard_cases_across_tiles(check, dtype):
-    arguments = make_arguments((3, 37, 8, 450, 16), dtype)
+@pytest.mark.parametrize(("dtype", "length"), [("float32", 37), ("bfloat16", 37), ("float16", 9)])
+def test_hard_cases_across_tiles(check, dtype, length):
+    arguments = make_arguments((3, length, 8, 450, 16), dtype)
     queries, documents, query_mask, document_mask = arguments.values()
     queries[0], documents[0] = abs(queries[0]), -abs(documents[0])
     # Ties in every lane and tile, with a mask and without.
@@ -102,12 +105,13 @@ def test_hard_cases_across_tiles(check, dtype):
 
 
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)])
-def test_vmap_in_16_bits(implementation, in_axes):
+@pytest.mark.parametrize(("count", "queries"), [(3, 9), (70, 1)])
+def test_vmap_in_16_bits(implementation, in_axes, count, queries):
     def score(queries, documents, query_mask, function=max_sim, **options):
         return function(queries, documents, query_mask=query_mask, **options)
 
-    *arrays, _ = make_arguments((3 * 9, 33, 3 * 5, 50, 16), "bfloat16").values()
-    stacks = [x.reshape(3, -1, *x.shape[1:]) for x in arrays]
+    *arrays, _ = make_arguments((count * queries, 33, count * 5, 50, 16), "bfloat16").values()
+    stacks = [x.reshape(count, -1, *x.shape[1:]) for x in arrays]
     mapped = jax.vmap(partial(score, implementation=implementation), in_axes)
     found = mapped(*(x if axis == 0 else x[0] for x, axis in zip(stacks, in_axes, strict=True)))
     for i, scores in enumerate(np.asarray(found)):
