@@ -5,7 +5,7 @@ from jax.export import DisabledSafetyCheck as _DisabledSafetyCheck
 from jaxops._describe import describe
 from jaxops._version import __version__
 from jaxops.core.op import OPS as _OPS
-from jaxops.ops import _fp8  # noqa: F401
+from jaxops.ops import _fp8, _layer_stack  # noqa: F401
 from jaxops.ops._attention import joined as _joined  # noqa: F401
 from jaxops.ops.attention_update import attention_update
 from jaxops.ops.bert_emb_layer_norm import bert_emb_layer_norm

@@ -8,9 +8,10 @@ import drawing
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from all_ops import KERNEL_SPECS, every_kernel
+from all_ops import KERNEL_SPECS, STACK_SPECS, every_kernel
 from cuda_driver import Stream
 from direct_calls import bytes_of, check, requests_of, served_by
+from trials import stack_trial
 
 import jaxops
 from jaxops.core import backend
@@ -44,7 +45,8 @@ _SEEDED = {
     for spec in KERNEL_SPECS
     for seed in range(4)
 }
-every_trial = for_each(_REFERENCES | _VARIED | _SEEDED)
+_STACKS = {spec.name: stack_trial for spec in STACK_SPECS}
+every_trial = for_each(_REFERENCES | _VARIED | _SEEDED | _STACKS)
 
 
 class Placement:

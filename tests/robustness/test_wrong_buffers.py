@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from all_ops import KERNEL_SPECS
+from all_ops import KERNEL_SPECS, STACK_SPECS
 from call_frames import INTERNAL, INVALID_ARGUMENT, HandlerError
 from checks import needs_kernels
 from cuda_driver import Stream
 from direct_calls import bytes_of, requests_of
+from trials import stack_trial
 
 from jaxops.core import backend
 
@@ -24,7 +25,7 @@ pytestmark = needs_kernels
 
 _HANDLERS = {
     f"{spec.name}_{direction}-{index}": (spec, index, direction)
-    for spec in KERNEL_SPECS
+    for spec in [*KERNEL_SPECS, *STACK_SPECS]
     for direction in ("forward", "backward")
     for index in range(len(drawing.cases_of(spec)))
     if getattr(spec, direction)
@@ -33,7 +34,7 @@ _HANDLERS = {
 
 @functools.cache
 def _requests(spec, index):
-    return requests_of(drawing.reference(spec, index))
+    return requests_of(stack_trial() if spec in STACK_SPECS else drawing.reference(spec, index))
 
 
 class Handler:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
+import stack_oracle
 from all_ops import ALL_OPS
 from checks import exact_values, split_arrays
 from flash_checks import ATTENTION_OPS, KEY
@@ -132,6 +133,7 @@ class Trial:
                 gradients = self.varied and attention.gradients(*cotangents)
             else:
                 library = fp8_oracles if self.spec.name.startswith("fp8") else oracles
+                library = stack_oracle if self.spec.name == "layer_stack" else library
                 results = getattr(library, self.spec.name)(**arguments)
                 differentiate = self.varied and getattr(gradient_oracles, self.spec.name)
                 gradients = self.varied and differentiate(cotangents, **arguments)
@@ -146,6 +148,17 @@ class Trial:
         key = None if arguments.pop("seeds", None) is None else KEY
         own = {"mask": mask, "dropout_key": key, "return_lse": True}
         return arguments | own
+
+
+def stack_trial():
+    """For `layer_stack`, with every optional input."""
+    spec, shape = ALL_OPS["layer_stack"].spec, (2, 21, 96)
+    features = [name for name, tensor in spec.inputs.items() if tensor.optional]
+    features += ["is_gated", "norms_input", "packed"]
+    options = {"local_layers": 1, "window": 5}
+    given = stack_oracle.arguments(shape, (4, 2, 32), 160, "float16", *features, **options)
+    inputs = {name: given.pop(name) for name in spec.inputs}
+    return Trial(spec, inputs, given, {"out": (shape, "float16")}, wants_gradients=False)
 
 
 def _is_float(dtype):

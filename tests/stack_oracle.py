@@ -1,0 +1,115 @@
+"""The `layer_stack` op in NumPy float64, and random arguments for it."""
+
+import flash_oracle
+import jax.numpy as jnp
+import numpy as np
+import oracles
+from oracles import as_float64
+
+_ACTIVATIONS = [
+    lambda z: z,
+    oracles.bias_gelu,
+    lambda z: z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))),
+    lambda z: z / (1 + np.exp(-z)),
+    lambda z: np.maximum(z, 0),
+]
+
+
+def layer_stack(x, H, Hk, D, gammas, eps, is_post_norm, norms_input, **given):
+    gammas, betas = iter(gammas), iter(given.get("betas", ()))
+
+    def norm(z):
+        if "betas" in given:
+            return oracles.layer_norm(z, next(gammas), next(betas), eps)
+        return oracles.rms_norm(z, next(gammas), eps=eps)
+
+    def project(x, *names):
+        kernel = np.hstack([as_float64(given[name][layer]) for name in names if name in given])
+        return x @ kernel + np.fromiter(biases, float, kernel.shape[1])
+
+    def scaled(z, name, index):
+        return oracles.rms_norm(z, given[name][index], eps=eps) if name in given else z
+
+    def add_and_norm(result, sublayer):
+        total = (normed if is_post_norm else stream) + scaled(result, "output_gammas", sublayer)
+        return norm(total), total
+
+    stream = as_float64(x)
+    normed = norm(stream) if norms_input else stream
+    for layer in range(len(given["query"])):
+        biases = iter(given["biases"][layer] if "biases" in given else np.zeros(2**17))
+        is_local = given.get("local_layers", 0) >> layer & 1
+        heads = project(normed, "query", "key", "value").reshape(*x.shape[:2], -1, D)
+        q, k, v = np.split(heads, [H, H + Hk], 2)
+        q, k = scaled(q, "head_gammas", 2 * layer), scaled(k, "head_gammas", 2 * layer + 1)
+        if "rotation" in given:
+            table = given[
+                "local_rotation" if is_local and "local_rotation" in given else "rotation"
+            ]
+            q, k = _turned(q, table), _turned(k, table)
+        context = flash_oracle.Attention(
+            *(q, k, v),
+            mask=(given["segments"], given.get("key_segments", given["segments"])),
+            window=given["window"] if is_local else None,
+            **{name: given.get(name) for name in ("is_causal", "distance_bias", "scale")},
+        ).out
+        result = project(context.reshape(*x.shape[:2], -1), "output")
+        normed, stream = add_and_norm(result, 2 * layer)
+        wide, activate = project(normed, "first", "second"), _ACTIVATIONS[given["activation"]]
+        gates, values = np.split(wide, 2, -1) if given["is_gated"] else (wide, 1)
+        normed, stream = add_and_norm(project(activate(gates) * values, "down"), 2 * layer + 1)
+    return normed
+
+
+def _turned(heads, table):
+    first, second = np.split(heads, 2, -1)
+    turned = (first + 1j * second) * (table[..., None, 0::2] + 1j * table[..., None, 1::2])
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
+def arguments(shape, heads, inner, dtype, *features, layers=2, **attributes):
+    """For x of `shape` and heads `(H, Hk, D)`. `features` name optional inputs and flags."""
+    rng, (rows, length, width), (H, Hk, D) = np.random.default_rng(0), shape, heads
+
+    def normal(*shape, mean=0, deviation=0.3):
+        return mean + deviation * rng.standard_normal(shape, np.float32)
+
+    def kernels(depth, columns):
+        return list(normal(layers, depth, columns, deviation=depth**-0.5).astype(jnp.dtype(dtype)))
+
+    def rotation():
+        angles = rng.uniform(0, 7, (rows, length, D // 2))
+        return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(rows, length, D).astype("f")
+
+    flags = {name: name in features for name in ("is_post_norm", "norms_input", "is_gated")}
+    norms, qkv = 2 * layers + flags["norms_input"], (H + 2 * Hk) * D
+    up = inner * (1 + flags["is_gated"])
+    segments = np.ones((rows, length), np.int32)
+    if "packed" in features:  # Three texts, and padding on both sides.
+        segments = np.sort(rng.choice(5, (rows, length), p=[0.05, 0.1, 0.5, 0.25, 0.1])) % 4
+    optional = {
+        "key_segments": lambda: np.int32(segments * (rng.random(segments.shape) < 0.7)),
+        "rotation": rotation,
+        "local_rotation": rotation,
+        "distance_bias": lambda: normal(H, 21, deviation=1),
+        "key": lambda: kernels(width, Hk * D),
+        "value": lambda: kernels(width, Hk * D),
+        "second": lambda: kernels(width, inner),
+        "biases": lambda: normal(layers, qkv + up + 2 * width),
+        "betas": lambda: normal(norms, width),
+        "output_gammas": lambda: normal(2 * layers, width, mean=1),
+        "head_gammas": lambda: normal(2 * layers, D, mean=1),
+        "is_causal": lambda: True,
+    }
+    return {
+        "x": normal(*shape, deviation=1).astype(jnp.dtype(dtype)),
+        "segments": np.int32(segments),
+        "query": kernels(width, H * D if "key" in features else qkv),
+        "output": kernels(H * D, width),
+        "first": kernels(width, inner if "second" in features else up),
+        "down": kernels(inner, width),
+        "gammas": normal(norms, width, mean=1),
+        **{name: draw() for name, draw in optional.items() if name in features},
+        **{"H": H, "Hk": Hk, "D": D, "activation": 1, "scale": D**-0.5, "eps": 1e-5},
+        **flags | attributes,
+    }
