@@ -1,5 +1,7 @@
 """A batch on its way to a device, as one array of ids, token types, offsets and prompt lengths."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,35 +32,38 @@ class Inputs(NamedTuple):
 
 
 def shape_of(size: Size) -> tuple[int, int]:
-    return size.rows, 2 * size.length + 2 * size.texts
+    return size.rows, 2 * size.length + 2 * size.texts + 1
 
 
 def write(joined: np.ndarray, size: Size, parts: Sequence[Part]) -> None:
     """Tokens go by memoryview, since NumPy would give up the GIL for each copy."""
-    row, end, text, width = -1, 0, 0, size.length
+    width, first_prompt = size.length, 2 * size.length + size.texts + 1
     joined[:, 2 * width :] = 0
-    for part in parts:
-        if part.row != row:
-            row, end, text = part.row, 0, 2 * width
-        (ids, types, prompts), tokens, target = part.entry.texts, part.tokens, joined[row]
-        ends = part.entry.offsets[part.start + 1 : part.stop + 1] + (end - tokens.start)
-        start, end = end, end + tokens.stop - tokens.start
-        target.data[start:end] = ids.tokens.data[tokens]
-        zeros = memoryview(bytes(4 * (end - start))).cast("i")
-        target.data[width + start : width + end] = types.tokens.data[tokens] if types else zeros
-        target[text : text + ends.size] = ends
-        if prompts is not None:
-            target[size.texts + text :][: ends.size] = prompts[part.start : part.stop]
-        text += ends.size
+    for row, own in itertools.groupby(parts, operator.attrgetter("row")):
+        target, end, text = joined[row], 0, 2 * width + 1
+        view = target.data
+        for part in own:
+            (ids, types, prompts), tokens = part.entry.texts, part.tokens
+            start, end, count = end, end + tokens.stop - tokens.start, part.stop - part.start
+            view[start:end] = ids.tokens.data[tokens]
+            zeros = memoryview(bytes(4 * (end - start))).cast("i")
+            view[width + start : width + end] = types.tokens.data[tokens] if types else zeros
+            if count == 1:
+                view[text] = end
+            else:
+                ends = part.entry.offsets[part.start + 1 : part.stop + 1]
+                target[text : text + count] = ends + (start - tokens.start)
+            if prompts is not None:
+                target[size.texts + text :][:count] = prompts[part.start : part.stop]
+            text += count
+        target[text:first_prompt] = end
 
 
 def read(joined: jax.Array, size: Size) -> Inputs:
     """On the device. Each token finds its text by a binary search of the offsets."""
-    edges = np.cumsum([size.length, size.length, size.texts])
-    ids, type_ids, ends, prompt_lengths = jnp.split(joined, edges, axis=1)
-    # The host leaves the end of an absent text at 0.
-    ends = jnp.where(ends > 0, ends, ends.max(1, keepdims=True))
-    offsets, columns = jnp.pad(ends, ((0, 0), (1, 0))), jnp.arange(size.length, dtype=jnp.int32)
+    edges = np.cumsum([size.length, size.length, size.texts + 1])
+    ids, type_ids, offsets, prompt_lengths = jnp.split(joined, edges, axis=1)
+    ends, columns = offsets[:, 1:], jnp.arange(size.length, dtype=jnp.int32)
     texts = jax.vmap(lambda row: row.searchsorted(columns, "right", method="scan_unrolled"))(ends)
     positions = columns[None] - jnp.take_along_axis(offsets, texts, axis=1, mode="clip")
     ids, type_ids, segments, positions = (

@@ -142,7 +142,7 @@ class Predictor:
                 "Predictor: token types were given, but the module's __call__ has no parameter "
                 "named token_type_ids. Add one, and pass it on to the encoder."
             )
-        if np.count_nonzero(ids.lengths > self._max_length):
+        if ids.tokens.size > self._max_length and ids.lengths.max() > self._max_length:
             if not self._truncates:
                 raise self._too_long_error(ids.lengths)
             ids = ids.truncated(self._max_length)

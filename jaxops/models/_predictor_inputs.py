@@ -62,9 +62,13 @@ def _is_a_mask(types: TokenLists, ids: TokenLists, config: Config) -> bool:
 
 
 def _looks_padded(ids: TokenLists, padding: int | None) -> bool:
-    if padding is None or not np.count_nonzero(ids.tokens == padding):
+    if padding is None or ids.lengths.size == 0 or (length := ids.lengths.item(0)) < 2:
         return False
-    if np.ptp(ids.lengths) or ids.lengths[0] < 2:
+    # Without NumPy, whose every call would add a percent to the time for one text.
+    firsts, lasts = ids.tokens.data[::length], ids.tokens.data[length - 1 :: length]
+    if ids.tokens.size != length * ids.lengths.size or not (padding in firsts or padding in lasts):
+        return False
+    if np.ptp(ids.lengths):
         return False
     rows = ids.tokens.reshape(ids.lengths.size, -1)
     # One end holds padding, and the other the same special token in every row.
