@@ -20,6 +20,9 @@ from jaxops.core import backend
 Program = Callable[[Any], jax.Array]
 Write = Callable[[np.ndarray], None]
 
+# CUDA copies to pinned memory sooner, by more than it then takes to copy this many bytes on.
+_SMALL_RESULT_BYTES = 2**18
+
 
 class Launch:
     """Starts `program` on an int32 array of that shape, once `write` has filled it."""
@@ -37,19 +40,23 @@ class PinnedLaunch(Launch):
     """On a GPU with kernels. The program must take its inputs through `received`."""
 
     def __init__(self, program: Program, shape: tuple[int, ...], write: Write, device: Any) -> None:
-        buffer = _take_buffer(device, shape, self)
-        write(buffer.on_host)
-        self.output, self._stream = program(buffer.on_gpu()), buffer.stream
+        self._buffer = _take_buffer(device, shape, self)
+        write(self._buffer.on_host)
+        self.output = program(self._buffer.on_gpu())
 
     def copy_to(self, target: np.ndarray) -> None:
         if target.itemsize == 1 or not target.size:  # DLPack lacks some of the narrowest types.
             return super().copy_to(target)
-        target = target.view(np.uint8)
-        target.reshape(-1)[::4096] = 0  # Maps its pages while the GPU is still at work.
-        exported = self.output.__dlpack__(stream=self._stream)
+        target, stream = target.reshape(-1).view(np.uint8), self._buffer.stream
+        target[::4096] = 0  # Maps its pages while the GPU is still at work.
+        exported = self.output.__dlpack__(stream=stream)
         if self.output.is_ready():  # As it is if the program failed, which DLPack does not report.
             self.output.block_until_ready()
-        backend.extension.fetch(target, exported, self._stream)
+        if target.size > _SMALL_RESULT_BYTES:
+            backend.extension.fetch(target, exported, stream)
+        else:
+            backend.extension.fetch(pinned := self._buffer.results[: target.size], exported, stream)
+            target.data[:] = pinned.data
 
 
 def received(inputs: jax.Array) -> jax.Array:
@@ -63,7 +70,9 @@ class _PinnedBuffer:
         opened = backend.extension.open_pinned_buffer(gpu.local_hardware_id, shape)
         self.stream, on_host, self._exported = opened
         self.on_host, self._array = np.from_dlpack(on_host), jax.dlpack.from_dlpack(self._exported)
-        self.user = weakref.ref(user)
+        words = (_SMALL_RESULT_BYTES // 4,)
+        _, results, _ = backend.extension.open_pinned_buffer(gpu.local_hardware_id, words)
+        self.results, self.user = np.from_dlpack(results).view(np.uint8), weakref.ref(user)
 
     def on_gpu(self) -> jax.Array:
         if self._array.is_deleted():  # People free memory by deleting all live arrays.
