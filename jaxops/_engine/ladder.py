@@ -11,10 +11,10 @@ import numpy as np
 FEW_TOKENS = 1024
 # A CPU reads the weights in the time that it takes for about this many tokens.
 _CPU_LAUNCH_TOKENS = 32
-_GPU_SIZES = (128, 512, 1024, 2048, 4096, 8192, 16384)
+_GPU_SIZES = (32, 128, 512, 1024, 2048, 4096, 8192, 16384)
 _CPU_SIZES = (32, 64, 128, 256, 512, 1024, 2048)
 # Padding costs as much as tokens do, so a warm-up adds sizes between those.
-_GPU_SPARE_SIZES = (3072, 6144, 10240, 12288)
+_GPU_SPARE_SIZES = (256, 3072, 6144, 10240, 12288)
 _CPU_SPARE_SIZES = (16, 48, 80, 96, 160, 192, 224, 288, 320, 384, 448, 640, 768, 1280, 1536)
 
 
@@ -110,5 +110,8 @@ class Ladder:
 
     def smallest_for(self, texts: int, tokens: int, kind: Hashable) -> Size | None:
         """Of those that hold them in one row."""
-        roomy = (size for size in self.sizes if size.length >= tokens and size.texts >= texts)
-        return next((x for x in roomy if x not in self.spare or x in self.compiled[kind]), None)
+        for size in self.sizes:
+            is_roomy = size.length >= tokens and size.texts >= texts
+            if is_roomy and (size not in self.spare or size in self.compiled[kind]):
+                return size
+        return None
