@@ -16,7 +16,7 @@ from flax import nnx
 from jaxops._checkpoint.config import MAX_COUNT, MAX_POSITION, MAX_VOCABULARY, MAX_WIDTH, Config
 from jaxops._checkpoint.fields import flag, fraction, integer, one_of, or_null
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
-from jaxops._layers import heads, pooling
+from jaxops._layers import heads, pooling, stack
 from jaxops._layers.activations import ACTIVATIONS, activate
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
@@ -363,7 +363,8 @@ class Encoder(nnx.Module):
 
     def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
         pattern = Pattern.of(batch, request.output_attentions, distance_bias=self.distance_bias())
-        return run_blocks(self.layer, embedded, pattern, request, remat=self.remat)
+        stacked = stack.run(self.layer, embedded, [pattern] * len(self.layer), request)
+        return stacked or run_blocks(self.layer, embedded, pattern, request, remat=self.remat)
 
 
 def _sinusoids(rows: int, width: int) -> np.ndarray:

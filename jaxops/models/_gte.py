@@ -104,6 +104,8 @@ class GteCheckpoint(RotaryBertCheckpoint):
 
 
 class Intermediate(GatedIntermediate):
+    infers_as_base = True
+
     def __init__(self, width: int, settings: Settings[GteConfig], rngs: nnx.Rngs) -> None:
         super().__init__(width, settings, rngs)
         self.dropout = nnx.Dropout(settings.config.hidden_dropout_prob, rngs=rngs)

@@ -16,7 +16,7 @@ from jaxops._checkpoint.config import MAX_COUNT, MAX_POSITION, MAX_VOCABULARY, M
 from jaxops._checkpoint.fields import flag, fraction, integer, list_of, one_of, or_null, positive
 from jaxops._checkpoint.rope import Rope
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, torch_name
-from jaxops._layers import heads, pooling
+from jaxops._layers import heads, pooling, stack
 from jaxops._layers.activations import ACTIVATIONS, activate
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
@@ -214,7 +214,7 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
         }
         patterns = [by_kind[config.is_global(index)] for index in range(len(self.layers))]
         embedded = self.embeddings(batch, request.mode)
-        return run_blocks(
+        return stack.run(self.layers, embedded, patterns, request, self.final_norm) or run_blocks(
             self.layers, self.final_norm, embedded, patterns, request, remat=self.remat
         )
 

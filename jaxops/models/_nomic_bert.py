@@ -119,6 +119,7 @@ class NomicBertCheckpoint(RotaryBertCheckpoint):
 
 class Attention(SelfAttention):
     has_biases = False
+    infers_as_base = True
 
 
 class NomicBertModel(_rotary_bert.Model):

@@ -18,7 +18,7 @@ from jaxops._checkpoint.fields import flag, fraction, integer
 from jaxops._checkpoint.rope import RotaryConfig
 from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, as_numpy, torch_name
 from jaxops._checkpoint.weights import LazyTensors
-from jaxops._layers import heads
+from jaxops._layers import heads, stack
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.embeddings import Embeddings
@@ -160,7 +160,9 @@ class Model(EncoderModel[Any]):
         turns = rotation(batch, self.config.rope)
         pattern = Pattern.of(batch, request.output_attentions, rotation=turns)
         embedded = self.embeddings(batch, request.mode)
-        return run_blocks(self.encoder["layer"], embedded, pattern, request, remat=self.remat)
+        blocks = self.encoder["layer"]
+        stacked = stack.run(blocks, embedded, [pattern] * len(blocks), request)
+        return stacked or run_blocks(blocks, embedded, pattern, request, remat=self.remat)
 
     def _freeze(self) -> None:
         for layer in self.encoder["layer"]:

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 from flax import nnx
 
+from jaxops._layers import stack
 from jaxops._layers.batch import Batch
 from jaxops._layers.embeddings import word_vectors
 from jaxops._layers.encoder import EncoderModel, Request, make_layers
@@ -54,8 +55,9 @@ class DecoderModel(EncoderModel[D]):
             for is_local in set(are_local)
         }
         patterns = [by_kind[is_local] for is_local in are_local]
-        return run_blocks(
-            self.layers, self.norm, self._embed(batch), patterns, request, remat=self.remat
+        embedded = self._embed(batch)
+        return stack.run(self.layers, embedded, patterns, request, self.norm) or run_blocks(
+            self.layers, self.norm, embedded, patterns, request, remat=self.remat
         )
 
     def _freeze(self) -> None:
