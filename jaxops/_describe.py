@@ -1,15 +1,23 @@
 """What is installed, and what will run."""
 
+from typing import Any
+
 import jax
 
 from jaxops._version import __version__
 from jaxops.core import backend
 from jaxops.core.op import OPS
 from jaxops.ops._gemm import fusion
+from jaxops.ops._layer_stack import MOST_TOKENS, layer_stack, most_tokens
 
 
-def describe() -> None:
-    """Prints the version, the kernels' targets, the device, each op's path and the fusions."""
+def describe(model: Any = None) -> None:
+    """Prints the version, the kernels' targets, the device, each op's path and the fusions.
+
+    Args:
+        model: one of `jaxops.models`, to learn whether its layers run as one call on few tokens.
+    """
+    stack_path = _stack_path(model)
     device = jax.devices()[0]
     architectures = backend.extension.architectures if backend.extension else "none"
     print(f"jaxops {__version__} on jax {jax.__version__}")
@@ -22,7 +30,7 @@ def describe() -> None:
     else:
         path = "cuda"
     for name, op in OPS.items():
-        if any(op is fused.op for fused in fusion.FUSIONS):
+        if op is layer_stack or any(op is fused.op for fused in fusion.FUSIONS):
             continue
         if not op.spec.has_kernel:
             print(f"{name}: xla, because it has no kernel")
@@ -34,6 +42,7 @@ def describe() -> None:
         print(f"{name}: {path}" + (f" if {limits}, else xla" if path == "cuda" and limits else ""))
     for fused in fusion.FUSIONS:
         print(f"{fused.op.spec.name}, for {fused.purpose}: {_fusion_path(fused)}")
+    print(f"{layer_stack.spec.name}, for few tokens: {stack_path}")
 
 
 def _fusion_path(fused: fusion.Fusion) -> str:
@@ -44,3 +53,17 @@ def _fusion_path(fused: fusion.Fusion) -> str:
         conditions.append(f"they fill {fused.least_fill:.0%} of the kernel's waves")
     conditions += [str(limit.that) for limit in fused.op.spec.kernel_limits]
     return f"fused if {' and '.join(conditions)}, else separate steps"
+
+
+def _stack_path(model: Any) -> str:
+    fused = "fused in a Predictor's or a text class's batches of up to {} tokens"
+    if model is not None:
+        from jaxops._engine.replica import stack_obstacle  # It needs Flax.
+
+        if obstacle := stack_obstacle(model):
+            return f"separate steps, because {obstacle}"
+        return fused.format(most_tokens(model.config.hidden_size))
+    if not fusion.is_on_hopper():
+        return "separate steps, because the kernels need an H100 or H200 and a build for it"
+    limits = " or ".join(map(str, sorted(MOST_TOKENS.values())))
+    return f"{fused.format(limits)} if describe(model) says so, else separate steps"

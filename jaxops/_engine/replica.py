@@ -1,6 +1,7 @@
 """One device's copy of the weights, and the programs that run batches on it."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from jaxops._engine.inputs import Inputs
 from jaxops._engine.ladder import Size
 from jaxops._engine.queue import Part
 from jaxops._engine.transfers import Launch, PinnedLaunch, Program, received
+from jaxops._layers import stack
+from jaxops._layers.pretrained import Pretrained
 from jaxops.core import backend
 
 # Up to this many tokens, launching a narrow model takes about as long as running it.
@@ -43,6 +46,19 @@ def is_sharded(weights: Any) -> bool:
     return any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(weights))
 
 
+def stack_obstacle(model: Any) -> str | None:
+    """Why a model's layers would not run as one call in a small batch, if they would not."""
+    if not isinstance(model, Pretrained):
+        raise TypeError(f"model must be one of jaxops.models, but got {type(model).__name__}.")
+    if model.settings.precision:
+        return "it computes in FP8"
+    if model.settings.sequence_axis or is_sharded(model):
+        return "it is spread over several devices"
+    with stack.allowed() as verdicts:
+        jax.eval_shape(lambda model: model._frozen()._encoder(np.zeros((1, 1), np.int32)), model)
+    return verdicts[0] if verdicts else "the kernels lack its kind of attention"
+
+
 class Replica:
     """The device gets the weights when it first has work. None leaves them where they lie."""
 
@@ -69,10 +85,12 @@ class Replica:
         """The weights are flattened only once, since that takes as long as a small batch."""
         is_pinned, is_small = self._is_pinned, self._is_pinned and size.tokens <= _SMALL_BATCH
         arrays, rebuild = self._stacked if is_small else self._flat
+        may_stack = self.device is not None and self.device.platform == jax.default_backend()
 
         def run_batch(arrays: list[jax.Array], joined: jax.Array) -> jax.Array:
             joined = received(joined) if is_pinned else joined
-            return function(rebuild(arrays), inputs.read(joined, size))
+            with stack.allowed() if may_stack else contextlib.nullcontext():
+                return function(rebuild(arrays), inputs.read(joined, size))
 
         # With few rows, cuBLAS is quicker.
         options = {"xla_gpu_enable_triton_gemm": False} if is_small else None
