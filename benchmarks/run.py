@@ -19,6 +19,7 @@ SUITES = (
     "first_answer",
     "large_model",
     "server",
+    "many_calls",
     "fine_tuning",
     "encoders",
     "deberta",
