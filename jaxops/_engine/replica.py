@@ -1,7 +1,6 @@
 """One device's copy of the weights, and the programs that run batches on it."""
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -89,7 +88,7 @@ class Replica:
 
         def run_batch(arrays: list[jax.Array], joined: jax.Array) -> jax.Array:
             joined = received(joined) if is_pinned else joined
-            with stack.allowed() if may_stack else contextlib.nullcontext():
+            with stack.allowed(may_stack):
                 return function(rebuild(arrays), inputs.read(joined, size))
 
         # With few rows, cuBLAS is quicker.

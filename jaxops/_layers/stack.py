@@ -37,14 +37,15 @@ from jaxops.ops._layer_stack import ACTIVATIONS, MOST_TOKENS, layer_stack, most_
 
 # For each stack of blocks that has been traced, why it kept the usual path, or None.
 Verdicts = list[str | None]
-_verdicts = contextvars.ContextVar[Verdicts]("stack_verdicts")
+_verdicts = contextvars.ContextVar[Verdicts | None]("stack_verdicts", default=None)
 _KERNELS = ("query", "key", "value", "output", "first", "second", "down")
 
 
 @contextlib.contextmanager
-def allowed() -> Iterator[Verdicts]:
-    """Around a trace that is for one GPU, and that nothing will differentiate, map or export."""
-    token = _verdicts.set(verdicts := Verdicts())
+def allowed(is_allowed: bool = True) -> Iterator[Verdicts]:
+    """Only in a trace that is for one GPU, and that nothing will differentiate, map or export."""
+    verdicts = Verdicts()
+    token = _verdicts.set(verdicts if is_allowed else None)
     try:
         yield verdicts
     finally:
@@ -59,7 +60,7 @@ def run(
     final_norm: Norm | None = None,
 ) -> EncoderOutput | None:
     """What `run_blocks` gives, or None if that must run. Pre-norm blocks have a `final_norm`."""
-    if (verdicts := _verdicts.get(None)) is None:
+    if (verdicts := _verdicts.get()) is None:
         return None
     try:
         _check_call(blocks, embedded, request)
@@ -137,9 +138,8 @@ def _read_blocks(blocks: Sequence[Any], final_norm: Norm | None, dtype: Any) -> 
     _require(fusion.is_on_hopper(), "the kernels need an H100 or H200 and a build for it")
     _require(first.settings.sequence_axis is None, "its sequences are split")
     _require(all(_outline(block) == _outline(first) for block in read), "its layers differ")
-    known = [activations.ACTIVATIONS[name] for name in ACTIVATIONS]
     activation = activations.ACTIVATIONS[first.activation]
-    _require(activation in known, f"the kernels lack the activation {first.activation}")
+    _require(activation in ACTIVATIONS, f"the kernels lack the activation {first.activation}")
 
     norms = [norm for block in read for norm in block.norms] + [final_norm] * (not is_post_norm)
     norms = norms[1:] if norms[0] is None else norms  # The embeddings end in a norm.
@@ -164,7 +164,7 @@ def _read_blocks(blocks: Sequence[Any], final_norm: Norm | None, dtype: Any) -> 
         "is_post_norm": is_post_norm,
         "norms_input": len(norms) % 2,
         "is_gated": first.is_gated,
-        "activation": known.index(activation),
+        "activation": ACTIVATIONS.index(activation),
         "eps": config.layer_norm_eps,
     }
 

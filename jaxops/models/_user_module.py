@@ -11,6 +11,7 @@ from jaxops._engine import inputs
 from jaxops._engine.inputs import Inputs
 from jaxops._engine.ladder import Size
 from jaxops._engine.queue import Computation
+from jaxops._layers import stack
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
@@ -64,7 +65,9 @@ def _call(module: Any, batch: Inputs) -> jax.Array:
         "max_texts": batch.prompt_lengths.shape[1],
     }
     named = {name: value for name, value in offered.items() if takes(module, name)}
-    match output := module(batch.ids, *[batch.segments] * ("attention_mask" not in named), **named):
+    with stack.allowed(False):  # The module may differentiate or map its encoder.
+        output = module(batch.ids, *[batch.segments] * ("attention_mask" not in named), **named)
+    match output:
         case EncoderOutput():
             return output.last_hidden_state
         case LogitsOutput():

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.core.op import Op
+from jaxops.ops._gemm.gated import erf_gelu, tanh_gelu
 from jaxops.ops._numerics import layer_norm, turn_halves, widen
 from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.rms_norm import rms_norm
@@ -16,13 +16,13 @@ from jaxops.ops.rms_norm import rms_norm
 # Up to each hidden size, the tokens past which separate steps are as fast.
 MOST_TOKENS = {512: 256, 1024: 128}
 # The attribute `activation` counts these.
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "linear": jax.nn.identity,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_new": partial(jax.nn.gelu, approximate=True),
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-}
+ACTIVATIONS: Sequence[Callable[[jax.Array], jax.Array]] = (
+    jax.nn.identity,
+    erf_gelu,
+    tanh_gelu,
+    jax.nn.silu,
+    jax.nn.relu,
+)
 
 # One for each layer.
 Kernels = Sequence[jax.Array]
@@ -79,7 +79,7 @@ def _definition(
         context = _attend(normed @ kernels[0] + own[0], layer, eps=eps, **attention)
         normed, stream = add_and_norm(2 * layer, context @ kernels[1] + own[1], stream)
         gates, *values = jnp.split(normed @ kernels[2] + own[2], 1 + is_gated, axis=-1)
-        inner = [*ACTIVATIONS.values()][activation](gates) * (values[0] if is_gated else 1)
+        inner = ACTIVATIONS[activation](gates) * (values[0] if is_gated else 1)
         normed, stream = add_and_norm(2 * layer + 1, inner @ kernels[3] + own[3], stream)
     return {"out": normed}
 

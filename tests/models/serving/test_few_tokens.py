@@ -101,6 +101,22 @@ def test_more_tokens_and_plain_calls_take_the_usual_path(stacks):
     assert not stacks
 
 
+class _Saliency(nnx.Module):
+    def __init__(self, encoder):
+        self.encoder = encoder
+
+    def __call__(self, ids, mask):
+        def score(vectors):
+            return self.encoder(None, mask, inputs_embeds=vectors).last_hidden_state[..., 0].sum()
+
+        return jax.grad(score)(self.encoder.embeddings.word_embeddings(ids))
+
+
+def test_a_users_module_may_differentiate_its_encoder(stacks):
+    Predictor(_Saliency(load("bert")[0]), [(1, 16)])([[3, 4]])
+    assert not stacks
+
+
 def test_adapters_are_merged(stacks):
     ours, exact = load("qwen3")[0], load("qwen3", jnp.float32)[0]
     for model in ours, exact:
