@@ -1,5 +1,6 @@
 """Calls to projections, which a user may have replaced or sharded."""
 
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._checkpoint.restore import Frozen
+from jaxops.ops._gemm.operands import in_turn
 from jaxops.ops._numerics import widen
 
 T = TypeVar("T")
@@ -55,17 +57,8 @@ def _add_bias_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def project_in_turn(*calls: tuple[Any, jax.Array]) -> list[jax.Array]:
-    """`project(projection, x)` for each pair, as separate matmuls.
-
-    XLA merges independent matmuls that share an operand, and pays for it by copying each result
-    out of the merged one. So each is made to depend on the one before, which moves no data.
-    """
-    results: list[jax.Array] = []
-    for projection, x in calls:
-        if results:
-            results[-1], x = jax.lax.optimization_barrier((results[-1], x))
-        results.append(project(projection, x))
-    return results
+    """`project(projection, x)` for each pair, as separate matmuls."""
+    return in_turn((partial(project, projection), x) for projection, x in calls)
 
 
 def join(*projections: Any, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
