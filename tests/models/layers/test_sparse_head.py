@@ -53,14 +53,15 @@ def _logits_in_16_bits(rows, length):
 
 
 @pytest.mark.usefixtures("as_if_on_hopper")
+@pytest.mark.parametrize("path", ["xla", None])
 @pytest.mark.parametrize("max_texts", [4, 2])
-def test_the_weights_of_scattered_texts_and_nan_for_too_many(implementation, max_texts):
+def test_the_weights_of_scattered_texts_and_nan_for_too_many(path, max_texts):
     segments, logits = np.tile(SEGMENTS, 9), _logits_in_16_bits(2, 9 * 15)
 
     @jax.jit
     def run(logits, segments):
         batch = Batch.from_mask(segments, segments, max_texts=max_texts)
-        return largest_weights(logits, batch, implementation)
+        return largest_weights(logits, batch, path)
 
     expected = oracles.sparse_head(*logits[:2], segments - 1, max_texts, logits.bias)
     expected[segments.max(1) > max_texts] = np.nan
