@@ -9,4 +9,5 @@ from jaxops.ops._gemm import (  # noqa: F401
     heads,
     rms_endings,
     rotary,
+    sparse_head,
 )
