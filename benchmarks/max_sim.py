@@ -1,5 +1,6 @@
 """`max_sim` in bfloat16, beside an einsum, a maximum and a sum that write every similarity."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +21,8 @@ def with_gradients(score: Callable[..., jax.Array]) -> Callable[..., Any]:
 
 
 def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
-    yield ["max_sim", "Queries x documents", "jaxops", "Plain JAX", "Ours/plain"]
+    baselines = ["Plain JAX", "Ours/plain", "With float32 similarities", "Ours/float32"]
+    yield ["max_sim", "Queries x documents", "jaxops", *baselines]
     for queries, documents, backward in ROWS:
         name, shape = "forward and backward" if backward else "forward", f"{queries}x{documents}"
         if not wanted(f"{name} {shape}"):
@@ -29,7 +31,11 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             random((*tokens, WIDTH), jnp.bfloat16)
             for tokens in ((queries, QUERY_LENGTH), (documents, DOCUMENT_LENGTH))
         ]
-        both = jaxops.max_sim, plain.max_sim
-        check_agreement(*(jax.jit(score)(*arrays) for score in both))
-        times = (microseconds(with_gradients(f) if backward else f, *arrays) for f in both)
-        yield compared(name, shape, *times)
+        scores = jaxops.max_sim, plain.max_sim, functools.partial(plain.max_sim, dtype=jnp.float32)
+        found, *expected = (jax.jit(score)(*arrays) for score in scores)
+        for each in expected:
+            check_agreement(found, each)
+        time, narrow, wide = (
+            microseconds(with_gradients(score) if backward else score, *arrays) for score in scores
+        )
+        yield [*compared(name, shape, time, narrow), *compared(name, shape, time, wide)[-2:]]

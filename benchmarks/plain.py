@@ -1,6 +1,7 @@
 """Each op as one would write it in plain JAX, sharing no code with jaxops."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +73,8 @@ def attention_with_shift_as_bias(
     return cudnn(q, k, v, bias=_shifted_terms(q, k, pos_q, pos_k) * scale, scale=scale)
 
 
-def max_sim(queries: jax.Array, documents: jax.Array) -> jax.Array:
-    similarities = jnp.einsum("aqe,nle->anql", queries, documents)
+def max_sim(queries: jax.Array, documents: jax.Array, dtype: Any = None) -> jax.Array:
+    similarities = jnp.einsum("aqe,nle->anql", queries, documents, preferred_element_type=dtype)
     return similarities.max(-1).sum(-1, jnp.float32)
 
 
