@@ -160,14 +160,20 @@ class MaskedLM(_LanguageModel[C], _PerToken[C]):
         with mode.in_effect():
             vectors = self._transform(self._encoder._apply(batch, mode))
         names, parameters = self._checkpoint_class, parameters_of(self)
-        (table,) = (x[...] for path, x in parameters.items() if path[1:] == names.words)
-        if (*names.decoder, "kernel") in parameters:
-            if not is_linear(decoder := reduce(getattr, names.decoder, self)):
-                raise ValueError(f"A sparse head needs a plain decoder, not {type(decoder)}.")
-            table = parameters[*names.decoder, "kernel"][...].T
-        bias = parameters.get(names.decoder_bias)
-        table = all_gather(table.astype(vectors.dtype))
-        return WordLogits(vectors, table, None if bias is None else all_gather(bias[...]))
+        decoder: Any = reduce(getattr, names.decoder, self)
+        if decoder is None or type(decoder) is TiedDecoder:
+            (table,) = (x[...] for path, x in parameters.items() if path[1:] == names.words)
+        elif is_linear(decoder):
+            table = decoder.kernel[...].T
+        else:
+            raise ValueError(
+                f"A sparse head needs a plain nnx.Linear decoder, not {type(decoder)}."
+            )
+        # BERT keeps its bias beside the decoder, and one that was put in its place may add another.
+        paths = names.decoder_bias, (*names.decoder, "bias")
+        biases = [all_gather(x[...]) for path, x in parameters.items() if path in paths]
+        bias = reduce(jnp.add, biases) if biases else None
+        return WordLogits(vectors, all_gather(table.astype(vectors.dtype)), bias)
 
     def _transform(self, hidden: jax.Array) -> jax.Array:
         """The head up to its decoder."""

@@ -7,6 +7,7 @@ import oracles
 import pytest
 from checks import assert_close, exact_values, needs_kernels
 from families import IDS, MASK, in_torch, load, saved
+from flax import nnx
 
 from jaxops._layers import pooling, sparse_head
 from jaxops._layers.batch import Batch
@@ -108,3 +109,17 @@ def test_a_masked_lm_gives_the_operands_of_its_logits(family):
     expected = in_torch(saved(family, "ForMaskedLM")[0], IDS[:2], MASK[:2]).logits.detach().numpy()
     logits, is_real = vectors @ table.T + (0 if bias is None else bias), MASK[:2] == 1
     np.testing.assert_allclose(logits[is_real], expected[is_real], 0, 1e-4)
+
+
+def test_a_decoder_that_was_replaced_is_followed_or_refused():
+    model, batch = nnx.clone(load("bert", "ForMaskedLM")), Batch.from_mask(IDS[:2], MASK[:2])
+    head, sizes = model.cls["predictions"], (model.config.hidden_size, model.config.vocab_size)
+    decoder = nnx.Linear(*sizes, bias_init=nnx.initializers.normal(1), rngs=nnx.Rngs(0))
+    head.decoder = nnx.data(decoder)
+    _, table, bias = jax.jit(lambda model: model._word_logits(batch))(model)
+    np.testing.assert_array_equal(table.T, decoder.kernel[...])
+    np.testing.assert_array_equal(bias, np.add(head.bias[...], decoder.bias[...]))
+
+    head.decoder = nnx.LoRA(sizes[0], 2, sizes[1], base_module=decoder, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"plain nnx\.Linear decoder, not .*LoRA"):
+        jax.eval_shape(lambda model: model._word_logits(batch), model)
