@@ -123,7 +123,9 @@ def _gradients(
 
     def add_token(d_documents: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
         token, at = step
-        d_token = (weights * widen(read(documents, at))).sum(0)
+        # A score of 0 may get an infinite cotangent, as under a root, and 0 times that is NaN.
+        counted = jnp.where(at[..., None] < documents.shape[1], weights, 0)
+        d_token = (counted * widen(read(documents, at))).sum(0)
         return add(d_documents, at, weights * widen(token)[None]), d_token
 
     steps = queries.swapaxes(0, 1), winners.T

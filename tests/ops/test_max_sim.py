@@ -178,6 +178,17 @@ def test_a_nan_spoils_its_own_document_alone(implementation, dtype):
     assert np.isnan(scores).sum(0).tolist() == [0, 0, 5, 0, 0, 0]
 
 
+def test_an_empty_text_passes_on_no_cotangent_that_is_not_finite(implementation):
+    def total(queries, documents):
+        masks = {"query_mask": np.int32([[1, 0], [0, 0]]), "document_mask": np.int32([[1], [0]])}
+        return jnp.sqrt(max_sim(queries, documents, **masks, implementation=implementation)).sum()
+
+    arrays = np.ones((2, 2, 1), np.float32), np.full((2, 1, 1), 4, np.float32)
+    d_queries, d_documents = jax.jit(jax.grad(total, (0, 1)))(*arrays)
+    assert_close(d_queries.ravel(), np.array([1, 0, 0, 0]))
+    assert_close(d_documents.ravel(), np.array([0.25, 0]))
+
+
 def test_similarities_past_float16_are_right(implementation):
     tokens = np.full((1, 2, 8), 200, np.float16)
     assert_close(max_sim(tokens, tokens, implementation=implementation), np.array([[640_000]]))
