@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops.core.call import Implementation
 from jaxops.ops.max_sim import max_sim
 
 # A score is a sum over the query's tokens, so a longer query goes in pieces of this many.
@@ -17,7 +18,10 @@ _TOKENS, _SHORTEST = 2**13, 32
 
 
 def scores(
-    queries: Sequence[np.ndarray], documents: Sequence[np.ndarray], device: Any
+    queries: Sequence[np.ndarray],
+    documents: Sequence[np.ndarray],
+    device: Any,
+    implementation: Implementation,
 ) -> np.ndarray:
     """float32 `[A, N]`, for texts that are each `[tokens, E]`. `warmup` covers one query."""
     places = [(i, at) for i, query in enumerate(queries) for at in range(0, len(query), _PIECE)]
@@ -34,16 +38,16 @@ def scores(
         alike, rows = np.flatnonzero(lengths == length), max(1, _TOKENS // length)
         for columns in np.split(alike, range(rows, len(alike), rows)):
             block = _block([documents[i] for i in columns], rows, length, device)
-            found = np.concatenate([_max_sim(*each, *block) for each in blocks])
+            found = np.concatenate([_max_sim(each, block, implementation) for each in blocks])
             np.add.at(total, (owners[:, None], columns), found[: len(pieces), : len(columns)])
     return total
 
 
-def warmup(width: int, longest: int, device: Any) -> None:
+def warmup(width: int, longest: int, device: Any, implementation: Implementation) -> None:
     """Compiles what one query needs, for documents of up to that many tokens."""
     lengths = {_padded(length) for length in range(longest + 1)}
     documents = [np.zeros((length, width), np.float32) for length in lengths]
-    scores(documents[:1], documents, device)
+    scores(documents[:1], documents, device, implementation)
 
 
 def _padded(length: int) -> int:
@@ -59,8 +63,7 @@ def _block(texts: Sequence[np.ndarray], rows: int, length: int, device: Any) -> 
     return jax.device_put((vectors, mask), device)
 
 
-@jax.jit
-def _max_sim(
-    queries: jax.Array, query_mask: jax.Array, documents: jax.Array, document_mask: jax.Array
-) -> jax.Array:
-    return max_sim(queries, documents, query_mask=query_mask, document_mask=document_mask)
+@jax.jit(static_argnums=2)
+def _max_sim(queries: Any, documents: Any, implementation: Implementation) -> jax.Array:
+    masks = {"query_mask": queries[1], "document_mask": documents[1]}
+    return max_sim(queries[0], documents[0], **masks, implementation=implementation)

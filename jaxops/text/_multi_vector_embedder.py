@@ -69,7 +69,8 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
         first, second = _as_texts("queries", queries), _as_texts("documents", documents)
         if len(widths := {text.shape[1] for text in (*first, *second)}) > 1:
             raise ValueError(f"similarity takes vectors of one length, but got {sorted(widths)}.")
-        scores = _late_interaction.scores(first, second, self._devices[0])
+        implementation = self.model.settings.implementation
+        scores = _late_interaction.scores(first, second, self._devices[0], implementation)
         if self._settings.similarity_fn_name == "meanmaxsim":
             scores /= np.array([max(len(query), 1) for query in first])[:, None]
         return scores
@@ -77,7 +78,8 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
     def warmup(self) -> None:
         """Compiles every size of batch, and what `similarity` needs for one query at a time."""
         super().warmup()
-        _late_interaction.warmup(self.dimension, self.max_length, self._devices[0])
+        implementation = self.model.settings.implementation
+        _late_interaction.warmup(self.dimension, self.max_length, self._devices[0], implementation)
 
     @classmethod
     def _auto_class(cls, files: Mapping[str, bytes]) -> Any:

@@ -5,6 +5,7 @@ import functools
 import json
 import pickle
 
+import jax
 import numpy as np
 import pytest
 import text_oracles
@@ -186,6 +187,12 @@ def test_similarity(measure):
     assert ours.similarity(queries[0], [np.zeros((0, 8))]).tolist() == [[0]]
     with pytest.raises(ValueError, match="vectors of one length"):
         ours.similarity(queries, np.ones((3, 5)))
+
+
+def test_similarity_follows_the_implementation():
+    ours = MultiVectorEmbedder(stanford(), implementation="cuda", devices=jax.devices("cpu")[:1])
+    with pytest.raises(RuntimeError, match='max_sim: implementation="cuda"'):
+        ours.similarity(np.ones((2, 8)), np.ones((3, 8)))
 
 
 @pytest.mark.parametrize(
