@@ -34,9 +34,9 @@ def passages_in(folder: Path) -> list[tuple[Path, str]]:
 
 
 def ranks(embedder: Embedder | SparseEmbedder, query: str, texts: list[str]) -> np.ndarray:
-    """Each text's place, from 1 for the best."""
+    """Each text's place, from 1 for the best. Ties, as at a sparse score of 0, share their last."""
     (scores,) = embedder.similarity(embedder.encode_query(query), embedder.encode_document(texts))
-    return 1 + np.argsort(-scores).argsort()
+    return np.sort(-scores).searchsorted(-scores, "right")
 
 
 def main() -> None:

@@ -1,7 +1,11 @@
 """The search example."""
 
+import runpy
+from unittest import mock
+
 import numpy as np
 import pytest
+import scipy.stats
 import text_oracles
 from retrieval_checkpoints import splade
 from text_checkpoints import checkpoint, classifier
@@ -18,6 +22,13 @@ def test_search_finds_the_paragraph_that_answers(run, tmp_path):
     )
     report = run("search.py", tmp_path, "Which river is in the French capital?", "--top", 1)
     assert report.endswith("rivers.txt\nThe Seine is in Paris.\n\n")
+
+
+def test_passages_with_no_word_of_the_query_all_rank_last(examples):
+    ranks = runpy.run_path(str(examples / "search.py"))["ranks"]
+    scores = np.float32([0, 2, 0, 0, 5, 0])
+    embedder = mock.Mock(**{"similarity.return_value": scores[None]})
+    np.testing.assert_array_equal(ranks(embedder, "", []), scipy.stats.rankdata(-scores, "max"))
 
 
 @pytest.mark.full
