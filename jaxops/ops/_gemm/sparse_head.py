@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jaxops.core.alignment import vary_alike
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
-from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, fuse, has_fusions
+from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, has_fusions, of_tree
 from jaxops.ops._numerics import along_last_axis, widen
 
 
@@ -32,21 +31,19 @@ def sparse_head(
     suits_kernel = table.dtype == vectors.dtype and table.shape[1] % 8 == 0
     if not (suits_kernel and has_fusions(vectors.dtype, implementation)):
         return steps(vectors, table, bias)
-    operands, structure = jax.tree.flatten(((vectors, table, bias), text_indices, steps))
-    return _fusion_p.bind(*vary_alike(operands), structure=structure, texts=texts)[0]
+    return bind_tree(_fusion_p, (vectors, table, bias), text_indices, steps, texts=texts)[0]
 
 
 def splade_weight(logits: jax.Array) -> jax.Array:
     return jnp.log1p(jax.nn.relu(logits))
 
 
-def _apart(*operands: jax.Array, structure: Any, texts: int) -> list[jax.Array]:
-    decoder, _, steps = jax.tree.unflatten(structure, operands)
+def _apart(decoder: Any, _: jax.Array, steps: Partial, *, texts: int) -> list[jax.Array]:
     return [steps(*decoder)]
 
 
-def _fused(*operands: jax.Array, structure: Any, texts: int) -> list[jax.Array]:
-    (vectors, table, bias), text_indices, _ = jax.tree.unflatten(structure, operands)
+def _fused(decoder: Any, text_indices: jax.Array, _: Partial, *, texts: int) -> list[jax.Array]:
+    vectors, table, bias = decoder
     results = _op(
         vectors=vectors,
         table=table,
@@ -73,4 +70,4 @@ def _definition(
 
 
 _op = Op("sparse_head", _definition)
-_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS), _apart, _fused)
+_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS), of_tree(_apart), of_tree(_fused))
