@@ -82,7 +82,10 @@ class Engine:
         entry, tokens = self._entry(computation, texts, options), texts.ids.tokens.size
         size = self._ladder.smallest_for(entry.count, tokens, entry.kind)
         is_snug = size and (entry.count == 1 or size.tokens <= tokens + self._ladder.launch_tokens)
-        is_free = self.is_idle and self._replicas[0].device
+        # A caller's mesh would clash with the replica's one device. A worker has none.
+        is_free = (
+            self.is_idle and self._replicas[0].device and jax.sharding.get_abstract_mesh().empty
+        )
         if size and is_snug and is_free and self._inline.acquire(blocking=False):
             try:
                 self._run_batch(self._replicas[0], size, [Part(entry, 0, entry.count)])

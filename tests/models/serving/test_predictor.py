@@ -110,6 +110,13 @@ def several_shapes(load):
     return Predictor(load(CLASSIFIER)[0], [(1, 8), (4, 16), (1, 40)])
 
 
+def test_one_text_under_a_mesh_that_the_model_is_not_on(load, several_shapes):
+    _, alone = load(CLASSIFIER)
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+        found = several_shapes([[1, 7, 2]])
+    assert_all_close(found, [alone([1, 7, 2])])
+
+
 def test_token_types_absolute_positions_and_truncation(load):
     model, alone = load("ForTokenClassification", **ABSOLUTE)
     lengths = [5, 16, 30, 9, 17, 2]
