@@ -448,3 +448,12 @@ def test_a_window_that_an_older_transformers_halved_in_saving_is_pointed_out(tmp
     assert model.config.window == theirs_from(folder).config.sliding_window
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert AutoModel.from_pretrained(folder, sliding_window=512).config.window == 256
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text"])
+def test_strict_promotion(family):
+    model = load(family).for_inference()
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = run(model, IDS, MASK).last_hidden_state
+    expected = in_torch(saved(family)[0], IDS, MASK).last_hidden_state.detach().numpy()
+    np.testing.assert_allclose(found[MASK != 0], expected[MASK != 0], atol=1e-4)

@@ -12,7 +12,8 @@ from jaxops.ops._numerics import turn_halves, widen
 
 def rotation_of(positions: jax.Array, frequencies: jax.Array) -> jax.Array:
     """`[..., head_dim]` in float32: the cosine and the sine of each of a position's angles."""
-    angles = positions[..., None] * jax.lax.expand_dims(frequencies, range(positions.ndim))
+    frequencies = jax.lax.expand_dims(frequencies, range(positions.ndim))
+    angles = positions[..., None].astype(frequencies.dtype) * frequencies
     return jax.lax.collapse(jnp.stack([jnp.cos(angles), jnp.sin(angles)], -1), positions.ndim)
 
 
