@@ -7,7 +7,7 @@ and a dot product is at most the product of two lengths. Each channel is scaled 
 """
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,8 @@ from jaxops.ops._fp8.pre_norm import (
 from jaxops.ops._fp8.rounding import LARGEST
 from jaxops.ops._numerics import widen
 
+T = TypeVar("T")
+
 # A channel that is nearly dead counts as having this bound, so that float16 holds its scaled bias.
 _LEAST_BOUND = 2.0**-6
 
@@ -39,8 +41,8 @@ class Fp8Block(nnx.Module):
     """Stands for a frozen `PreNormBlock` with no window and no norms after its sublayers."""
 
     def __init__(self, block: PreNormBlock, settings: Settings[Any]) -> None:
-        attention, mlp, config = block.attn, block.mlp, settings.config
-        assert isinstance(attention, GroupedAttention) and isinstance(mlp, GatedMlp)
+        block, config = _as_built(block, PreNormBlock), settings.config
+        attention, mlp = _as_built(block.attn, GroupedAttention), _as_built(block.mlp, GatedMlp)
         if (gate := gate_of(mlp.activation)) is None:
             raise ValueError(
                 f'precision="fp8" needs a hidden_act of SiLU or a GELU, not {mlp.activation!r}.'
@@ -105,10 +107,18 @@ class Fp8Block(nnx.Module):
         return state, normed["sum"], SublayerOutput(self.down_proj(inner)), None
 
 
+def _as_built(module: Any, kind: type[T]) -> T:
+    """Only its weights are kept, so whatever else a subclass computes would be lost."""
+    if type(module) is not kind:
+        raise ValueError(
+            f'precision="fp8" needs layers as they were built, but a {kind.__name__} has been '
+            f"replaced by a {type(module).__name__}."
+        )
+    return module
+
+
 def _gamma(norm: Any) -> jax.Array:
-    if type(norm) is not RMSNorm:
-        raise ValueError(f'precision="fp8" needs norms as they were built, not {type(norm)}.')
-    return all_gather(norm.gamma())
+    return all_gather(_as_built(norm, RMSNorm).gamma())
 
 
 @jax.jit(static_argnames=("key_heads", "head_dim"))

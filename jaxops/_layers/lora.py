@@ -101,7 +101,7 @@ def add_lora(
         )
     if factors_of(model):
         raise ValueError("add_lora: the model has adapters already.")
-    if any(
+    if model.settings.precision or any(
         isinstance(node, nnx.Dropout) and node.rngs is None for _, node in nnx.iter_modules(model)
     ):
         raise ValueError(

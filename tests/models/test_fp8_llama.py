@@ -136,3 +136,17 @@ def test_adapters_are_merged_first():
 def test_an_activation_that_has_no_kernel_is_refused():
     with pytest.raises(ValueError, match="needs a hidden_act of SiLU or a GELU, not 'sigmoid'"):
         in_fp8(llama(hidden_act="sigmoid")[1])
+
+
+@pytest.mark.parametrize("part", ["attn", "mlp", "mlp_norm", None])
+def test_a_subclass_is_refused_and_not_dropped(part):
+    model = AutoModel.from_pretrained(llama()[1], implementation="xla")
+    module = getattr(model.layers[1], part) if part else model.layers[1]
+    module.__class__ = type("Custom", (type(module),), {})
+    with pytest.raises(ValueError, match=r"as they were built, but .* replaced by a Custom"):
+        model.for_inference(precision="fp8")
+
+
+def test_a_copy_takes_no_adapters():
+    with pytest.raises(ValueError, match=r"cannot be trained\. Use the original"):
+        add_lora(in_fp8(llama()[1]), rngs=nnx.Rngs(0))
