@@ -61,7 +61,7 @@ def word_labels(name: str) -> list[str]:
 
 
 def next_tokens(name: str) -> list[str]:
-    """With no chat template, whose ending would make all texts' last vectors alike."""
+    """With no chat template, so that each token's successor is the text's own."""
     from transformers import AutoTokenizer
 
     ids = AutoTokenizer.from_pretrained(name)(sample(*corpora.sentences())[0])["input_ids"]
@@ -76,7 +76,8 @@ def next_tokens(name: str) -> list[str]:
 
     wide = {"dtype": "bfloat16"} if ON_GPU else {}
     (a, first), (b, second) = run(**BOTH[0]), run(**BOTH[1] | wide)
-    return [of_cosines(a, b), f"{first.mean():.1%}", f"{second.mean():.1%}"]
+    both = f"{of_cosines(a, b)}; in its template, {cosines(name)[0]}"
+    return [both, f"{first.mean():.1%}", f"{second.mean():.1%}"]
 
 
 def simulated(name: str) -> list[str]:
