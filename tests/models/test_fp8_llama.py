@@ -16,6 +16,9 @@ from tiny_deberta import run
 from jaxops.models import AutoModel, Predictor, add_lora
 
 SIZES = {"num_hidden_layers": 2, "intermediate_size": 48, "head_dim": 64}
+# A value within float32's error of a tie rounds either way, by the backend, and moves every token
+# after it. At this size the weights and the texts have none.
+FAR_FROM_TIES = {"intermediate_size": 96}
 
 
 def llama(**fields):
@@ -78,7 +81,7 @@ def relative_errors(ours, theirs):
     ids=["biases", "tanh GELU"],
 )
 def test_it_rounds_what_the_scheme_says(fields):
-    theirs, folder = llama(**fields)
+    theirs, folder = llama(**FAR_FROM_TIES | fields)
     ours = run(in_fp8(folder), IDS[:2], MASK[:2])
     assert distance(ours, in_torch(with_rounded_operands(theirs), IDS[:2], MASK[:2])) < 1e-2
     assert distance(ours, in_torch(theirs, IDS[:2], MASK[:2])) > 0.3
@@ -126,7 +129,7 @@ def test_rounding_takes_no_pass_of_its_own():
 
 
 def test_adapters_are_merged_first():
-    theirs, folder = llama()
+    theirs, folder = llama(**FAR_FROM_TIES)
     model = AutoModel.from_pretrained(folder, implementation="xla")
     add_lora(model, rngs=nnx.Rngs(0))
     ours = run(model.for_inference(precision="fp8").for_inference(), IDS[:2], MASK[:2])
