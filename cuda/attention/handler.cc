@@ -269,6 +269,7 @@ struct Handlers {
 };
 
 const Registered<aligned<handle_fp8>> kFp8("fp8_attention_forward");
+const Registered<aligned<handle_fp8>, 1> kFp8Apart("fp8_flash_attention_forward");
 const Handlers<0> kPlain("flash_attention_forward", "flash_attention_backward");
 const Handlers<1> kJoined("joined_flash_attention_forward", "joined_flash_attention_backward");
 const Handlers<2> kDisentangled("flash_disentangled_attention_forward",

@@ -23,9 +23,5 @@ void handle_forward(const Call& call) {
 
 const Registered<aligned<handle_forward>> kForward("fp8_pre_norm_forward");
 
-// The handler of `fp8_attention` reads q, k and v apart too.
-const bool kHasAttention = handlers()["fp8_flash_attention_forward"] =
-    [](XLA_FFI_CallFrame* frame) { return handlers().at("fp8_attention_forward")(frame); };
-
 }  // namespace
 }  // namespace jaxops::fp8_pre_norm
