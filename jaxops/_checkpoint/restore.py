@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxops._checkpoint.tensors import Checkpoint, ParameterPath, contiguous
+from jaxops._checkpoint.tensors import Checkpoint, ParameterPath
 from jaxops._checkpoint.warning import warn
 
 M = TypeVar("M", bound=nnx.Module)
@@ -72,8 +72,9 @@ def restore(
     # New heads come last, so that nothing is allocated for sizes that the checkpoint contradicts.
     for path, parameter in sorted(parameters.items(), key=lambda item: item[0] in fresh):
         value = initial()[path] if path in fresh else checkpoint.read(path, parameter.shape)
-        # Cast on the host, so that no device ever holds more than its own shard.
-        value = contiguous(value, parameter.dtype)
+        # Cast on the host, so that no device ever holds more than its own shard. A kernel keeps its
+        # stored order, since `device_put` transposes several times as fast as NumPy.
+        value = value.astype(parameter.dtype, order="K")
         checksums += [] if path in fresh else [checksum(value)]
         placement = None if sharding is None else sharding(path, value.shape)
         try:
@@ -104,7 +105,7 @@ def restore(
 
 def checksum(value: np.ndarray) -> int:
     """Of a sample that shows any training, and that a cast to bfloat16 leaves as it is."""
-    sample = value.reshape(-1)[:: value.size // 4096 | 1]
+    sample = value.flat[:: value.size // 4096 | 1]
     return zlib.crc32(sample.astype(jnp.bfloat16).tobytes())
 
 

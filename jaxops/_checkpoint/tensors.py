@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Generic
 
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import DTypeLike
 
 from jaxops._checkpoint.config import C, check_class
 
@@ -86,9 +85,7 @@ class Checkpoint(Generic[C]):
     def to_tensors(self, parameters: Mapping[ParameterPath, np.ndarray]) -> dict[str, np.ndarray]:
         """The state dict that transformers expects: the inverse of `read`."""
         tensors = {
-            self.name_of(path): (
-                contiguous(x.T, x.dtype) if path[-1] == "kernel" else np.ascontiguousarray(x)
-            )
+            self.name_of(path): _transposed(x) if path[-1] == "kernel" else np.ascontiguousarray(x)
             for path, x in parameters.items()
         }
         # An untied decoder has the bias under its own name too.
@@ -177,13 +174,11 @@ class Checkpoint(Generic[C]):
         return tensor
 
 
-def contiguous(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """A copy in C's order. In strips that fit the cache, a transpose is several times as fast."""
-    if array.ndim != 2 or array.flags.c_contiguous:
-        return array.astype(dtype, order="C")
-    copy = np.empty(array.shape, dtype)
-    for start in range(0, array.shape[1], _STRIP):
-        copy[:, start : start + _STRIP] = array[:, start : start + _STRIP]
+def _transposed(array: np.ndarray) -> np.ndarray:
+    """A copy in C's order. In strips that fit the cache, that is several times as fast."""
+    copy = np.empty(array.shape[::-1], array.dtype)
+    for start in range(0, len(array), _STRIP):
+        copy[..., start : start + _STRIP] = array[start : start + _STRIP].T
     return copy
 
 
