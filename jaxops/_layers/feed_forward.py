@@ -12,6 +12,7 @@ from jaxops._layers.norm import LayerNorm
 from jaxops._layers.projections import (
     add_bias,
     all_gather,
+    fusable_kernel,
     fusable_weights,
     is_fusable_in,
     project,
@@ -70,9 +71,9 @@ class GatedProjections(nnx.Module):
         if gate is None or not self.takes_scales(hidden.dtype):
             x = Scaled.of(hidden).multiplied()
             return gated(self.activation, *project_in_turn(*((each, x) for each in projections)))
-        gates, values = (all_gather(each.kernel[...]).astype(hidden.dtype) for each in projections)
+        kernels: Any = (fusable_kernel(each, hidden.dtype) for each in projections)
         implementation = self.settings.implementation
-        return dense_gated(hidden, gates, values, activation=gate, implementation=implementation)
+        return dense_gated(hidden, *kernels, activation=gate, implementation=implementation)
 
     def takes_scales(self, dtype: jnp.dtype) -> bool:
         """Whether a `Scaled` input costs it no pass of its own."""

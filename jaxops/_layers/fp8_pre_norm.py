@@ -7,6 +7,7 @@ and a dot product is at most the product of two lengths. Each channel is scaled 
 """
 
 import math
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -47,10 +48,7 @@ class Fp8Block(nnx.Module):
             raise ValueError(
                 f'precision="fp8" needs a hidden_act of SiLU or a GELU, not {mlp.activation!r}.'
             )
-
-        def joined(*projections: Any) -> Weights:
-            return joined_for_fp8(settings, *projections)
-
+        joined = partial(joined_for_fp8, settings)
         self.settings, self.gate = settings, gate
         self.head_gammas = nnx.Cache[Any](attention.head_gammas())
         qkv, output = _scaled_attention(

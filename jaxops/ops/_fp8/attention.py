@@ -13,11 +13,15 @@ from jaxops.ops._fp8.rounding import saturated
 from jaxops.ops.flash_disentangled_attention import table_constants
 
 
+def rounded_attention(bias: Any, **arguments: Any) -> Named:
+    results = blockwise.forward(bias, dropout_rate=0.0, **arguments)
+    return results | {"out": saturated(results["out"])}
+
+
 def _definition(*, qkv: jax.Array, **rest: Any) -> Named:
     q, k, v = jnp.unstack(qkv, axis=2)
     bias = DistanceBias if "distance_bias" in rest else DisentangledBias
-    results = blockwise.forward(bias, q=q, k=k, v=v, dropout_rate=0.0, **rest)
-    return results | {"out": saturated(results["out"])}
+    return rounded_attention(bias, q=q, k=k, v=v, **rest)
 
 
 _op = Op("fp8_attention", _definition, constants=table_constants)

@@ -1,14 +1,15 @@
 """The ops of a pre-norm block in FP8, whose operands' scales are all in the weights."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxops.core.op import Op
-from jaxops.ops._attention import blockwise
 from jaxops.ops._attention.biases import DistanceBias, Named
 from jaxops.ops._fp8 import dense
+from jaxops.ops._fp8.attention import rounded_attention
 from jaxops.ops._fp8.rounding import LARGEST, saturated
 from jaxops.ops._gemm.gated import GATES
 from jaxops.ops._gemm.heads import into_heads
@@ -43,11 +44,6 @@ def _heads(
     return dict(zip(fp8_dense_heads.spec.outputs, results, strict=True))
 
 
-def _attention(**arguments: Any) -> Named:
-    results = blockwise.forward(DistanceBias, dropout_rate=0.0, **arguments)
-    return results | {"out": saturated(results["out"])}
-
-
 def _gated(*, activation: int, **projection: jax.Array) -> Named:
     gates, values = jnp.split(_projected(**projection), 2, axis=-1)
     return {"out": saturated(GATES[activation](gates) * values)}
@@ -55,5 +51,5 @@ def _gated(*, activation: int, **projection: jax.Array) -> Named:
 
 fp8_pre_norm = Op("fp8_pre_norm", _norm)
 fp8_dense_heads = Op("fp8_dense_heads", _heads)
-fp8_flash_attention = Op("fp8_flash_attention", _attention)
+fp8_flash_attention = Op("fp8_flash_attention", partial(rounded_attention, DistanceBias))
 fp8_dense_gated = Op("fp8_dense_gated", _gated)
