@@ -22,6 +22,14 @@ _SHARE_NEAR_TIES = 1e-3
 needs_kernels = pytest.mark.skipif(not backend.extension, reason="jaxops was built without CUDA")
 
 
+def options_of(path):
+    """An op's, for "xla", "cuda-wgmma" or "cuda-mma". Without a GPU, the last two skip the test."""
+    implementation, _, instruction = path.partition("-")
+    if implementation == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+    return {"implementation": implementation, "use_wgmma": instruction != "mma"}
+
+
 def sanitized(*values):
     """A parametrised case that also runs under compute-sanitizer."""
     return pytest.param(*values, marks=pytest.mark.sanitize)

@@ -15,6 +15,7 @@ if os.environ.get("JAX_PLATFORMS") == "cpu":
 
 import jax
 import pytest
+from checks import options_of
 
 import jaxops
 from jaxops.ops._gemm import fusion
@@ -99,14 +100,7 @@ def hopper_implementation(implementation):
 @pytest.fixture(params=["xla", "cuda-wgmma", "cuda-mma"])
 def flash(request):
     """`flash_disentangled_attention` on each of its three paths."""
-    implementation, _, instruction = request.param.partition("-")
-    if implementation == "cuda" and jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU")
-    return functools.partial(
-        jaxops.flash_disentangled_attention,
-        implementation=implementation,
-        use_wgmma=instruction != "mma",
-    )
+    return functools.partial(jaxops.flash_disentangled_attention, **options_of(request.param))
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ def scaled_rows(x):
 
 
 def fp8_dense(x, kernel, kernel_scales, bias, x_scales=None, gelu=False):
-    rows = as_float64(x) * (1 if x_scales is None else as_float64(x_scales)[..., None])
+    rows = oracles.times_scales(x, x_scales)
     out = rows @ as_float64(kernel).T * as_float64(kernel_scales) + as_float64(bias)
     return saturated(oracles.bias_gelu(out)) if gelu else out
 
@@ -45,8 +45,7 @@ def fp8_attention(query_mask=None, key_mask=None, **arguments):
     return saturated(out), lse
 
 
-def fp8_flash_attention(**arguments):
-    return fp8_attention(**arguments)
+fp8_flash_attention = fp8_attention
 
 
 def fp8_pre_norm(x, skip=None, eps=1e-6):

@@ -11,6 +11,7 @@ from checks import (
     check_gradients,
     check_last_of_many,
     large,
+    options_of,
     sanitized,
 )
 from op_arguments import FLOATS
@@ -32,12 +33,11 @@ def any_steps(request, monkeypatch):
 @pytest.fixture(params=["xla", *KERNELS])
 def check(request):
     """Checks values and gradients on one of the three paths."""
-    implementation, _, instruction = request.param.partition("-")
-    if implementation == "cuda" and jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU")
+    options = options_of(request.param)
+    implementation = options.pop("implementation")
 
     def run(arguments):
-        arguments = arguments | {"use_wgmma": instruction != "mma"}
+        arguments = arguments | options
         if implementation == "cuda":  # Without a gradient, the kernel looks for no winners.
             check_forward(max_sim, arguments, implementation)
         check_gradients(max_sim, arguments, implementation)
