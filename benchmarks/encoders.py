@@ -88,6 +88,7 @@ ROWS = [
     ("Qwen3-0.6B", (32, 512), False),
     ("Qwen3-0.6B", (32, 512), True),
     ("EmbeddingGemma", (32, 512), False),
+    ("EmbeddingGemma", (32, 512), True),
 ]
 ONE_TEXT = [("BERT-base", 128), ("MiniLM-L6", 32), ("Qwen3-0.6B", 32)]
 
