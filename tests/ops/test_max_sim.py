@@ -11,6 +11,7 @@ from checks import (
     check_gradients,
     check_last_of_many,
     large,
+    options_of,
     sanitized,
 )
 from op_arguments import FLOATS
@@ -32,12 +33,11 @@ def any_steps(request, monkeypatch):
 @pytest.fixture(params=["xla", *KERNELS])
 def check(request):
     """Checks values and gradients on one of the three paths."""
-    implementation, _, instruction = request.param.partition("-")
-    if implementation == "cuda" and jax.default_backend() != "gpu":
-        pytest.skip("needs an NVIDIA GPU")
+    options = options_of(request.param)
+    implementation = options.pop("implementation")
 
     def run(arguments):
-        arguments = arguments | {"use_wgmma": instruction != "mma"}
+        arguments = arguments | options
         if implementation == "cuda":  # Without a gradient, the kernel looks for no winners.
             check_forward(max_sim, arguments, implementation)
         check_gradients(max_sim, arguments, implementation)
@@ -176,6 +176,17 @@ def test_a_nan_spoils_its_own_document_alone(implementation, dtype):
     arguments["documents"][2, 4, 1] = np.nan
     scores = jax.jit(partial(max_sim, implementation=implementation))(**arguments)
     assert np.isnan(scores).sum(0).tolist() == [0, 0, 5, 0, 0, 0]
+
+
+def test_an_empty_text_passes_on_no_cotangent_that_is_not_finite(implementation):
+    def total(queries, documents):
+        masks = {"query_mask": np.int32([[1, 0], [0, 0]]), "document_mask": np.int32([[1], [0]])}
+        return jnp.sqrt(max_sim(queries, documents, **masks, implementation=implementation)).sum()
+
+    arrays = np.ones((2, 2, 1), np.float32), np.full((2, 1, 1), 4, np.float32)
+    d_queries, d_documents = jax.jit(jax.grad(total, (0, 1)))(*arrays)
+    assert_close(d_queries.ravel(), np.array([1, 0, 0, 0]))
+    assert_close(d_documents.ravel(), np.array([0.25, 0]))
 
 
 def test_similarities_past_float16_are_right(implementation):
