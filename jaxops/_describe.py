@@ -58,9 +58,9 @@ def _fusion_path(fused: fusion.Fusion) -> str:
 def _stack_path(model: Any) -> str:
     fused = "fused in a Predictor's or a text class's batches of up to {} tokens"
     if model is not None:
-        from jaxops._engine.replica import stack_obstacle  # It needs Flax.
+        from jaxops._layers import stack  # It needs Flax.
 
-        if obstacle := stack_obstacle(model):
+        if obstacle := stack.obstacle(model):
             return f"separate steps, because {obstacle}"
         return fused.format(most_tokens(model.config.hidden_size))
     if not fusion.is_on_hopper():

@@ -1,24 +1,32 @@
 name: layer_stack
-summary: All of a model's layers, for few tokens, as one chain of kernels.
+summary: A model's embeddings and all of its layers, for few tokens, as one chain of kernels.
 
 batch: [B]
 types:
   T: [float16, bfloat16]
 inputs:
-  x: {shape: [B, S, E], dtype: T, doc: The embeddings.}
-  segments: {shape: [B, S], dtype: [int32, bool], doc: Each token's text. 0 is padding.}
-  key_segments:
-    shape: [B, S]
-    dtype: [int32, bool]
+  ids: {shape: [B, S], dtype: int32, doc: Rows of word_table. Each row's texts lie end to end.}
+  type_ids: {shape: [B, S], dtype: int32, optional: true, doc: Rows of type_table. By default 0.}
+  ends:
+    shape: [B, N]
+    dtype: int32
+    doc: The column after each text's last token, in order. The rest of the row is padding.
+  key_counts:
+    shape: [B, N]
+    dtype: int32
     optional: true
-    doc: The same for the keys, if some tokens are none.
+    doc: How many tokens at the start of each text are keys. By default all.
+
+  word_table: {shape: [V, E], dtype: T, doc: Word embeddings.}
+  type_table: {shape: [Vt, E], dtype: T, optional: true, doc: Token type embeddings.}
+  position_table: {shape: [P, E], dtype: T, optional: true, doc: Position embeddings.}
   rotation:
-    shape: [B, S, D]
+    shape: [Pr, D]
     dtype: float32
     optional: true
-    doc: The cosine and the sine of each angle by which queries and keys turn.
+    doc: For each position, the cosine and the sine of each angle by which queries and keys turn.
   local_rotation:
-    {shape: [B, S, D], dtype: float32, optional: true, doc: The same for the local layers.}
+    {shape: [Pr, D], dtype: float32, optional: true, doc: The same for the local layers.}
   distance_bias:
     shape: [H, columns]
     dtype: float32
@@ -48,11 +56,11 @@ inputs:
     optional: true
     doc: Those of a layer's kernels, in the order above.
   gammas:
-    shape: [2 * L + norms_input, E]
+    shape: [2 * L + 1, E]
     dtype: float32
-    doc: The scale of the norm after each sublayer's residual sum, and first of the input's.
+    doc: The scale of the norm after the embeddings, and of that after each sublayer's residual sum.
   betas:
-    shape: [2 * L + norms_input, E]
+    shape: [2 * L + 1, E]
     dtype: float32
     optional: true
     doc: Their shifts. Without them the norms are RMSNorms.
@@ -73,7 +81,13 @@ attributes:
   Hk: {type: int, range: {min: 1}, doc: The heads of keys and of values.}
   D: {type: int, range: {min: 1}, doc: The width of a head.}
   is_post_norm: {type: flag, doc: Whether the residual stream goes on from each norm's result.}
-  norms_input: {type: flag, default: false, doc: Whether a norm precedes the first layer.}
+  norms_embeddings: {type: flag, doc: Whether it starts from the first norm's result.}
+  word_scale: {type: float, default: 1.0, doc: Multiplies the words' embeddings.}
+  first_position:
+    type: int
+    range: {min: 0, max: 2147483647}
+    default: 0
+    doc: The row of position_table for a text's first token.
   is_gated: {type: flag, default: false, doc: Whether the activation multiplies a second half.}
   activation:
     {type: int, range: {min: 0, max: 4}, doc: "None, GELU, GELU by tanh, SiLU or ReLU."}
@@ -91,6 +105,8 @@ derived:
   qkv_width: (H + 2 * Hk) * D
   up_width: 2 * I if is_gated else I
 constraints:
+  - that: N > 0 and N <= S and (not rotation or S <= Pr)
+    otherwise: ends must have 1 to {S} columns, and a rotation at least {S} rows.
   - that: H % Hk == 0
     otherwise: Hk must divide H, but they are {Hk} and {H}.
   - that: (key and value and query_width == H * D) or (not key and not value and query_width == qkv_width)
@@ -113,6 +129,7 @@ kernel_limits:
     otherwise: the kernels take up to 63 layers and 512 tokens, and got {L} and {B} rows of {S}.
 forward:
   scratch:
+    placed_tokens: {shape: [B, S, 5], dtype: int32}
     stream: {shape: [B, S, E], dtype: float32}
     qkv: {shape: [B, S, qkv_width], dtype: T}
     context: {shape: [B, S, H * D], dtype: T}

@@ -15,7 +15,21 @@ _ACTIVATIONS = [
 ]
 
 
-def layer_stack(x, H, Hk, D, gammas, eps, is_post_norm, norms_input, **given):
+def _placed(ids, ends, key_counts):
+    """Each token's position, its segment, and its segment as a key."""
+    placed = np.zeros((3, *ids.shape), int)
+    for row, text in np.ndindex(ends.shape):
+        start, stop = ends[row, text - 1] if text else 0, ends[row, text]
+        placed[0, row, start:stop] = range(stop - start)
+        placed[1, row, start:stop] = text + 1
+        placed[2, row, start:stop][: None if key_counts is None else key_counts[row, text]] = (
+            text + 1
+        )
+    return placed
+
+
+def layer_stack(ids, ends, H, Hk, D, gammas, eps, is_post_norm, norms_embeddings, **given):
+    positions, segments, key_segments = _placed(ids, ends, given.get("key_counts"))
     gammas, betas = iter(gammas), iter(given.get("betas", ()))
 
     def norm(z):
@@ -31,11 +45,19 @@ def layer_stack(x, H, Hk, D, gammas, eps, is_post_norm, norms_input, **given):
         return oracles.rms_norm(z, given[name][index], eps=eps) if name in given else z
 
     def add_and_norm(result, sublayer):
-        total = (normed if is_post_norm else stream) + scaled(result, "output_gammas", sublayer)
-        return norm(total), total
+        total = stream + scaled(result, "output_gammas", sublayer)
+        normed = norm(total)
+        return normed, normed if is_post_norm else total
 
-    stream = as_float64(x)
-    normed = norm(stream) if norms_input else stream
+    x, is_real = np.zeros((*ids.shape, given["word_table"].shape[1])), segments != 0
+    x[is_real] = as_float64(given["word_table"])[ids[is_real]] * given.get("word_scale", 1)
+    if "type_table" in given:
+        x[is_real] += as_float64(given["type_table"])[given.get("type_ids", 0 * ids)[is_real]]
+    if "position_table" in given:
+        rows = given.get("first_position", 0) + positions[is_real]
+        x[is_real] += as_float64(given["position_table"])[rows]
+    normed = norm(x)
+    stream = normed if norms_embeddings else x
     for layer in range(len(given["query"])):
         biases = iter(given["biases"][layer] if "biases" in given else np.zeros(2**17))
         is_local = given.get("local_layers", 0) >> layer & 1
@@ -46,10 +68,10 @@ def layer_stack(x, H, Hk, D, gammas, eps, is_post_norm, norms_input, **given):
             table = given[
                 "local_rotation" if is_local and "local_rotation" in given else "rotation"
             ]
-            q, k = _turned(q, table), _turned(k, table)
+            q, k = _turned(q, table[positions]), _turned(k, table[positions])
         context = flash_oracle.Attention(
             *(q, k, v),
-            mask=(given["segments"], given.get("key_segments", given["segments"])),
+            mask=(segments, key_segments),
             window=given["window"] if is_local else None,
             **{name: given.get(name) for name in ("is_causal", "distance_bias", "scale")},
         ).out
@@ -68,7 +90,7 @@ def _turned(heads, table):
 
 
 def arguments(shape, heads, inner, dtype, *features, layers=2, **attributes):
-    """For x of `shape` and heads `(H, Hk, D)`. `features` name optional inputs and flags."""
+    """For a result of `shape` and heads `(H, Hk, D)`. `features` name optional inputs and flags."""
     rng, (rows, length, width), (H, Hk, D) = np.random.default_rng(0), shape, heads
 
     def normal(*shape, mean=0, deviation=0.3):
@@ -78,17 +100,23 @@ def arguments(shape, heads, inner, dtype, *features, layers=2, **attributes):
         return list(normal(layers, depth, columns, deviation=depth**-0.5).astype(jnp.dtype(dtype)))
 
     def rotation():
-        angles = rng.uniform(0, 7, (rows, length, D // 2))
-        return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(rows, length, D).astype("f")
+        angles = rng.uniform(0, 7, (length + 1, D // 2))
+        return np.stack([np.cos(angles), np.sin(angles)], -1).reshape(-1, D).astype("f")
 
-    flags = {name: name in features for name in ("is_post_norm", "norms_input", "is_gated")}
-    norms, qkv = 2 * layers + flags["norms_input"], (H + 2 * Hk) * D
+    def table(entries):
+        return normal(entries, width, deviation=1).astype(jnp.dtype(dtype))
+
+    flags = {name: name in features for name in ("is_post_norm", "norms_embeddings", "is_gated")}
+    norms, qkv = 2 * layers + 1, (H + 2 * Hk) * D
     up = inner * (1 + flags["is_gated"])
-    segments = np.ones((rows, length), np.int32)
-    if "packed" in features:  # Three texts, and padding on both sides.
-        segments = np.sort(rng.choice(5, (rows, length), p=[0.05, 0.1, 0.5, 0.25, 0.1])) % 4
+    ends = np.full((rows, 1), length)
+    if "packed" in features:  # Three texts, room for two more, and padding.
+        ends = np.sort(rng.integers(1, length, (rows, 3)))[:, [0, 1, 2, 2, 2]]
     optional = {
-        "key_segments": lambda: np.int32(segments * (rng.random(segments.shape) < 0.7)),
+        "type_ids": lambda: rng.integers(3, size=(rows, length), dtype=np.int32),
+        "key_counts": lambda: np.int32(np.diff(ends, prepend=0) * 0.7 + 1),
+        "type_table": lambda: table(3),
+        "position_table": lambda: table(length + 2),
         "rotation": rotation,
         "local_rotation": rotation,
         "distance_bias": lambda: normal(H, 21, deviation=1),
@@ -102,8 +130,9 @@ def arguments(shape, heads, inner, dtype, *features, layers=2, **attributes):
         "is_causal": lambda: True,
     }
     return {
-        "x": normal(*shape, deviation=1).astype(jnp.dtype(dtype)),
-        "segments": np.int32(segments),
+        "ids": rng.integers(50, size=(rows, length), dtype=np.int32),
+        "ends": np.int32(ends),
+        "word_table": table(50),
         "query": kernels(width, H * D if "key" in features else qkv),
         "output": kernels(H * D, width),
         "first": kernels(width, inner if "second" in features else up),

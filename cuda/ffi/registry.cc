@@ -11,17 +11,21 @@ std::map<std::string, XLA_FFI_Handler*>& handlers() {
   return handlers;
 }
 
+ffi::Error reporting_errors(const char* name, const std::function<void()>& body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string(name) + ": " + error.what());
+  }
+}
+
 std::unique_ptr<ffi::Ffi> bind(const char* name, Handler handler) {
   const auto guarded = [name, handler](cudaStream_t stream, ffi::RemainingArgs operands,
                                        ffi::RemainingRets results, ffi::Dictionary attributes) {
-    try {
-      handler(Call(stream, operands, results, attributes));
-      return ffi::Error::Success();
-    } catch (const std::invalid_argument& error) {
-      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
-    } catch (const std::exception& error) {
-      return ffi::Error::Internal(std::string(name) + ": " + error.what());
-    }
+    return reporting_errors(name, [&] { handler(Call(stream, operands, results, attributes)); });
   };
   // No handler waits, nor allocates for buffers as XLA aligns them, so CUDA graphs can capture all.
   return ffi::Ffi::Bind()
@@ -34,13 +38,7 @@ std::unique_ptr<ffi::Ffi> bind(const char* name, Handler handler) {
 
 XLA_FFI_Error* initialize(XLA_FFI_CallFrame* frame) {
   const auto guarded = [](ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-    try {
-      load_kernels();
-      return ffi::Error::Success();
-    } catch (const std::exception& error) {
-      return ffi::Error::Internal(std::string("jaxops could not load its kernels: ") +
-                                  error.what());
-    }
+    return reporting_errors("jaxops could not load its kernels", load_kernels);
   };
   static const ffi::Ffi* bound = ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
                                      .RemainingArgs()

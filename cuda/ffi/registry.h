@@ -1,6 +1,7 @@
 // Collects the handlers, so that adding an op edits no list.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 
@@ -12,7 +13,10 @@ using Handler = void (*)(const Call&);
 
 std::map<std::string, XLA_FFI_Handler*>& handlers();
 
-// Runs `handler` on one call from XLA, and returns whatever it throws as an ffi::Error.
+// Runs `body`, and returns whatever it throws as an error that begins with `name`.
+xla::ffi::Error reporting_errors(const char* name, const std::function<void()>& body);
+
+// Runs `handler` on one call from XLA.
 std::unique_ptr<xla::ffi::Ffi> bind(const char* name, Handler handler);
 
 // The initialize stage of every handler. XLA runs it on all of a program's GPUs before it starts

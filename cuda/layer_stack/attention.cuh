@@ -20,11 +20,12 @@ __global__ __launch_bounds__(kThreads) void turn_heads(const Attention a) {
   const auto channel = [&](int round) { return 2 * (round * kWarpSize + threadIdx.x % kWarpSize); };
   const auto has = [&](int round) { return channel(round) < half && head < a.heads + a.key_heads; };
 
+  const float* const rotation = a.rotation + read_integer(a.positions + token) * a.head_dim;
   Floats<4> turns[kRounds];
   Floats<2> gammas[kRounds][2], values[kRounds][2] = {};
 #pragma unroll
   for (int i = 0; i < kRounds; ++i) {
-    turns[i] = fetch_if<4>(has(i), a.rotation + token * a.head_dim + 2 * channel(i)).floats();
+    turns[i] = fetch_if<4>(has(i), rotation + 2 * channel(i)).floats();
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const float* from = a.head_gammas + (head >= a.heads) * a.head_dim + side * half + channel(i);
@@ -63,7 +64,7 @@ __device__ __forceinline__ int key_in_turn(int i) {
 __device__ __forceinline__ uint64_t find_visible(const Attention& a, int row, int first_query) {
   static_assert(kMostTurns <= 4);
   const auto segment = [&](const int32_t* segments, int token) {
-    return token < a.length ? segments[row * a.length + token] : 0;
+    return token < a.length ? read_integer(segments + row * a.length + token) : 0;
   };
   const int query = first_query + threadIdx.x % kWarpSize / 4;
   const int own[2] = {segment(a.segments, query), segment(a.segments, query + 8)};
@@ -224,14 +225,14 @@ template <class T>
 void add_attention(Chain& chain, const Attention& a) {
   if (a.rotation) {
     const dim3 blocks(a.rows * a.length, ceil_div(a.heads + a.key_heads, kWarps));
-    chain.launch(turn_heads<T>, blocks, kThreads, 0, a);
+    add_link(chain, turn_heads<T>, blocks, kThreads, 0, a);
   }
   auto* kernel = a.head_dim == 32    ? attend<T, 32>
                  : a.head_dim == 64  ? attend<T, 64>
                  : a.head_dim == 128 ? attend<T, 128>
                                      : attend<T, 256>;
   const dim3 blocks(ceil_div(a.length, kWarpRows), a.heads * ceil_div(a.head_dim, 64), a.rows);
-  chain.launch(kernel, blocks, kThreads, 0, a);
+  add_link(chain, kernel, blocks, kThreads, 0, a);
 }
 
 }  // namespace jaxops::layer_stack

@@ -1,7 +1,8 @@
-// Programmatic dependent launch: a kernel starts while those before it still run.
+// A kernel's side of a `Chain`, in which it starts while those before it still run.
 //
 // Up to `await_previous` it may read only the call's operands, and write nothing. From there on,
-// all earlier kernels are complete, since each of them has waited in its turn.
+// all earlier kernels are complete, since each of them has waited in its turn. A GEMM starts the
+// next kernel only after its wait, so from the first on `PlacedTokens` are as good as operands.
 #pragma once
 
 #include "common/vector.cuh"
@@ -48,38 +49,25 @@ __device__ __forceinline__ Vector<uint32_t, kWords> read_result(const void* from
   return v;
 }
 
+__device__ __forceinline__ int read_integer(const int32_t* from) { return read_result<1>(from)[0]; }
+
 template <int N, class T>
 __device__ __forceinline__ Floats<N> read_floats(const T* from) {
   const auto words = read_result<N * sizeof(T) / 4>(from);
   return reinterpret_cast<const Raw<T, N>&>(words).floats();
 }
 
-class Chain {
- public:
-  explicit Chain(cudaStream_t stream) : stream_(stream) {}
-
-  // The first kernel waits as usual, since the one before it may be writing the operands.
-  template <class... Parameters>
-  void launch(void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
-              const std::type_identity_t<Parameters>&... arguments) {
-    // Kernels share a multiprocessor only if they agree on how much of its memory is L1.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                               kSharedPercent));
-    if (shared_bytes > 0) {  // Always the most, as other threads launch this kernel too.
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 kMostSharedBytes));
-    }
-    cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{blocks,  dim3(threads), size_t(shared_bytes),
-                                    stream_, &overlap,      has_started_};
-    check(cudaLaunchKernelEx(&config, kernel, arguments...));
-    has_started_ = true;
+template <class... Parameters>
+void add_link(Chain& chain, void (*kernel)(Parameters...), dim3 blocks, int threads,
+              int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
+  // Kernels share a multiprocessor only if they agree on how much of its memory is L1.
+  check(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent));
+  if (shared_bytes > 0) {  // Always the most, as other threads launch this kernel too.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kMostSharedBytes));
   }
-
- private:
-  cudaStream_t stream_;
-  bool has_started_ = false;
-};
+  chain.add(kernel, blocks, threads, shared_bytes, arguments...);
+}
 
 }  // namespace jaxops::layer_stack

@@ -259,8 +259,8 @@ void add_gemm(Chain& chain, const Gemm& gemm, const Tiles& tiles) {
   WeightMaps maps{};
   for (int i = 0; i < Matrices::kMost && widths[i]; ++i)
     maps.of[i] = permuting_map(data[i], depth, widths[i], panel, tiles.steps);
-  chain.launch(gemm_kernel<T>(tiles.columns, gemm.is_gated), tiles.blocks(gemm), kThreads,
-               tiles.shared_bytes(), maps, gemm, tiles.row_warps, tiles.steps);
+  add_link(chain, gemm_kernel<T>(tiles.columns, gemm.is_gated), tiles.blocks(gemm), kThreads,
+           tiles.shared_bytes(), maps, gemm, tiles.row_warps, tiles.steps);
 }
 
 }  // namespace jaxops::layer_stack

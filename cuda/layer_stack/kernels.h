@@ -4,12 +4,33 @@
 #include <vector>
 
 #include "common/arrays.h"
+#include "common/chain.h"
 
 namespace jaxops::layer_stack {
 
 // What the kernels take. The spec has the same numbers.
 constexpr int kDepthStep = 32, kMostSplits = 8, kMostWidth = 2048, kMostDepth = 16384;
 constexpr int kMostLayers = 63, kMostTokens = 512;
+
+struct Table {
+  const uint16_t* data;  // or null
+  int64_t rows;
+};
+
+// A number of each kind for each token. A text's segment counts from 1, and padding's is 0.
+struct PlacedTokens {
+  int32_t *ids, *type_ids, *positions, *segments, *key_segments;
+};
+
+// Rows of `length` tokens, in each of which up to `texts` lie end to end.
+struct Tokens {
+  int length, texts;
+  const int32_t *ids, *type_ids, *ends, *key_counts;
+  Table words, types, positions;
+  float word_scale;
+  int first_position;
+  PlacedTokens placed;
+};
 
 // Row-major matrices of one depth, which count as one with their columns side by side.
 struct Matrices {
@@ -50,21 +71,20 @@ struct Attention {
   int rows, length, heads, key_heads, head_dim;
   uint16_t* qkv;
   uint16_t* out;
-  const int32_t *segments, *key_segments;
+  const int32_t *positions, *segments, *key_segments;
   int left, right;  // how far a query sees
   float scale;
   const float* distance_bias;  // [heads, 2 reach + 1], or null
   int reach;
-  const float* rotation;     // [tokens, head_dim], or null
+  const float* rotation;     // [positions, head_dim], or null
   const float* head_gammas;  // [2, head_dim], or null
   float eps;
 };
 
-// Ends a sublayer: adds its result to the residual stream, and gives the next one's input. With
-// `x`, it starts the stream instead. A norm without `gamma` is skipped, and without `beta` is RMS.
+// Ends a sublayer: adds its result to the residual stream, and gives the next one's input. A norm
+// without `beta` is RMS.
 struct Residual {
   int rows, width;
-  const uint16_t* x;
   const float* partial_sums;
   int splits;
   const float *bias, *output_gamma, *gamma, *beta;
@@ -85,10 +105,11 @@ struct Layer {
 
 struct Problem {
   Dtype dtype;
-  Residual start;
+  Tokens tokens;
+  Residual after_tokens;
   std::vector<Layer> layers;
 };
 
-void forward(const Problem& problem, cudaStream_t stream);
+Chain chain_of(const Problem& problem);
 
 }  // namespace jaxops::layer_stack

@@ -1,16 +1,17 @@
 #include "layer_stack/attention.cuh"
 #include "layer_stack/gemm.cuh"
 #include "layer_stack/residual.cuh"
+#include "layer_stack/tokens.cuh"
 
 namespace jaxops::layer_stack {
 
-void forward(const Problem& problem, cudaStream_t stream) {
+Chain chain_of(const Problem& problem) {
   const Layer& first = problem.layers.front();
   const Tiles qkv = choose_tiles(first.qkv), output = choose_tiles(first.output);
   const Tiles up = choose_tiles(first.up), down = choose_tiles(first.down);
+  Chain chain;
   with_half_type(problem.dtype, [&]<class T>() {
-    Chain chain(stream);
-    add_residual<T>(chain, problem.start, 0);
+    add_tokens<T>(chain, problem.tokens, problem.after_tokens);
     for (const Layer& layer : problem.layers) {
       add_gemm<T>(chain, layer.qkv, qkv);
       add_attention<T>(chain, layer.attention);
@@ -21,6 +22,7 @@ void forward(const Problem& problem, cudaStream_t stream) {
       add_residual<T>(chain, layer.after_feed_forward, down.splits(layer.down));
     }
   });
+  return chain;
 }
 
 }  // namespace jaxops::layer_stack

@@ -14,7 +14,7 @@ import numpy as np
 from jaxops._engine import sparse
 from jaxops._engine.ladder import Ladder, Size
 from jaxops._engine.queue import Computation, Entry, Part, Queue, QueueFull, Results, finite_rows
-from jaxops._engine.replica import Replica, platform_of
+from jaxops._engine.replica import ReadStack, Replica, platform_of
 from jaxops._engine.token_lists import Texts, TokenLists
 from jaxops._engine.transfers import Launch
 from jaxops.core import forks
@@ -29,18 +29,23 @@ _IDLE_SECONDS = 0.25
 class Engine:
     """Runs functions of fixed `weights` over texts, for any number of threads.
 
+    Args:
+        read_stack: from the weights, the encoder that all functions run on `inputs.batch`.
+
     Attributes:
         failure: the error of the last batch, if it failed.
         on_batch: is told how many texts and tokens each batch has.
     """
 
-    def __init__(self, weights: Any, ladder: Ladder, devices: list[Any]) -> None:
+    def __init__(
+        self, weights: Any, ladder: Ladder, devices: list[Any], read_stack: ReadStack = None
+    ) -> None:
         self.failure: Exception | None = None
         self.on_batch: Callable[[int, int], object] | None = None
         self._ladder, self._queue = ladder, Queue(ladder)
         self._lock, self._inline = threading.RLock(), threading.Lock()
         self._has_room = threading.Condition(self._lock)
-        self._replicas = [Replica(weights, device) for device in devices]
+        self._replicas = [Replica(weights, device, read_stack) for device in devices]
         # A CPU has no idle time to fill, and programs that span devices must start in one order.
         overlaps = devices[0] and devices[0].platform != "cpu"
         self._workers = range(len(devices) * (_WORKERS_PER_GPU if overlaps else 1))
@@ -109,9 +114,9 @@ class Engine:
             for entry in entries[:1] if size in self._ladder.spare else entries:
                 with _callers_context(entry):
                     if is_dear:
-                        replica.compile(entry.kind[0].function, size)
+                        replica.compile(entry.kind[0], size)
                     else:
-                        self._launch(replica, size, [Part(entry, 0, 1)]).output.block_until_ready()
+                        self._launch(replica, size, [Part(entry, 0, 1)]).wait()
 
         # Side by side, and then once more, since compiling may evict other programs' CUDA graphs.
         for replica in self._replicas:
@@ -202,7 +207,7 @@ class Engine:
 
     def _launch(self, replica: Replica, size: Size, parts: list[Part]) -> Launch:
         kind = parts[0].entry.kind
-        launch = replica.launch(kind[0].function, size, parts)
+        launch = replica.launch(kind[0], size, parts)
         # The device is at work by now, so the rest costs no time.
         self._ladder.compiled[kind].add(size)
         with self._lock:

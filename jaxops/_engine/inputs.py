@@ -1,9 +1,10 @@
 """A batch on its way to a device, as one array of ids, token types, offsets and prompt lengths."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +26,24 @@ class Inputs(NamedTuple):
     # `[rows, texts + 1]` and `[rows, texts]`. A text that is absent is empty.
     offsets: jax.Array
     prompt_lengths: jax.Array
+    # As in `Computation`, and in `Batch`.
+    limits_keys: bool | None = None
+    encoded: jax.Array | None = None
 
     @property
     def batch(self) -> Batch:
-        return Batch.end_to_end(*self[:5])
+        batch = dataclasses.replace(Batch.end_to_end(*self[:5]), encoded=self.encoded)
+        return batch.attending_to_first(self.prompt_lengths) if self.limits_keys else batch
 
 
 def shape_of(size: Size) -> tuple[int, int]:
     return size.rows, 2 * size.length + 2 * size.texts + 1
+
+
+def split(joined: Any, size: Size) -> list[Any]:
+    """The ids, the token types, the offsets and the prompt lengths."""
+    edges = itertools.accumulate([0, size.length, size.length, size.texts + 1, size.texts])
+    return [joined[:, start:stop] for start, stop in itertools.pairwise(edges)]
 
 
 def write(joined: np.ndarray, size: Size, parts: Sequence[Part]) -> None:
@@ -61,8 +72,7 @@ def write(joined: np.ndarray, size: Size, parts: Sequence[Part]) -> None:
 
 def read(joined: jax.Array, size: Size) -> Inputs:
     """On the device. Each token finds its text by a binary search of the offsets."""
-    edges = np.cumsum([size.length, size.length, size.texts + 1])
-    ids, type_ids, offsets, prompt_lengths = jnp.split(joined, edges, axis=1)
+    ids, type_ids, offsets, prompt_lengths = split(joined, size)
     ends, columns = offsets[:, 1:], jnp.arange(size.length, dtype=jnp.int32)
     texts = jax.vmap(lambda row: row.searchsorted(columns, "right", method="scan_unrolled"))(ends)
     positions = columns[None] - jnp.take_along_axis(offsets, texts, axis=1, mode="clip")

@@ -23,12 +23,14 @@ class QueueFull(RuntimeError):
 class Computation(NamedTuple):
     """`function(weights, inputs)` gives `[rows, texts, ...]` or else `[rows, length, ...]`.
 
-    If it `is_sparse`, it gives each text's vector through `sparse.compress`.
+    If it `is_sparse`, it gives each text's vector through `sparse.compress`. If it `limits_keys`,
+    only as many tokens of each text as its prompt length says are attended to.
     """
 
     function: Callable[[Any, Any], jax.Array]
     is_per_text: bool
     is_sparse: bool = False
+    limits_keys: bool = False
 
 
 class Results(NamedTuple):

@@ -10,19 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._engine import inputs
-from jaxops._engine.inputs import Inputs
 from jaxops._engine.ladder import Size
-from jaxops._engine.queue import Part
-from jaxops._engine.transfers import Launch, PinnedLaunch, Program, received
-from jaxops._layers import stack
-from jaxops._layers.pretrained import Pretrained
+from jaxops._engine.queue import Computation, Part
+from jaxops._engine.replay import Replays, taken_up
+from jaxops._engine.transfers import Launch, PinnedBuffer, PinnedLaunch, Program, received, sent
+from jaxops._layers.stack import Stack
 from jaxops.core import backend
+from jaxops.ops._layer_stack import MOST_TOKENS
 
 # Up to this many tokens, launching a narrow model takes about as long as running it.
 _SMALL_BATCH = 4096
+# There cuBLAS is quicker.
+_FOR_FEW_ROWS = {"xla_gpu_enable_triton_gemm": False}
 
 Devices = Sequence[Any] | None
-Function = Callable[[Any, Inputs], jax.Array]
+ReadStack = Callable[[Any], Stack | None] | None
+# Some of the weights' arrays, and what makes the weights from them.
+_Flat = tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]
 
 
 def read_devices(devices: Devices, *, is_spread: bool = False) -> list[Any]:
@@ -45,63 +49,63 @@ def is_sharded(weights: Any) -> bool:
     return any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(weights))
 
 
-def stack_obstacle(model: Any) -> str | None:
-    """Why a model's layers would not run as one call in a small batch, if they would not."""
-    if not isinstance(model, Pretrained):
-        raise TypeError(f"model must be one of jaxops.models, but got {type(model).__name__}.")
-    if model.settings.precision:
-        return "it computes in FP8"
-    if model.settings.sequence_axis or is_sharded(model):
-        return "it is spread over several devices"
-    with stack.allowed() as verdicts:
-        jax.eval_shape(lambda model: model._frozen()._encoder(np.zeros((1, 1), np.int32)), model)
-    return verdicts[0] if verdicts else "the kernels lack its kind of attention"
-
-
 class Replica:
     """The device gets the weights when it first has work. None leaves them where they lie."""
 
-    def __init__(self, weights: Any, device: Any) -> None:
-        self.device, self._source = device, weights
+    def __init__(self, weights: Any, device: Any, read_stack: ReadStack) -> None:
+        self.device, self._source, self._read_stack = device, weights, read_stack
         self._is_pinned = device in backend.nvidia_gpus() and not backend.machine_obstacle()
-        self._programs: dict[tuple[Function, Size], Program] = {}
+        self._programs: dict[tuple[Computation, Size], Program] = {}
 
-    def launch(self, function: Function, size: Size, parts: Sequence[Part]) -> Launch:
+    def launch(self, computation: Computation, size: Size, parts: Sequence[Part]) -> Launch:
         write = functools.partial(inputs.write, size=size, parts=parts)
         start = PinnedLaunch if self._is_pinned else Launch
-        return start(self._program(function, size), inputs.shape_of(size), write, self.device)
+        return start(self._program(computation, size), inputs.shape_of(size), write, self.device)
 
-    def compile(self, function: Function, size: Size) -> None:
-        """Without running a batch."""
-        program: Any = self._program(function, size)
+    def compile(self, computation: Computation, size: Size) -> None:
+        """For a CPU, without running a batch."""
+        program: Any = self._program(computation, size)
         program.func.lower(*program.args, np.zeros(inputs.shape_of(size), np.int32)).compile()
 
-    def _program(self, function: Function, size: Size) -> Program:
-        program = self._programs.get((function, size))
-        return program or self._programs.setdefault((function, size), self._bind(function, size))
+    def _program(self, computation: Computation, size: Size) -> Program:
+        key = computation, size
+        return self._programs.get(key) or self._programs.setdefault(key, self._bind(*key))
 
-    def _bind(self, function: Function, size: Size) -> Program:
+    def _bind(self, computation: Computation, size: Size) -> Program:
         """The weights are flattened only once, since that takes as long as a small batch."""
-        is_pinned, is_small = self._is_pinned, self._is_pinned and size.tokens <= _SMALL_BATCH
-        arrays, rebuild = self._stacked if is_small else self._flat
-        may_stack = self.device is not None and self.device.platform == jax.default_backend()
 
-        def run_batch(arrays: list[jax.Array], joined: jax.Array) -> jax.Array:
-            joined = received(joined) if is_pinned else joined
-            with stack.allowed(may_stack):
-                return function(rebuild(arrays), inputs.read(joined, size))
+        def run(weights: Any, joined: jax.Array, encoded: jax.Array | None = None) -> jax.Array:
+            more: dict[str, Any] = {"limits_keys": computation.limits_keys, "encoded": encoded}
+            return computation.function(weights, inputs.read(joined, size)._replace(**more))
 
-        # With few rows, cuBLAS is quicker.
-        options = {"xla_gpu_enable_triton_gemm": False} if is_small else None
-        return functools.partial(jax.jit(run_batch, compiler_options=options), arrays)
+        def run_pinned(weights: Any, joined: Any, mailbox: Any, replayed: Any = None) -> jax.Array:
+            encoded = None if replayed is None else taken_up(replayed)
+            return sent(run(weights, received(joined), encoded), mailbox)
+
+        if not self._is_pinned:
+            return _jitted(run, self._flat)
+        is_tiny = size.rows == 1 and size.tokens <= max(MOST_TOKENS.values())
+        if is_tiny and self._stack and size.tokens <= self._stack.most_tokens:
+            replays = Replays(self._stack, size, self.device, limits_keys=computation.limits_keys)
+            return _after_replay(replays, run_pinned, self._flat)
+        if size.tokens <= _SMALL_BATCH:
+            program = _jitted(run_pinned, self._joined, _FOR_FEW_ROWS)
+        else:
+            program = _jitted(run_pinned, self._flat)
+        return lambda buffer: program(*buffer.on_gpu())
 
     @functools.cached_property
-    def _flat(self) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+    def _stack(self) -> Stack | None:
+        leaves, unflatten = self._flat
+        return self._read_stack(unflatten(leaves)) if self._read_stack else None
+
+    @functools.cached_property
+    def _flat(self) -> _Flat:
         leaves, structure = jax.tree.flatten(self._source)
         return jax.device_put(leaves, self.device), functools.partial(jax.tree.unflatten, structure)
 
     @functools.cached_property
-    def _stacked(self) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Any]]:
+    def _joined(self) -> _Flat:
         """A call spends time on each array, so a small batch gets vectors of one kind as one."""
         leaves, unflatten = self._flat
         groups = collections.defaultdict(list)
@@ -116,3 +120,39 @@ class Replica:
 
         members = ([leaves[index] for index in group] for group in groups.values())
         return [jnp.stack(group) if group[1:] else group[0] for group in members], rebuild
+
+
+def _jitted(run: Callable[..., jax.Array], weights: _Flat, options: Any = None) -> Any:
+    arrays, rebuild = weights
+
+    def run_batch(arrays: list[jax.Array], *arguments: Any) -> jax.Array:
+        return run(rebuild(arrays), *arguments)
+
+    return functools.partial(jax.jit(run_batch, compiler_options=options), arrays)
+
+
+def _after_replay(replays: Replays, run: Callable[..., jax.Array], weights: _Flat) -> Program:
+    program = None
+
+    def launch(buffer: PinnedBuffer) -> jax.Array:
+        nonlocal program
+        replayed = replays.launch(buffer)
+        arguments = *buffer.on_gpu(), replayed
+        program = program or _jitted(run, _read_by(run, weights, arguments), _FOR_FEW_ROWS)
+        return program(*arguments)
+
+    return launch
+
+
+def _read_by(run: Callable[..., jax.Array], weights: _Flat, arguments: Sequence[Any]) -> _Flat:
+    """Only the arrays that `run` reads, since a call spends time on each."""
+    arrays, rebuild = weights
+    jaxpr = jax.make_jaxpr(lambda arrays: run(rebuild(arrays), *arguments))(arrays).jaxpr
+    read = {id(operand) for step in jaxpr.eqns for operand in step.invars}
+    indices = [index for index, variable in enumerate(jaxpr.invars) if id(variable) in read]
+
+    def with_the_rest(traced: list[jax.Array]) -> Any:
+        found = dict(zip(indices, traced, strict=True))
+        return rebuild([found.get(index, array) for index, array in enumerate(arrays)])
+
+    return [arrays[index] for index in indices], with_the_rest

@@ -36,6 +36,7 @@ class Batch:
         lengths: `[R, N]`, its tokens. A text that the row lacks has 0.
         overflows: `[R]`, whether the row has a text that is not among the N. None if none can.
         is_end_to_end: whether texts are known to follow each other in order, from column 0.
+        encoded: the encoder's last hidden state, `[R, S, E]`, if the engine has computed that.
     """
 
     ids: jax.Array
@@ -52,6 +53,7 @@ class Batch:
     lengths: jax.Array
     overflows: jax.Array | None = None
     is_end_to_end: bool = dataclasses.field(default=False, metadata={"static": True})
+    encoded: jax.Array | None = None
 
     @classmethod
     def end_to_end(

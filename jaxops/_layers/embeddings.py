@@ -41,14 +41,16 @@ class Embeddings(nnx.Module):
         self.dropout = nnx.Dropout(config.hidden_dropout_prob, rngs=rngs)
 
     def __call__(self, batch: Batch, mode: DropoutMode) -> jax.Array:
+        return mode.apply(self.dropout, embed(self.parts(), batch))
+
+    def parts(self) -> "Parts":
         tables = self.position_embeddings, self.token_type_embeddings
-        parts = Parts(self.word_embeddings, self.LayerNorm, *tables, self.embed_proj)
-        return mode.apply(self.dropout, embed(parts, batch))
+        return Parts(self.word_embeddings, self.LayerNorm, *tables, self.embed_proj)
 
 
 class Parts(NamedTuple):
     words: nnx.Embed
-    norm: LayerNorm
+    norm: Any  # A `LayerNorm`, but for `word_vectors`.
     positions: nnx.Embed | None = None
     types: nnx.Embed | None = None
     projection: nnx.Linear | None = None

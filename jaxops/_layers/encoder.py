@@ -106,6 +106,8 @@ class EncoderModel(Pretrained[C]):
         return batch, Request(mode, output_hidden_states, output_attentions)
 
     def _run(self, batch: Batch, request: Request) -> EncoderOutput:
+        if batch.encoded is not None:
+            return EncoderOutput(batch.encoded)
         axis = self.settings.sequence_axis
         check_split(axis, batch.ids.shape[1], request.output_attentions)
         needs_more = request.output_attentions or request.mode.deterministic is False or axis
@@ -116,6 +118,9 @@ class EncoderModel(Pretrained[C]):
 
     def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
         raise NotImplementedError
+
+    def _outline(self, batch: Batch) -> Any:
+        """What `_encode` runs, as a `stack.Outline`, if it is made of the two usual blocks."""
 
     def _with_summary(self, output: EncoderOutput, batch: Batch) -> EncoderOutput:
         """Fills `pooler_output`, in a model that has a pooler."""

@@ -1,23 +1,22 @@
-"""Reads a model's blocks into the `layer_stack` op, which stands in for them on few tokens.
+"""Reads an encoder into the `layer_stack` op, which stands in for it on few tokens.
 
-The kernels are passed as they lie, so nothing is held twice. Blocks are read at each trace, and
-any that are not just as they were built keep the usual path.
+The matrices are passed as they lie, so nothing is held twice. A model with any part that is not
+just as it was built keeps the usual path.
 """
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxops._layers import activations
-from jaxops._layers.encoder import Request
+from jaxops._layers.batch import Batch
+from jaxops._layers.embeddings import Parts
 from jaxops._layers.feed_forward import GatedIntermediate, Intermediate, OutputProjection
 from jaxops._layers.norm import LayerNorm, Norm, OffsetRMSNorm, RMSNorm
-from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.post_norm import PostNormBlock
 from jaxops._layers.pre_norm import (
@@ -27,58 +26,105 @@ from jaxops._layers.pre_norm import (
     PreNormBlock,
     RotaryAttention,
 )
+from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.projections import is_fusable_in
 from jaxops._layers.self_attention import SelfAttention
 from jaxops._layers.settings import Settings
-from jaxops.core.call import flatten
-from jaxops.core.scope import Argument, Scope
+from jaxops.core.call import Options, flatten, nest
 from jaxops.ops._gemm import fusion
 from jaxops.ops._layer_stack import ACTIVATIONS, MOST_TOKENS, layer_stack, most_tokens
 
-# For each stack of blocks that has been traced, why it kept the usual path, or None.
-Verdicts = list[str | None]
-_verdicts = contextvars.ContextVar[Verdicts | None]("stack_verdicts", default=None)
 _KERNELS = ("query", "key", "value", "output", "first", "second", "down")
 
 
-@contextlib.contextmanager
-def allowed(is_allowed: bool = True) -> Iterator[Verdicts]:
-    """Only in a trace that is for one GPU, and that nothing will differentiate, map or export."""
-    verdicts = Verdicts()
-    token = _verdicts.set(verdicts if is_allowed else None)
-    try:
-        yield verdicts
-    finally:
-        _verdicts.reset(token)
+class Outline(NamedTuple):
+    """What a family's `_encode` runs. Pre-norm blocks have a `final_norm`."""
+
+    embeddings: Parts
+    blocks: Sequence[Any]
+    patterns: Sequence[Pattern]
+    final_norm: Norm | None = None
+    word_scale: float = 1
 
 
-def run(
-    blocks: Sequence[Any],
-    embedded: jax.Array,
-    patterns: Sequence[Pattern],
-    request: Request,
-    final_norm: Norm | None = None,
-) -> EncoderOutput | None:
-    """What `run_blocks` gives, or None if that must run. Pre-norm blocks have a `final_norm`."""
-    if (verdicts := _verdicts.get()) is None:
-        return None
-    try:
-        _check_call(blocks, embedded, request)
-        arguments = _read_blocks(blocks, final_norm, embedded.dtype) | _read_patterns(patterns)
-        arguments["scale"] = arguments["scale"] or arguments["D"] ** -0.5
-        if arguments["segments"] is None:
-            arguments["segments"] = jnp.ones(embedded.shape[:2], jnp.int32)
-        options, inputs = layer_stack.read(x=embedded, **arguments, implementation=None)
-        _check_limits(inputs, options.attributes)
-    except _Misfit as misfit:
-        verdicts.append(str(misfit))
-        return None
-    verdicts.append(None)
-    return EncoderOutput(layer_stack.apply(options, inputs)["out"])
+class Stack(NamedTuple):
+    """All of the op's arguments but a batch's."""
+
+    options: Options
+    weights: dict[str, Any]
+
+    @property
+    def most_tokens(self) -> int:
+        return most_tokens(self.weights["word_table"].shape[1])
 
 
 class _Misfit(Exception):
-    """Says why the blocks keep the usual path."""
+    """Says why a model keeps the usual path."""
+
+
+def read(model: Any) -> Stack | None:
+    """From one that is frozen. None if it does not fit the kernels."""
+    leaves, structure = jax.tree.flatten(model._encoder)
+    found: list[Any] = []
+
+    @jax.jit
+    def derive(traced: list[jax.Array]) -> list[jax.Array | None]:
+        options, weights = _read(jax.tree.unflatten(structure, traced))
+        originals = dict(zip(map(id, traced), leaves, strict=True))
+        operands = flatten(weights)
+        found[:] = options, operands, [originals.get(id(x)) for x in operands.values()]
+        return [None if id(x) in originals else x for x in operands.values()]  # Or they are copied.
+
+    try:
+        derived, (options, slots, kept) = derive(leaves), found
+    except _Misfit:
+        return None
+    arrays = [x if x is not None else y for x, y in zip(kept, derived, strict=True)]
+    return Stack(options, nest(slots, arrays))
+
+
+def obstacle(model: Any) -> str | None:
+    """Why a model's small batches would keep the usual path, if they would."""
+    if not isinstance(model, Pretrained):
+        raise TypeError(f"model must be one of jaxops.models, but got {type(model).__name__}.")
+    if any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(model)):
+        return "it is spread over several devices"
+    try:
+        jax.eval_shape(lambda model: _read(model._frozen()._encoder).weights, model)
+    except _Misfit as misfit:
+        return str(misfit)
+    return None
+
+
+def _read(encoder: Any) -> Stack:
+    settings, length = encoder.settings, most_tokens(encoder.config.hidden_size)
+    _require(not settings.precision, "it computes in FP8")
+    _require(not settings.sequence_axis, "its sequences are split")
+    _require(length, f"its hidden size is over {max(MOST_TOKENS)}")
+    # In one text that fills a row, each position has its own column of a rotation.
+    ids = np.zeros((1, length), np.int32)
+    outline = encoder._outline(Batch.from_mask(ids, None))
+    _require(outline, "the kernels lack its kind of attention")
+    _require(len(outline.blocks), "it has no layers")
+    arguments = _read_embeddings(outline, settings) | _read_blocks(outline, settings.dtype)
+    arguments |= _read_patterns(outline.patterns)
+    arguments["scale"] = arguments["scale"] or arguments["D"] ** -0.5
+    options, inputs = layer_stack.read(ids=ids, ends=ids, **arguments, implementation=None)
+    try:
+        scope = layer_stack.scope(options, flatten(inputs))
+        broken = scope.first_broken(layer_stack.spec.kernel_limits)
+    except (TypeError, ValueError) as error:
+        broken = error
+    _require(not broken, str(broken).rstrip("."))
+    return Stack(options, {name: x for name, x in inputs.items() if x is not ids})
+
+
+def as_built(module: Any, *kinds: type) -> Any:
+    """The module, if it is one of `kinds`. A subclass must declare that it `infers_as_base`."""
+    kind = type(module)
+    kind = kind.__bases__[0] if vars(kind).get("infers_as_base") else kind
+    _require(kind in kinds, f"{kind.__name__} stands in place of {kinds[0].__name__}")
+    return module
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -103,51 +149,41 @@ class _Block(NamedTuple):
     head_norms: Sequence[Any] = ()
 
 
-def _check_call(blocks: Sequence[Any], embedded: jax.Array, request: Request) -> None:
-    rows, length, width = embedded.shape
-    _require(most_tokens(width), f"its hidden size is over {max(MOST_TOKENS)}")
-    _require(0 < rows * length <= most_tokens(width), "there are too many tokens")
-    _require(len(blocks), "it has no layers")
-    wants_more = request.output_hidden_states or request.output_attentions
-    _require(not wants_more, "the results of each layer are wanted")
-    modules = (module for block in blocks for _, module in nnx.iter_modules(block))
-    dropouts = (module for module in modules if isinstance(module, nnx.Dropout))
-    _require(not any(map(request.mode.drops, dropouts)), "dropout is on")
+def _read_embeddings(outline: Outline, settings: Settings[Any]) -> dict[str, Any]:
+    parts = outline.embeddings
+    _require(parts.projection is None, "its embeddings are projected")
+    tables = {"word": parts.words, "type": parts.types, "position": parts.positions}
+    return {
+        f"{name}_table": as_built(table, nnx.Embed).embedding[...]
+        for name, table in tables.items()
+        if table is not None
+    } | {
+        "word_scale": outline.word_scale,
+        "first_position": settings.config.first_position,
+        "norms_embeddings": parts.norm is not None,
+    }
 
 
-def _check_limits(inputs: dict[str, Any], attributes: dict[str, Any]) -> None:
-    types = [
-        Argument(slot.tensor, slot.part, x.shape, x.dtype.name)
-        for slot, x in flatten(inputs).items()
-    ]
-    try:
-        broken = Scope(layer_stack.spec, types, attributes).first_broken(
-            layer_stack.spec.kernel_limits
-        )
-    except (TypeError, ValueError) as error:
-        broken = error
-    _require(not broken, str(broken).rstrip("."))
-
-
-def _read_blocks(blocks: Sequence[Any], final_norm: Norm | None, dtype: Any) -> dict[str, Any]:
+def _read_blocks(outline: Outline, dtype: Any) -> dict[str, Any]:
+    blocks, final_norm = outline.blocks, outline.final_norm
     is_post_norm = final_norm is None
     read = [(_read_post_norm if is_post_norm else _read_pre_norm)(x, dtype) for x in blocks]
     first, config = read[0], read[0].settings.config
     _require(first.settings.implementation != "xla", 'its implementation is "xla"')
     _require(dtype in (jnp.float16, jnp.bfloat16), f"it computes in {dtype}, not in 16 bits")
     _require(fusion.is_on_hopper(), "the kernels need an H100 or H200 and a build for it")
-    _require(first.settings.sequence_axis is None, "its sequences are split")
-    _require(all(_outline(block) == _outline(first) for block in read), "its layers differ")
+    _require(all(_form(block) == _form(first) for block in read), "its layers differ")
     activation = activations.ACTIVATIONS[first.activation]
     _require(activation in ACTIVATIONS, f"the kernels lack the activation {first.activation}")
 
     norms = [norm for block in read for norm in block.norms] + [final_norm] * (not is_post_norm)
-    norms = norms[1:] if norms[0] is None else norms  # The embeddings end in a norm.
+    # The first layer's input has the embeddings' norm, or else its own.
+    norms = [norm for norm in (outline.embeddings.norm, norms[0]) if norm is not None] + norms[1:]
     has_betas = type(norms[-1]) is LayerNorm
 
     def table(norms: list[Any], *, are_layer_norms: bool = False) -> Any:
         for norm in norms:
-            _as_built(norm, *((LayerNorm,) if are_layer_norms else (RMSNorm, OffsetRMSNorm)))
+            as_built(norm, *((LayerNorm,) if are_layer_norms else (RMSNorm, OffsetRMSNorm)))
             _require(norm.settings == first.settings, "its norms differ")
         return _table([[x.weights()[0] if are_layer_norms else x.gamma()] for x in norms])
 
@@ -162,14 +198,13 @@ def _read_blocks(blocks: Sequence[Any], final_norm: Norm | None, dtype: Any) -> 
         "Hk": getattr(config, "num_key_value_heads", config.num_attention_heads),
         "D": config.head_dim,
         "is_post_norm": is_post_norm,
-        "norms_input": len(norms) % 2,
         "is_gated": first.is_gated,
         "activation": ACTIVATIONS.index(activation),
         "eps": config.layer_norm_eps,
     }
 
 
-def _outline(block: _Block) -> Any:
+def _form(block: _Block) -> Any:
     """What all layers must have in common."""
     shapes = {name: projection.kernel.shape for name, projection in block.projections.items()}
     counts = len(block.output_norms), len(block.head_norms)
@@ -197,9 +232,9 @@ def _table(rows: list[list[jax.Array]]) -> jax.Array | None:
 
 
 def _read_post_norm(block: Any, dtype: Any) -> _Block:
-    attention = _as_built(_as_built(block, PostNormBlock).attention.self, SelfAttention)
-    endings = [_as_built(x, OutputProjection) for x in (block.attention.output, block.output)]
-    inner = _as_built(block.intermediate, Intermediate, GatedIntermediate)
+    attention = as_built(as_built(block, PostNormBlock).attention.self, SelfAttention)
+    endings = [as_built(x, OutputProjection) for x in (block.attention.output, block.output)]
+    inner = as_built(block.intermediate, Intermediate, GatedIntermediate)
     linears = {"output": endings[0].dense, "down": endings[1].dense}
     if is_gated := isinstance(inner, GatedIntermediate):
         linears |= {"first": inner.gate_proj, "second": inner.up_proj}
@@ -212,8 +247,8 @@ def _read_post_norm(block: Any, dtype: Any) -> _Block:
 
 
 def _read_pre_norm(block: Any, dtype: Any) -> _Block:
-    attention = _as_built(_as_built(block, PreNormBlock).attn, RotaryAttention, GroupedAttention)
-    mlp, head_norms = _as_built(block.mlp, GatedFeedForward, GatedMlp), []
+    attention = as_built(as_built(block, PreNormBlock).attn, RotaryAttention, GroupedAttention)
+    mlp, head_norms = as_built(block.mlp, GatedFeedForward, GatedMlp), []
     if isinstance(attention, RotaryAttention):
         linears = {"query": attention.Wqkv, "output": attention.Wo}
     else:
@@ -251,24 +286,14 @@ def _projections(linears: dict[str, Any], dtype: Any) -> dict[str, _Projection]:
     }
 
 
-def _as_built(module: Any, *kinds: type) -> Any:
-    """The module, if it is one of `kinds`. A subclass must declare that it `infers_as_base`."""
-    kind = type(module)
-    kind = kind.__bases__[0] if vars(kind).get("infers_as_base") else kind
-    _require(kind in kinds, f"a {kind.__name__} stands in place of a {kinds[0].__name__}")
-    return module
-
-
 def _read_patterns(patterns: Sequence[Pattern]) -> dict[str, Any]:
     """Layers may differ only in being local, with a window and a rotation of their own."""
     usual = next((x for x in patterns if x.window is None), patterns[0])
     local = next((x for x in patterns if x.window is not None), usual)
     _require(all(x is usual or x is local for x in patterns), "its layers attend in several ways")
     return {
-        "segments": usual.segments,
-        "key_segments": usual.key_segments,
-        "rotation": usual.rotation,
-        "local_rotation": None if local is usual else local.rotation,
+        "rotation": None if usual.rotation is None else usual.rotation[0],
+        "local_rotation": None if local is usual or local.rotation is None else local.rotation[0],
         "distance_bias": usual.distance_bias,
         "is_causal": usual.is_causal,
         "local_layers": sum((x.window is not None) << i for i, x in enumerate(patterns)),

@@ -111,6 +111,11 @@ class Op:
         vars(function).update(spec=self.spec, primitive=self.primitive)
         return cast(PublicOp[_Parameters, _Result], function)
 
+    def scope(self, options: Options, operands: Mapping[Slot, Any]) -> Scope:
+        """Checks the operands against the spec, and gives the sizes and dtypes that it names."""
+        types = (Argument(s.tensor, s.part, x.shape, x.dtype.name) for s, x in operands.items())
+        return Scope(self.spec, types, options.attributes)
+
     def _operands(self, inputs: Mapping[str, Any]) -> dict[Slot, Any]:
         return flatten({name: inputs[name] for name in self.spec.inputs if name in inputs})
 
@@ -119,8 +124,7 @@ class Op:
             slot: arguments.narrow(call.tensor(slot), x)
             for slot, x in zip(call.operands, given, strict=True)
         }
-        types = (Argument(s.tensor, s.part, x.shape, x.dtype.name) for s, x in inputs.items())
-        scope = Scope(self.spec, types, call.options.attributes)
+        scope = self.scope(call.options, inputs)
         names = [name for name, output in self.spec.outputs.items() if output.when(scope)]
         call = dataclasses.replace(call, results=tuple(map(Slot, names)))
         if call.options.implementation == "cuda" and self.spec.has_kernel:

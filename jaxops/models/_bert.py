@@ -314,6 +314,13 @@ class BertModel(EncoderModel[BertConfig]):
             hidden = project(self.embeddings_project, hidden)
         return self.encoder(hidden, batch, request)
 
+    def _outline(self, batch: Batch) -> stack.Outline:
+        parts = stack.as_built(self.embeddings, Embeddings).parts()
+        encoder = stack.as_built(self.encoder, Encoder)
+        patterns = [Pattern.of(batch, distance_bias=encoder.distance_bias())] * len(encoder.layer)
+        projection = self.embeddings_project
+        return stack.Outline(parts._replace(projection=projection), encoder.layer, patterns)
+
     def _freeze(self) -> None:
         for layer in self.encoder.layer:
             layer.attention.self.join()
@@ -363,8 +370,7 @@ class Encoder(nnx.Module):
 
     def __call__(self, embedded: jax.Array, batch: Batch, request: Request) -> EncoderOutput:
         pattern = Pattern.of(batch, request.output_attentions, distance_bias=self.distance_bias())
-        stacked = stack.run(self.layer, embedded, [pattern] * len(self.layer), request)
-        return stacked or run_blocks(self.layer, embedded, pattern, request, remat=self.remat)
+        return run_blocks(self.layer, embedded, pattern, request, remat=self.remat)
 
 
 def _sinusoids(rows: int, width: int) -> np.ndarray:

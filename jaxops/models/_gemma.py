@@ -13,9 +13,7 @@ from jaxops._checkpoint.fields import flag, integer, one_of, or_null, positive
 from jaxops._checkpoint.rope import Rope, as_object, split_parameters, stated
 from jaxops._checkpoint.warning import warn
 from jaxops._layers.activations import ACTIVATIONS
-from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
-from jaxops._layers.embeddings import word_vectors
 from jaxops._layers.norm import OffsetRMSNorm
 from jaxops._layers.pre_norm import GatedMlp, GroupedAttention, PreNormBlock
 from jaxops.models._decoder.config import GLOBAL, LOCAL, DecoderCheckpoint, DecoderConfig
@@ -165,8 +163,8 @@ class GemmaModel(DecoderModel[GemmaConfig]):
     def _norm(self) -> OffsetRMSNorm:
         return OffsetRMSNorm(self.config.hidden_size, self.settings)
 
-    def _embed(self, batch: Batch) -> jax.Array:
-        return word_vectors(self.embed_tokens, batch, self.settings, self.config.hidden_size**0.5)
+    def _word_scale(self) -> float:
+        return float(self.config.hidden_size**0.5)
 
 
 class _OnGemma(OnDecoder[GemmaConfig]):

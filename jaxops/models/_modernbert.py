@@ -202,7 +202,18 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
         )
 
     def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
-        config, shared = self.config, Pattern.of(batch, request.output_attentions)
+        patterns = self._patterns(batch, request.output_attentions)
+        embedded = self.embeddings(batch, request.mode)
+        return run_blocks(
+            self.layers, self.final_norm, embedded, patterns, request, remat=self.remat
+        )
+
+    def _outline(self, batch: Batch) -> stack.Outline:
+        parts = stack.as_built(self.embeddings, Embeddings).parts()
+        return stack.Outline(parts, self.layers, self._patterns(batch), self.final_norm)
+
+    def _patterns(self, batch: Batch, output_attentions: bool = False) -> list[Pattern]:
+        config, shared = self.config, Pattern.of(batch, output_attentions)
 
         def pattern(base: float, window: int | None) -> Pattern:
             turns = rotation(batch, Rope.plain(base, config.head_dim))
@@ -212,11 +223,7 @@ class ModernBertModel(EncoderModel[ModernBertConfig]):
             True: pattern(config.global_rope_theta, None),
             False: pattern(config.local_rope_theta, config.local_attention // 2),
         }
-        patterns = [by_kind[config.is_global(index)] for index in range(len(self.layers))]
-        embedded = self.embeddings(batch, request.mode)
-        return stack.run(self.layers, embedded, patterns, request, self.final_norm) or run_blocks(
-            self.layers, self.final_norm, embedded, patterns, request, remat=self.remat
-        )
+        return [by_kind[config.is_global(index)] for index in range(len(self.layers))]
 
     def _freeze(self) -> None:
         pass
@@ -235,7 +242,10 @@ class Embeddings(nnx.Module):
         self.drop = nnx.Dropout(settings.config.hidden_dropout_prob, rngs=rngs)
 
     def __call__(self, batch: Batch, mode: DropoutMode) -> jax.Array:
-        return mode.apply(self.drop, embed(Parts(self.tok_embeddings, self.norm), batch))
+        return mode.apply(self.drop, embed(self.parts(), batch))
+
+    def parts(self) -> Parts:
+        return Parts(self.tok_embeddings, self.norm)
 
 
 def norm(settings: Settings[ModernBertConfig]) -> LayerNorm:

@@ -14,6 +14,7 @@ from jaxops._engine.progress import progress_bar
 from jaxops._engine.queue import Computation
 from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
 from jaxops._engine.token_lists import IdLists, Texts, TokenLists
+from jaxops._layers import stack
 from jaxops._layers.encoder import EncoderModel
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
@@ -106,7 +107,7 @@ class Predictor:
             )
             ladder = Ladder(sizes, platform)
         self._is_flat = is_flat
-        self._engine = Engine(frozen, ladder, devices)
+        self._engine = Engine(frozen, ladder, devices, stack.read if is_flat else None)
 
     def warmup(self) -> None:
         """Compiles every size of batch for every device, so that no later call waits for that."""

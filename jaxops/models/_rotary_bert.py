@@ -160,9 +160,12 @@ class Model(EncoderModel[Any]):
         turns = rotation(batch, self.config.rope)
         pattern = Pattern.of(batch, request.output_attentions, rotation=turns)
         embedded = self.embeddings(batch, request.mode)
-        blocks = self.encoder["layer"]
-        stacked = stack.run(blocks, embedded, [pattern] * len(blocks), request)
-        return stacked or run_blocks(blocks, embedded, pattern, request, remat=self.remat)
+        return run_blocks(self.encoder["layer"], embedded, pattern, request, remat=self.remat)
+
+    def _outline(self, batch: Batch) -> stack.Outline:
+        parts, blocks = stack.as_built(self.embeddings, Embeddings).parts(), self.encoder["layer"]
+        pattern = Pattern.of(batch, rotation=rotation(batch, self.config.rope))
+        return stack.Outline(parts, blocks, [pattern] * len(blocks))
 
     def _freeze(self) -> None:
         for layer in self.encoder["layer"]:

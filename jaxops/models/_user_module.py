@@ -11,7 +11,6 @@ from jaxops._engine import inputs
 from jaxops._engine.inputs import Inputs
 from jaxops._engine.ladder import Size
 from jaxops._engine.queue import Computation
-from jaxops._layers import stack
 from jaxops._layers.outputs import EncoderOutput, LogitsOutput, SpanOutput
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.settings import Precision
@@ -65,9 +64,7 @@ def _call(module: Any, batch: Inputs) -> jax.Array:
         "max_texts": batch.prompt_lengths.shape[1],
     }
     named = {name: value for name, value in offered.items() if takes(module, name)}
-    with stack.allowed(False):  # The module may differentiate or map its encoder.
-        output = module(batch.ids, *[batch.segments] * ("attention_mask" not in named), **named)
-    match output:
+    match output := module(batch.ids, *[batch.segments] * ("attention_mask" not in named), **named):
         case EncoderOutput():
             return output.last_hidden_state
         case LogitsOutput():

@@ -23,8 +23,7 @@ from jaxops.text.tokenizer import Side
 
 
 def _token_vectors(pipeline: Pipeline, inputs: Inputs) -> jax.Array:
-    batch = inputs.batch.attending_to_first(inputs.prompt_lengths)
-    return pipeline.run(batch, None).astype(np.float32)
+    return pipeline.run(inputs.batch, None).astype(np.float32)
 
 
 class MultiVectorEmbedder(EmbedderBase[Any]):
@@ -37,7 +36,7 @@ class MultiVectorEmbedder(EmbedderBase[Any]):
     """
 
     _kind, usual_role, pooling = MULTI_VECTOR, "document", "none"
-    _computation = Computation(_token_vectors, is_per_text=False)
+    _computation = Computation(_token_vectors, is_per_text=False, limits_keys=True)
 
     def encode(
         self,

@@ -20,6 +20,7 @@ from jaxops._engine.queue import Computation, Results
 from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
 from jaxops._engine.token_lists import Texts
 from jaxops._layers.settings import Precision
+from jaxops._layers import stack
 from jaxops.core import forks
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation
@@ -297,7 +298,7 @@ class Task:
         )
         ladder = Ladder.flat(platform, longest, self._tokens_per_text, self._most_tokens)
         self._computation = self._computation or whole
-        self._engine = Engine(self._pipeline, ladder, self._devices)
+        self._engine = Engine(self._pipeline, ladder, self._devices, lambda x: stack.read(x.model))
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_ours = type(self).__module__.startswith("jaxops.")

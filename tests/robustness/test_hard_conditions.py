@@ -173,7 +173,7 @@ def test_replay_from_a_graph_with_no_buffer_aligned(implementation, spec):
 def test_a_reported_error_does_not_fail_the_next_launch(implementation):
     def run(placement):
         with pytest.raises(RuntimeError, match="invalid device"):
-            backend.extension.open_pinned_buffer(9999, [1])
+            backend.extension.Slot(9999, [1])
         run_once(placement)
 
     check_placed(drawing.reference(jaxops.bias_gelu.spec), run)

@@ -154,7 +154,7 @@ def stack_trial():
     """For `layer_stack`, with every optional input."""
     spec, shape = ALL_OPS["layer_stack"].spec, (2, 21, 96)
     features = [name for name, tensor in spec.inputs.items() if tensor.optional]
-    features += ["is_gated", "norms_input", "packed"]
+    features += ["is_gated", "packed"]
     options = {"local_layers": 1, "window": 5}
     given = stack_oracle.arguments(shape, (4, 2, 32), 160, "float16", *features, **options)
     inputs = {name: given.pop(name) for name in spec.inputs}

@@ -2,12 +2,11 @@
 
 import dataclasses
 
-import jax
 from flax import nnx
 
 from jaxops._layers import stack
 from jaxops._layers.batch import Batch
-from jaxops._layers.embeddings import word_vectors
+from jaxops._layers.embeddings import Parts, word_vectors
 from jaxops._layers.encoder import EncoderModel, Request, make_layers
 from jaxops._layers.fp8_pre_norm import Fp8Block
 from jaxops._layers.norm import RMSNorm
@@ -19,7 +18,7 @@ from jaxops.models._decoder.config import D
 
 
 class DecoderModel(EncoderModel[D]):
-    """A family supplies `_block`, and may change `_norm` and `_embed`."""
+    """A family supplies `_block`, and may change `_norm` and `_word_scale`."""
 
     def _build(self, remat: bool, rngs: nnx.Rngs) -> None:
         self.remat = remat
@@ -34,14 +33,23 @@ class DecoderModel(EncoderModel[D]):
     def _norm(self) -> RMSNorm:
         return RMSNorm(self.config.hidden_size, self.settings)
 
-    def _embed(self, batch: Batch) -> jax.Array:
-        return word_vectors(self.embed_tokens, batch, self.settings)
+    def _word_scale(self) -> float:
+        return 1
 
     def _encode(self, batch: Batch, request: Request) -> EncoderOutput:
+        patterns = self._patterns(batch, request.output_attentions)
+        embedded = word_vectors(self.embed_tokens, batch, self.settings, self._word_scale())
+        return run_blocks(self.layers, self.norm, embedded, patterns, request, remat=self.remat)
+
+    def _outline(self, batch: Batch) -> stack.Outline:
+        words, patterns = Parts(self.embed_tokens, norm=None), self._patterns(batch)
+        return stack.Outline(words, self.layers, patterns, self.norm, self._word_scale())
+
+    def _patterns(self, batch: Batch, output_attentions: bool = False) -> list[Pattern]:
         config = self.config
         shared = Pattern.of(
             batch,
-            request.output_attentions,
+            output_attentions,
             is_causal=not config.is_bidirectional,
             scale=config.score_scale,
         )
@@ -54,11 +62,7 @@ class DecoderModel(EncoderModel[D]):
             )
             for is_local in set(are_local)
         }
-        patterns = [by_kind[is_local] for is_local in are_local]
-        embedded = self._embed(batch)
-        return stack.run(self.layers, embedded, patterns, request, self.norm) or run_blocks(
-            self.layers, self.norm, embedded, patterns, request, remat=self.remat
-        )
+        return [by_kind[is_local] for is_local in are_local]
 
     def _freeze(self) -> None:
         """Nothing is joined or folded: loading a large model would then hold its weights twice."""

@@ -1,24 +1,29 @@
-"""A `Predictor` runs a model's layers as one call on few tokens, if they fit the kernels."""
+"""A `Predictor` replays a model as one chain of kernels on few tokens, if it fits the kernels."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import families
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pretend_hopper
 import pytest
+import retrieval_checkpoints
 import text_checkpoints
 import text_oracles
 from flax import nnx
 
 import jaxops
+from jaxops._engine.replay import Replays
+from jaxops._engine.transfers import PinnedLaunch
 from jaxops._layers.norm import LayerNorm
-from jaxops.models import AutoModel, Predictor
+from jaxops.models import Predictor
 from jaxops.ops._gemm import fusion
-from jaxops.ops._layer_stack import layer_stack
-from jaxops.text import Embedder
+from jaxops.text import Embedder, MultiVectorEmbedder
 
 MOST_TOKENS = 256
+ON_GPU = jax.default_backend() == "gpu"
 _FITTING = {"num_hidden_layers": 3, "intermediate_size": 96, "max_position_embeddings": 300}
 _FIELDS = {
     "distilbert": {"hidden_dim": 96, "max_position_embeddings": 300},
@@ -31,22 +36,25 @@ _QUICK = ("bert", "mpnet", "gte", "modernbert", "qwen3", "gemma3_text")
 
 @pytest.fixture(autouse=True)
 def stacks(as_if_on_hopper, monkeypatch):
-    """The tokens of each call of the op that has been traced."""
+    """The tokens of each batch that has been replayed."""
     if not fusion.is_on_hopper():
         pytest.skip("needs an H100 or H200")
-    traced, apply = [], layer_stack.apply
+    if not ON_GPU:
+        pretend_hopper.pretend(monkeypatch)
+    replayed, launch = [], Replays.launch
 
-    def noting(options, inputs):
-        traced.append(inputs["x"].shape[0] * inputs["x"].shape[1])
-        return apply(options, inputs)
+    def noting(replays, buffer):
+        replayed.append((hidden := launch(replays, buffer)).shape[1])
+        return hidden
 
-    monkeypatch.setattr(layer_stack, "apply", noting)
-    return traced
+    monkeypatch.setattr(Replays, "launch", noting)
+    return replayed
 
 
-def load(family, dtype=jnp.float16, **options):
-    theirs, folder = families.saved(family, **_FIELDS.get(family, _FITTING))
-    return AutoModel.from_pretrained(folder, dtype=dtype, **options), theirs
+def load(family, dtype=jnp.float16, head="", **options):
+    fields = _FIELDS.get(family, _FITTING) | options.pop("fields", {})
+    theirs, folder = families.saved(family, head, **fields)
+    return families.auto(head).from_pretrained(folder, dtype=dtype, **options), theirs
 
 
 def texts_of(*lengths):
@@ -60,7 +68,7 @@ def assert_matches(results, texts, expected_for):
 
 
 def by_transformers(model):
-    return lambda ids: families.in_torch(model, ids).last_hidden_state.detach().numpy()
+    return lambda ids: families.in_torch(model, ids)[0].detach().numpy()
 
 
 def described(model, capsys):
@@ -76,14 +84,92 @@ def described(model, capsys):
         if "deberta" not in family
     ],
 )
-def test_alone_and_packed(family, stacks, capsys):
-    ours, theirs = load(family)
-    predictor = Predictor(ours, [(1, MOST_TOKENS)])
-    for lengths in [1], [33], [MOST_TOKENS], [17, 1, 130, 2, 64, 15]:
+def test_every_length_alone_and_packed(family, stacks, capsys):
+    ours, theirs = load(family, fields={"embedding_size": 64} if family == "electra" else {})
+    sizes = (32, 128, MOST_TOKENS) if ON_GPU else (MOST_TOKENS,)
+    predictor = Predictor(ours, [(1, size) for size in sizes])
+    alone = range(1, MOST_TOKENS + 1) if ON_GPU else (1, 33, MOST_TOKENS)
+    calls = [*([length] for length in alone), [17, 1, 130, 2, 64, 15], [3, 9, 1], [40, 41]]
+    for lengths in calls:
         texts = texts_of(*lengths)
         assert_matches(predictor(texts), texts, by_transformers(theirs))
-    assert stacks == [MOST_TOKENS]
+    assert len(stacks) == len(calls)
+    assert {*stacks} == {*sizes}
     assert described(ours, capsys).startswith("fused")
+
+
+@pytest.mark.parametrize("family", _QUICK if ON_GPU else _QUICK[:1])
+def test_bfloat16_is_as_exact_as_on_the_usual_path(family, stacks):
+    ours, theirs = load(family, jnp.bfloat16)
+    (ids,) = texts_of(100)
+    expected = by_transformers(theirs)(ids[None])[0]
+    replayed, usual = (Predictor(ours, [(1, size)])([ids])[0] for size in (128, 2 * MOST_TOKENS))
+    assert np.linalg.norm(replayed - expected) < 1.1 * np.linalg.norm(usual - expected)
+    assert stacks == [128]
+
+
+@pytest.mark.parametrize(
+    ("head", "fields"),
+    [
+        ("ForSequenceClassification", {}),
+        ("ForTokenClassification", {}),
+        # Its head shares the table of words, and its result is too large for a mailbox.
+        ("ForMaskedLM", {"vocab_size": 3000}),
+    ],
+)
+def test_heads_follow(head, fields, stacks):
+    ours, theirs = load("bert", head=head, fields=fields)
+    predictor, texts = Predictor(ours, [(1, 64)]), texts_of(7, 20, 3)
+    for chosen in texts, texts[1:]:
+        assert_matches(predictor(chosen), chosen, by_transformers(theirs))
+    assert len(stacks) == 2
+
+
+def test_token_types(stacks):
+    ours, theirs = load("bert")
+    (ids,), types = texts_of(9), np.arange(9) // 5
+    expected = families.in_torch(theirs, ids[None], types=types[None])[0].detach().numpy()
+    assert_matches(Predictor(ours, [(1, 16)])([ids], [types]), [ids], lambda _: expected)
+    assert stacks
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
+def test_many_threads_beside_a_bulk_job(stacks):
+    ours, theirs = load("bert")
+    single, bulk = Predictor(ours, [(1, 32), (1, 128)]), Predictor(ours, [(4, 256)])
+    texts, documents = texts_of(*range(1, 33)), texts_of(*range(200, 210))
+    rounds = 50
+    with ThreadPoolExecutor(9) as pool:
+        job = pool.submit(bulk, documents * rounds)
+        answers = [*pool.map(lambda ids: single([ids])[0], texts * rounds)]
+    expected = {len(ids): by_transformers(theirs)(ids[None]) for ids in texts + documents}
+    every = (texts * rounds) + (documents * rounds)
+    assert_matches(answers + job.result(), every, lambda ids: expected[ids.shape[1]])
+    assert stacks
+
+
+def test_an_interrupted_call_leaves_nothing_behind(stacks, monkeypatch):
+    def interrupt(launch, target):
+        raise KeyboardInterrupt
+
+    ours, theirs = load("bert")
+    predictor, (dropped, kept) = Predictor(ours, [(1, 32)]), np.split(texts_of(40)[0], 2)
+    busy = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: x @ x, x))
+    square = jnp.zeros((4096, 4096) if ON_GPU else (2, 2))
+    for _ in range(5):
+        busy(square)  # So that the dropped call's program has yet to run when the next begins.
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(PinnedLaunch, "copy_to", interrupt)
+            predictor([dropped])
+        assert_matches(predictor([kept]), [kept], by_transformers(theirs))
+
+
+def test_a_query_is_not_attended_to_where_it_was_expanded(stacks):
+    folder, query = retrieval_checkpoints.stanford(), "Who is red?"
+    expected = text_oracles.sentence_model(folder, "MultiVectorEncoder").encode_query(query)
+    found = MultiVectorEmbedder(folder, dtype="float16").encode_query(query)
+    np.testing.assert_allclose(found, np.asarray(expected), atol=0.01)
+    assert stacks
 
 
 def test_an_embedder(stacks):
@@ -94,10 +180,9 @@ def test_an_embedder(stacks):
     assert stacks
 
 
-def test_more_tokens_and_plain_calls_take_the_usual_path(stacks):
+def test_more_tokens_take_the_usual_path(stacks):
     ours, _ = load("bert")
     Predictor(ours, [(MOST_TOKENS + 1, 1)])([[3]])
-    jax.eval_shape(lambda model: model(np.ones((1, 8), int)), ours.for_inference())
     assert not stacks
 
 
@@ -142,6 +227,10 @@ def _replace_projection(model):
     attention.key = nnx.Sequential(attention.key, jnp.tanh)
 
 
+def _replace_words(model):
+    model.embeddings.word_embeddings = nnx.Sequential(model.embeddings.word_embeddings, jnp.tanh)
+
+
 def _replace_activation(model):
     model.encoder.layer[1].intermediate.activation = "relu"
 
@@ -149,8 +238,9 @@ def _replace_activation(model):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (_replace_norm, "a _Doubling stands in place of a LayerNorm"),
+        (_replace_norm, "_Doubling stands in place of LayerNorm"),
         (_replace_projection, "its projections were replaced"),
+        (_replace_words, "Sequential stands in place of Embed"),
         (_replace_activation, "its layers differ"),
     ],
 )
@@ -167,6 +257,7 @@ def test_a_changed_layer_keeps_the_usual_path(change, cause, stacks, capsys):
     ("family", "options", "cause"),
     [
         ("deberta-v2", {}, "kind of attention"),
+        ("electra", {}, "embeddings are projected"),
         ("bert", {"dtype": jnp.float32}, "float32"),
         ("bert", {"implementation": "xla"}, '"xla"'),
         ("bert", {"hidden_act": "mish"}, "activation mish"),

@@ -1,9 +1,9 @@
-#include "common/pinned_buffer.h"
+// For calls from Python, whose threads XLA has not given a GPU.
+#pragma once
 
 #include "common/driver.h"
 
 namespace jaxops {
-namespace {
 
 // Puts the thread's context back afterwards, since XLA and PyTorch rely on what they last set.
 class OnDevice {
@@ -21,21 +21,5 @@ class OnDevice {
   decltype(&cuCtxSetCurrent) set_context_;
   CUcontext previous_;
 };
-
-}  // namespace
-
-PinnedBuffer open_pinned_buffer(int device, size_t bytes) {
-  const OnDevice scope(device);
-  PinnedBuffer buffer;
-  check(cudaHostAlloc(&buffer.memory, bytes, cudaHostAllocMapped));
-  check(cudaStreamCreateWithFlags(&buffer.stream, cudaStreamNonBlocking));
-  return buffer;
-}
-
-void fetch(void* to, const void* from, size_t bytes, int device, cudaStream_t stream) {
-  const OnDevice scope(device);
-  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
-  check(cudaStreamSynchronize(stream));
-}
 
 }  // namespace jaxops
