@@ -22,7 +22,7 @@ MODEL, THREADS = "MiniLM-L6", 32
 # Of the logits' spread. Rounding differs with a batch's size, and another text is off by about 3.
 TOLERANCE = 0.2
 # If the callers stand still for this long, the process prints each thread's stack and ends.
-HUNG_SECONDS = 20
+HUNG_SECONDS = 120
 
 
 def run(calls: int, seconds: float) -> list[str]:

@@ -15,7 +15,7 @@ def describe(model: Any = None) -> None:
     """Prints the version, the kernels' targets, the device, each op's path and the fusions.
 
     Args:
-        model: one of `jaxops.models`, to learn whether its layers run as one call on few tokens.
+        model: one of `jaxops.models`, to learn whether few tokens run as one chain of kernels.
     """
     stack_path = _stack_path(model)
     device = jax.devices()[0]
