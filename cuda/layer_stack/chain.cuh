@@ -11,9 +11,12 @@
 namespace jaxops::layer_stack {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kMostSharedBytes = 224 * 1024;
-// Of the most that a multiprocessor has. The rest is L1, which holds the loads that are in flight.
-constexpr int kSharedPercent = 72;
+constexpr int kMostSharedBytes = 227 * 1024;
+#ifdef TUNING
+inline int kSharedPercent = 100;
+#else
+constexpr int kSharedPercent = 100;
+#endif
 constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ void start_next() {

@@ -1,58 +1,90 @@
-// A GEMM for few rows, spread over every multiprocessor.
+// A GEMM for few rows, spread over the multiprocessors.
 //
-// A block brings its whole tile of the weights into shared memory while earlier kernels run. Its
-// warps then take 32 rows each and share out the depth. They read x straight into registers, 16
-// bytes a lane, which permutes each step of 32 along the depth. So the weights are permuted alike.
+// A block brings its whole tile of the weights into shared memory while earlier kernels run. What
+// is left after the wait is to read x, which every tile of columns needs, and L2 would be the
+// limit. So the blocks of a cluster take turns to fetch a stage of x for them all.
 #pragma once
 
-#include "attention/ampere.cuh"
 #include "common/gelu.cuh"
 #include "common/tma.cuh"
+#include "common/wgmma.cuh"
 #include "layer_stack/chain.cuh"
 
 namespace jaxops::layer_stack {
 
-constexpr int kRowsPerWarp = 32;
-constexpr int kSumsPadding = 4;
-// TMA's swizzle repeats after so many bytes.
-constexpr int kTileAlignment = 512;
+using wgmma::kGroupThreads;
 
-// A tile lies in panels of 16 or 32 columns, none of which straddles two matrices or halves.
-__host__ __device__ constexpr int panel_columns(int columns, bool is_gated) {
-  return columns % (is_gated ? 64 : 32) == 0 ? 32 : 16;
-}
+constexpr int kGroupRows = 64, kMostGroups = 2, kStageDepth = 64, kMostStages = 32;
+// So narrow that none straddles two matrices, or the two halves of a gate.
+constexpr int kPanelColumns = kWidthStep, kPanelBytes = 2 * kStageDepth * kPanelColumns;
 
-struct WeightMaps {
-  CUtensorMap of[Matrices::kMost];
+// How a GEMM is cut into blocks. Each has `steps` of the depth, and room for `stages` of those of x.
+struct Tiles {
+  int rows, panels, steps, stages, cluster;
+
+  __host__ __device__ int groups() const { return ceil_div(rows, kGroupRows); }
+  __host__ __device__ int stage_bytes() const { return 2 * kStageDepth * rows; }
+  __host__ __device__ int weight_bytes() const { return steps * panels * kPanelBytes; }
+  // A warpgroup reads all its rows, and drops the sums of those that a stage lacks.
+  __host__ __device__ int data_bytes() const {
+    const int overrun = 2 * kStageDepth * (groups() * kGroupRows - rows);
+    return stages * stage_bytes() + std::max(weight_bytes(), overrun);
+  }
+  int shared_bytes() const { return data_bytes() + 2 * kMostStages * sizeof(Barrier); }
+
+  int splits(const Gemm& gemm) const { return ceil_div(gemm.weights.depth, steps * kStageDepth); }
+  dim3 blocks(const Gemm& gemm) const {
+    return dim3(ceil_div(gemm.weights.width(), cluster * panels * kPanelColumns) * cluster,
+                ceil_div(gemm.rows, rows), splits(gemm));
+  }
 };
 
-// A box is a panel. Row `8 a + 2 b + c` of each step arrives as row `8 b + 2 a + c`.
-inline CUtensorMap permuting_map(const uint16_t* data, int depth, int width, int panel, int steps) {
+struct GemmMaps {
+  CUtensorMap x, weights[Matrices::kMost];
+};
+
+// Unlike the usual map's, a box has rows of 64 bytes.
+inline CUtensorMap map_of_panels(const uint16_t* data, int depth, int width) {
   static const auto encode = JAXOPS_DRIVER(cuTensorMapEncodeTiled);
-  const cuuint64_t row = 2 * width, strides[] = {row, 8 * row, 2 * row, kDepthStep * row};
-  const cuuint64_t sizes[] = {cuuint64_t(width), 2, 4, 4, cuuint64_t(depth / kDepthStep)};
-  const cuuint32_t box[] = {cuuint32_t(panel), 2, 4, 4, cuuint32_t(steps)},
-                   ones[] = {1, 1, 1, 1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(depth)}, pitch = 2 * width;
+  const cuuint32_t box[] = {kPanelColumns, kStageDepth}, ones[] = {1, 1};
   CUtensorMap map;
-  check(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<uint16_t*>(data), sizes, strides,
-               box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE,
-               panel == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B,
+  check(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<uint16_t*>(data), sizes, &pitch,
+               box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_64B,
                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
   return map;
 }
 
-__device__ __forceinline__ void load_panel(void* to, const CUtensorMap& from, int column, int step,
-                                           Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2,%3,%3,%3,%4}], [%5];" ::"r"(shared_address(to)),
-      "l"(&from), "r"(column), "r"(0), "r"(step), "r"(barrier.address())
-      : "memory");
+// `wgmma::descriptor`, for such panels.
+__device__ __forceinline__ uint64_t describe_panels(uint32_t address) {
+  constexpr uint32_t kEightRows = 512 >> 4, kSwizzle64 = 2u << 30;
+  return uint64_t{kEightRows | kSwizzle64} << 32 | (address >> 4) + (kPanelBytes << 12);
 }
 
-__device__ __forceinline__ Floats<4> activate(Activation activation, const Floats<4>& z) {
+template <class T>
+__device__ __forceinline__ void multiply_panels(float (&d)[32], uint64_t a, uint64_t b) {
+  wgmma::multiply<T, wgmma::kRowMajor>(d, a, b, true);
+}
+
+template <class T>
+__device__ __forceinline__ void multiply_panels(float (&d)[16], uint64_t a, uint64_t b) {
+#define JAXOPS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define JAXOPS_WGMMA(type)                                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                  \
+               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, 1, 1, " \
+               "1, 0, 1;"                                                                   \
+               : JAXOPS_4(0), JAXOPS_4(4), JAXOPS_4(8), JAXOPS_4(12)                        \
+               : "l"(a), "l"(b))
+  if constexpr (std::is_same_v<T, half>) JAXOPS_WGMMA("f16");
+  if constexpr (std::is_same_v<T, bfloat16>) JAXOPS_WGMMA("bf16");
+#undef JAXOPS_WGMMA
+#undef JAXOPS_4
+}
+
+template <int N>
+__device__ __forceinline__ Floats<N> activate(Activation activation, const Floats<N>& z) {
   const auto each = [&](auto function) {
-    return generate<4>([&](int i) { return function(z[i]); });
+    return generate<N>([&](int i) { return function(z[i]); });
   };
   const auto sigmoid = [](float z) { return __fdividef(1, 1 + fast_exp2(-kLog2E * z)); };
   if (activation == Activation::kNone) return z;
@@ -63,204 +95,210 @@ __device__ __forceinline__ Floats<4> activate(Activation activation, const Float
   return z * each([&](float z) { return sigmoid(z * (1.59576912f + 0.0713548163f * z * z)); });
 }
 
-// The grid is the tiles of columns, the tiles of rows, and the splits of the depth. Each split has
-// `most_steps` of it, but for the last.
-template <class T, int kColumns, bool kIsGated>
-__global__ __launch_bounds__(kThreads, 2) void multiply(const __grid_constant__ WeightMaps maps,
-                                                        const Gemm gemm, int row_warps,
-                                                        int most_steps) {
-  constexpr int kPairs = kColumns / 16, kOutColumns = kIsGated ? kColumns / 2 : kColumns;
-  constexpr int kPanel = panel_columns(kColumns, kIsGated), kStepBytes = 2 * kDepthStep * kPanel;
-  constexpr int kAhead = kColumns <= 32 ? 4 : kColumns <= 48 ? 3 : 2;
-  constexpr int kSumsStride = kColumns + kSumsPadding;
-  extern __shared__ char memory[];
-  __shared__ Floats<4> biases[kColumns / 4];
-  __shared__ Barrier has_weights;
+// One block's work. The grid is the tiles of columns, those of rows, and the splits of the depth.
+template <class T, int kPanels, bool kIsGated, int kCluster>
+struct GemmBlock {
+  static constexpr int kOutPanels = kIsGated ? kPanels / 2 : kPanels;
+  static constexpr int kOfPanel = kPanelColumns / 2;  // a thread's sums
 
-  const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-  const int depth = gemm.weights.depth, width = gemm.weights.width() / (kIsGated ? 2 : 1);
-  const int first_step = blockIdx.z * most_steps;
-  const int steps = min(most_steps, depth / kDepthStep - first_step);
-  const int first_row = blockIdx.y * row_warps * kRowsPerWarp;
-  const int first_column = blockIdx.x * kOutColumns;
-  // Past their ends, columns and rows repeat the last, and are not stored.
-  const auto column_of = [&](int column, int count) {
-    return min(first_column + column % kOutColumns, width - count) + column / kOutColumns * width;
-  };
-  char* const tile = memory + -shared_address(memory) % kTileAlignment;
-  const int panel_bytes = most_steps * kStepBytes;
+  const Gemm& gemm;
+  const Tiles& tiles;
+  char* const stages;
+  char* const weights = stages + tiles.stages * tiles.stage_bytes();
+  Barrier* const filled = reinterpret_cast<Barrier*>(stages + tiles.data_bytes());
+  Barrier* const released = filled + kMostStages;
 
-  if (threadIdx.x == 0) {
-    has_weights.init(1);
-    tma::publish_shared();
-    has_weights.arrive_expecting(kColumns / kPanel * panel_bytes);
-#pragma unroll
-    for (int panel = 0; panel < kColumns / kPanel; ++panel) {
-      const auto [matrix, column] = gemm.weights.locate(column_of(panel * kPanel, kPanel));
-      load_panel(tile + panel * panel_bytes, maps.of[matrix], column, first_step, has_weights);
-    }
+  const int width = gemm.weights.width() / (kIsGated ? 2 : 1);
+  const int first_column = blockIdx.x * kOutPanels * kPanelColumns;
+  const int first_row = blockIdx.y * tiles.rows, first_step = blockIdx.z * tiles.steps;
+  const int steps = min(tiles.steps, ceil_div(gemm.weights.depth, kStageDepth) - first_step);
+
+  // Past the end, a panel repeats the last, and is not stored.
+  __device__ int column_of(int panel) const {
+    const int column = first_column + panel % kOutPanels * kPanelColumns;
+    return min(column, width - kPanelColumns) + panel / kOutPanels * width;
   }
-  if (const int own = threadIdx.x - kWarpSize; 0 <= own && own < kColumns / 4)
-    biases[own] = fetch_if<4>(gemm.bias, gemm.bias + column_of(4 * own, 4)).floats();
-  __syncthreads();
 
-  const int depth_warps = kWarps / row_warps, depth_warp = warp / row_warps;
-  const int own_first = steps * depth_warp / depth_warps;
-  int left = steps * (depth_warp + 1) / depth_warps - own_first;
-  const uint16_t* x[4];
+  __device__ void fetch(const GemmMaps& maps) const {
+    // A stage's first phase also counts its step's weights, and the last stage's all the rest.
+    const int at_once = min(steps, tiles.stages);
+    for (int step = 0; step < steps; ++step) {
+      const int counted = step + 1 < at_once ? 1 : steps - step;
+      if (step < at_once)
+        filled[step].arrive_expecting(tiles.stage_bytes() + counted * kPanels * kPanelBytes);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = first_row + warp % row_warps * kRowsPerWarp + 8 * i + lane / 4;
-    x[i] = gemm.x + min(row, gemm.rows - 1) * depth + (first_step + own_first) * kDepthStep +
-           lane % 4 * 8;
-  }
-  // For each 16 columns, this lane's row for ldmatrix.
-  uint32_t weights[kPairs];
-#pragma unroll
-  for (int pair = 0; pair < kPairs; ++pair) {
-    const int column = 16 * pair + lane / 8 % 2 * 8, row = lane / 16 * 8 + lane % 8;
-    const int chunk = (row * kPanel + column % kPanel) / 8;
-    weights[pair] = shared_address(tile) + column / kPanel * panel_bytes + own_first * kStepBytes +
-                    16 * (chunk ^ chunk / 8 % (kPanel / 8));
-  }
-  Fragment ahead[kAhead][4];
-  const auto fetch_step = [&](int step) {
-    if (step >= left) return;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) ahead[step % kAhead][i] = read_result<4>(x[i] + step * kDepthStep);
-  };
-
-  await_previous(x[0], x[1], x[2], x[3], left, weights[0], weights[kPairs - 1]);
-  start_next();  // Any sooner, and waiting blocks would crowd those with work to do.
-#pragma unroll
-  for (int step = 0; step < kAhead; ++step) fetch_step(step);
-  has_weights.wait(0);
-
-  // The weights are the left operand, so that x is multiplied in the registers that it came to.
-  float sums[kPairs][4][4] = {};
-#pragma unroll 1
-  for (; left > 0; left -= kAhead) {
-#pragma unroll
-    for (int step = 0; step < kAhead && step < left; ++step) {
-#pragma unroll
-      for (int j = 0; j < 2 * kPairs; ++j) {
-        const int pair = j % kPairs, half = j / kPairs;
-        const Fragment a = load_fragment<true>(weights[pair] + (2 * step + half) * kStepBytes / 2);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const Fragment& b = ahead[step][i];
-          attention::Ampere::step<T>(sums[pair][i], a, b[2 * half], b[2 * half + 1]);
-        }
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const auto [matrix, column] = gemm.weights.locate(column_of(panel));
+        tma::load(weights + (step * kPanels + panel) * kPanelBytes, maps.weights[matrix], column,
+                  (first_step + step) * kStageDepth, filled[min(step, at_once - 1)]);
       }
-      fetch_step(step + kAhead);
     }
-#pragma unroll
-    for (auto& row : x) row += kAhead * kDepthStep;
-#pragma unroll
-    for (auto& row : weights) row += kAhead * kStepBytes;
-  }
-
-  // The warps' sums take the place of the weights, and are added up in a fixed order.
-  __syncthreads();
-  float* const shared_sums = reinterpret_cast<float*>(tile);
-  float* const own = shared_sums + (warp * kRowsPerWarp + lane % 4 * 2) * kSumsStride + lane / 4;
-#pragma unroll
-  for (int i = 0; i < kColumns; ++i) {
-    const int pair = i / 16, rows = i / 4 % 4, corner = i % 4;
-    own[(8 * rows + corner % 2) * kSumsStride + 16 * pair + corner / 2 * 8] =
-        sums[pair][rows][corner];
-  }
-  __syncthreads();
-
-  const auto finish = [&]<int kRows>(std::integral_constant<int, kRows>) {
-    constexpr unsigned kAcross = kOutColumns / 4;
-#pragma unroll 1
-    for (unsigned item = threadIdx.x; item < kRows * kAcross; item += kThreads) {
-      const int row = item / kAcross, column = item % kAcross * 4;
-      const auto total = [&](int column) {
-        Floats<4> sum = biases[column / 4];
-#pragma unroll
-        for (int other = 0; other < kWarps * kRowsPerWarp; other += kRows) {
-          const float* part = shared_sums + (other + row) * kSumsStride + column;
-          sum = sum + *reinterpret_cast<const Floats<4>*>(part);
-        }
-        return sum;
-      };
-      if (first_row + row >= gemm.rows || first_column + column >= width) continue;
-      const int at = (first_row + row) * width + first_column + column;
-      const Floats<4> sum = total(column);
-      if constexpr (kIsGated) {
-        const Floats<4> values = total(kOutColumns + column);
-        store(reinterpret_cast<T*>(gemm.out) + at, activate(gemm.activation, sum) * values);
-      } else if (gemm.partial_sums) {
-        store(gemm.partial_sums + blockIdx.z * gemm.rows * width + at, sum);
+    const auto fetch_x = [&](int step, int stage) {
+      char* const to = stages + stage * tiles.stage_bytes();
+      const int depth = (first_step + step) * kStageDepth;
+      if constexpr (kCluster == 1) {
+        tma::load(to, maps.x, depth, first_row, filled[stage]);
       } else {
-        store(reinterpret_cast<T*>(gemm.out) + at, activate(gemm.activation, sum));
+        tma::multicast<kCluster>(to, maps.x, depth, first_row, filled[stage]);
       }
+    };
+    const int rank = blockIdx.x % kCluster;
+    tma::prefetch(maps.x);
+#ifdef TUNING
+    if (gemm.next_bytes && gemm.early) prefetch_next();
+#endif
+
+    await_previous(stages, at_once, rank);
+    start_next();  // Any sooner, and waiting blocks would crowd those with work to do.
+    for (int step = rank; step < at_once; step += kCluster) fetch_x(step, step);
+#ifdef TUNING
+    if (gemm.next_bytes && !gemm.early) prefetch_next();
+#endif
+    for (int step = at_once; step < steps; ++step) {
+      const int stage = step % at_once;
+      released[stage].wait((step / at_once - 1) % 2);
+      filled[stage].arrive_expecting(tiles.stage_bytes());
+      if (step % kCluster == rank) fetch_x(step, stage);
     }
-  };
-  if (row_warps == 1) return finish(std::integral_constant<int, kRowsPerWarp>{});
-  if (row_warps == 2) return finish(std::integral_constant<int, 2 * kRowsPerWarp>{});
-  finish(std::integral_constant<int, 4 * kRowsPerWarp>{});
-}
-
-// How a GEMM is cut into blocks. Each has `steps` of the depth.
-struct Tiles {
-  int columns, row_warps, steps;
-
-  int splits(const Gemm& gemm) const { return ceil_div(gemm.weights.depth / kDepthStep, steps); }
-  dim3 blocks(const Gemm& gemm) const {
-    return dim3(ceil_div(gemm.weights.width(), columns),
-                ceil_div(gemm.rows, row_warps * kRowsPerWarp), splits(gemm));
   }
-  int shared_bytes() const {
-    const int of_sums = 4 * kWarps * kRowsPerWarp * (columns + kSumsPadding);
-    return std::max(2 * steps * kDepthStep * columns, of_sums) + kTileAlignment;
+#ifdef TUNING
+  __device__ void prefetch_next() const {
+    const int blocks = gridDim.x * gridDim.y * gridDim.z, block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    for (int at = block * 8192; at < gemm.next_bytes; at += blocks * 8192)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], 8192;" ::"l"((const char*)gemm.next + at) : "memory");
+  }
+#endif
+
+  __device__ void compute() const {
+    const int lane = threadIdx.x % kWarpSize, pair = lane % 4 * 2;
+    float sums[kPanels * kOfPanel];
+#pragma unroll
+    for (int i = 0; i < kPanels * kOfPanel; i += 4) {
+      const int column = column_of(i / kOfPanel) + 2 * (i % kOfPanel) + pair;
+      const Floats<2> bias = fetch_if<2>(gemm.bias, gemm.bias + column).floats();
+      sums[i] = sums[i + 2] = bias[0], sums[i + 1] = sums[i + 3] = bias[1];
+    }
+    constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits number the blocks of a cluster
+    const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
+    const uint32_t x = (shared_address(stages) & kWithinBlock) + group * 2 * kStageDepth * kGroupRows;
+    const uint32_t panels = shared_address(weights) & kWithinBlock;
+
+    await_previous(stages);
+    wgmma::pin(sums);
+    for (int step = 0, stage = 0, parity = 0, previous = 0; step < steps; ++step) {
+      filled[stage].wait(parity);
+      wgmma::fence();
+#pragma unroll
+      for (int k = 0; k < kStageDepth; k += 16) {
+        multiply_panels<T>(
+            sums, wgmma::descriptor(x + stage * tiles.stage_bytes(), 2 * k),
+            describe_panels(panels + step * kPanels * kPanelBytes + 2 * k * kPanelColumns));
+      }
+      wgmma::commit();
+      wgmma::wait<1>();
+      const bool is_refilled = step > 0 && step - 1 + tiles.stages < steps;
+      if (is_refilled && lane < kCluster) released[previous].arrive_in(lane);
+      previous = stage;
+      if (++stage == tiles.stages) stage = 0, parity ^= 1;
+    }
+    // A block must outlive what it sends to the others.
+    if constexpr (kCluster > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    wgmma::await<0>(sums);
+    finish(sums);
+    if constexpr (kCluster > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
+  }
+
+  __device__ void finish(const float (&sums)[kPanels * kOfPanel]) const {
+    constexpr int kCount = kOutPanels * kOfPanel;
+    auto out = activate(gemm.activation, generate<kCount>([&](int i) { return sums[i]; }));
+    if constexpr (kIsGated) out = out * generate<kCount>([&](int i) { return sums[kCount + i]; });
+    const int lane = threadIdx.x % kWarpSize;
+    const int upper_row = first_row + threadIdx.x / kWarpSize * kWarpRows + lane / 4;
+    const auto store_all = [&](auto* to) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const int row = upper_row + i / 2 % 2 * 8, column = first_column + i / 4 * 8 + lane % 4 * 2;
+        if (row < min(gemm.rows, first_row + tiles.rows) && column < width)
+          store(to + row * width + column, Floats<2>{out[i], out[i + 1]});
+      }
+    };
+    if (gemm.partial_sums) return store_all(gemm.partial_sums + blockIdx.z * gemm.rows * width);
+    store_all(reinterpret_cast<T*>(gemm.out));
   }
 };
 
-// Costs count elements of x that the busiest multiprocessor reads. The factors for the weights, for
-// adding up the warps' sums and for partial sums are fitted to timings of whole chains.
+// A warpgroup for each 64 rows, and then a warp that fetches.
+template <class T, int kPanels, bool kIsGated, int kCluster>
+__global__ __launch_bounds__(kMostGroups* kGroupThreads + kWarpSize)
+    __cluster_dims__(kCluster) void multiply(const __grid_constant__ GemmMaps maps,
+                                             const __grid_constant__ Gemm gemm,
+                                             const __grid_constant__ Tiles tiles) {
+  extern __shared__ __align__(1024) char memory[];
+  const GemmBlock<T, kPanels, kIsGated, kCluster> block{gemm, tiles, memory};
+  const int computing_threads = blockDim.x - kWarpSize;
+  if (threadIdx.x < kMostStages) {
+    block.filled[threadIdx.x].init(1);
+    block.released[threadIdx.x].init(kCluster * computing_threads / kWarpSize);
+    tma::publish_shared();
+  }
+  share_barriers_with_cluster();
+  if (__shfl_sync(kWholeWarp, threadIdx.x, 0) < computing_threads) {
+    block.compute();
+  } else if (tma::is_elected()) {
+    block.fetch(maps);
+  }
+}
+
+inline Tiles tiles_with(const Gemm& gemm, int groups, int panels, int splits, int cluster) {
+  const int rows = std::min(groups * kGroupRows, ceil_div(gemm.rows, 8) * 8);
+  const int steps = ceil_div(gemm.weights.depth, splits * kStageDepth);
+  Tiles tiles{rows, panels, steps, std::min(steps, kMostStages), cluster};
+  while (tiles.stages > 2 && tiles.shared_bytes() > kMostSharedBytes) --tiles.stages;
+  return tiles;
+}
+
 inline Tiles choose_tiles(const Gemm& gemm) {
-  const int processors = multiprocessors(), width = gemm.weights.width();
+  const int processors = multiprocessors();
   Tiles best{};
   float least = INFINITY;
   for (int splits = 1; splits <= (gemm.partial_sums ? kMostSplits : 1); ++splits) {
-    for (int columns = gemm.is_gated ? 32 : 16; columns <= 64; columns += gemm.is_gated ? 32 : 16) {
-      for (int row_warps : {1, 2, 4}) {
-        const Tiles tiles{columns, row_warps, ceil_div(gemm.weights.depth / kDepthStep, splits)};
+    for (int panels = 1 + gemm.is_gated; panels <= 2; ++panels) {
+      for (int groups = 1; groups <= kMostGroups; ++groups) {
+        const Tiles tiles = tiles_with(gemm, groups, panels, splits, 2);
         if (tiles.shared_bytes() > kMostSharedBytes) continue;
         const dim3 grid = tiles.blocks(gemm);
-        const float of_weights = (panel_columns(columns, gemm.is_gated) == 32 ? 0.5f : 1) * columns;
-        const float of_block =
-            tiles.steps * kDepthStep * (row_warps * kRowsPerWarp + of_weights) + 500 * columns;
+        const float of_block = 500 + tiles.steps * tiles.stage_bytes() / 70.f +
+                               tiles.weight_bytes() / 200.f + 100 * panels * tiles.groups();
         const float cost = ceil_div(grid.x * grid.y * grid.z, processors) * of_block +
-                           5.f * grid.z * gemm.rows * width / processors;
+                           grid.z * gemm.rows * gemm.weights.width() / 600.f;
         if (cost < least) least = cost, best = tiles;
       }
     }
   }
+  require(best.rows > 0, "no tile of the weights fits in shared memory");
   return best;
 }
 
-template <class T>
-auto* gemm_kernel(int columns, bool is_gated) {
-  if (is_gated) return columns == 32 ? multiply<T, 32, true> : multiply<T, 64, true>;
-  return columns == 16   ? multiply<T, 16, false>
-         : columns == 32 ? multiply<T, 32, false>
-         : columns == 48 ? multiply<T, 48, false>
-                         : multiply<T, 64, false>;
+template <class T, int kCluster>
+auto* gemm_kernel(int panels, bool is_gated) {
+  if (is_gated) return multiply<T, 2, true, kCluster>;
+  return panels == 1 ? multiply<T, 1, false, kCluster> : multiply<T, 2, false, kCluster>;
 }
 
 template <class T>
 void add_gemm(Chain& chain, const Gemm& gemm, const Tiles& tiles) {
   const auto& [data, widths, depth] = gemm.weights;
-  const int panel = panel_columns(tiles.columns, gemm.is_gated);
-  WeightMaps maps{};
+  GemmMaps maps{.x = tma::tensor_map(const_cast<uint16_t*>(gemm.x), {depth, gemm.rows},
+                                     {kStageDepth, tiles.rows})};
   for (int i = 0; i < Matrices::kMost && widths[i]; ++i)
-    maps.of[i] = permuting_map(data[i], depth, widths[i], panel, tiles.steps);
-  add_link(chain, gemm_kernel<T>(tiles.columns, gemm.is_gated), tiles.blocks(gemm), kThreads,
-           tiles.shared_bytes(), maps, gemm, tiles.row_warps, tiles.steps);
+    maps.weights[i] = map_of_panels(data[i], depth, widths[i]);
+  auto* kernel = gemm_kernel<T, 2>(tiles.panels, gemm.is_gated);
+#ifdef TUNING
+  if (tiles.cluster == 1) kernel = gemm_kernel<T, 1>(tiles.panels, gemm.is_gated);
+  if (tiles.cluster == 4) kernel = gemm_kernel<T, 4>(tiles.panels, gemm.is_gated);
+#endif
+  add_link(chain, kernel, tiles.blocks(gemm), tiles.groups() * kGroupThreads + kWarpSize,
+           tiles.shared_bytes(), maps, gemm, tiles);
 }
 
 }  // namespace jaxops::layer_stack

@@ -125,7 +125,7 @@ Problem read_problem(const Call& call) {
   require(ids.size() <= kMostTokens, "ids has more than ", kMostTokens, " tokens");
   const auto read_width = [&](std::string_view name, int most) {
     const int64_t width = call[name].dim(-1);
-    require(width % kDepthStep == 0 && width <= most, name, " has a width that no kernel takes");
+    require(width % kWidthStep == 0 && width <= most, name, " has a width that no kernel takes");
     return int(width);
   };
   const int width = read_width("word_table", kMostWidth);

@@ -9,7 +9,7 @@
 namespace jaxops::layer_stack {
 
 // What the kernels take. The spec has the same numbers.
-constexpr int kDepthStep = 32, kMostSplits = 8, kMostWidth = 2048, kMostDepth = 16384;
+constexpr int kWidthStep = 32, kMostSplits = 8, kMostWidth = 1024, kMostDepth = 16384;
 constexpr int kMostLayers = 63, kMostTokens = 512;
 
 struct Table {
@@ -64,6 +64,9 @@ struct Gemm {
   bool is_gated = false;
   uint16_t* out = nullptr;
   float* partial_sums = nullptr;
+#ifdef TUNING
+  const void* next = nullptr; int next_bytes = 0, early = 0;
+#endif
 };
 
 // The heads of queries, keys and values lie side by side in each row of `qkv`.

@@ -5,7 +5,7 @@
 
 namespace jaxops::layer_stack {
 
-constexpr int kMostRowWarps = 16;
+constexpr int kMostRowWarps = 8;
 static_assert(kMostWidth == 4 * kMostRowWarps * kWarpSize);
 
 // Each warp's part of each sum over a row.
@@ -38,8 +38,8 @@ struct Row {
     const float part = warp_sum(is_real ? total(v) : 0);
     if (threadIdx.x % kWarpSize == 0) sums[sum][threadIdx.x / kWarpSize] = part;
     __syncthreads();
-    const auto* quarters = reinterpret_cast<const Floats<4>*>(sums[sum]);
-    return total((quarters[0] + quarters[1]) + (quarters[2] + quarters[3])) * share;
+    const auto* halves = reinterpret_cast<const Floats<4>*>(sums[sum]);
+    return total(halves[0] + halves[1]) * share;
   }
 
   __device__ Floats<4> normalised(const Floats<4>& v, Sum sum) const {

@@ -1,4 +1,4 @@
-"""A stack of layers as one op. Its GEMMs take tiles of 32 to 128 rows and 16 to 64 columns."""
+"""A stack of layers as one op. Its GEMMs take tiles of up to 128 rows, and 32 or 64 columns."""
 
 import numpy as np
 import pytest
@@ -26,12 +26,13 @@ CASES = [
     sanitized((1, 47, 224), (6, 2, 128), 352, "float16", (*QWEN, "biases", "packed"), LOCAL),
     sanitized((1, 130, 96), (3, 1, 256), 64, "float16", GEMMA, LOCAL | SCALED),
     sanitized((1, 512, 64), (2, 1, 64), 1056, "float16", (*LLAMA, "packed"), {"activation": 0}),
+    sanitized((1, 260, 1024), (2, 1, 64), 1056, "float16", LLAMA, {"layers": 1}),
     ((1, 500, 384), (12, 12, 32), 1536, "float16", MPNET, {"layers": 1}),
     ((1, 32, 384), (12, 12, 32), 1536, "bfloat16", BERT, {}),
     ((1, 128, 768), (12, 12, 64), 3072, "float16", BERT, {}),
     ((1, 256, 768), (12, 12, 64), 1152, "bfloat16", (*MODERNBERT, "packed"), LOCAL),
     ((1, 32, 1024), (16, 8, 128), 3072, "bfloat16", QWEN, {"activation": 3}),
-    ((1, 70, 2048), (4, 2, 64), 8192, "float16", LLAMA, {"layers": 1, "eps": 0.5}),
+    ((1, 70, 1024), (4, 2, 64), 16384, "float16", LLAMA, {"layers": 1, "eps": 0.5}),
 ]
 
 
