@@ -1,8 +1,8 @@
 // A kernel's side of a `Chain`, in which it starts while those before it still run.
 //
 // Up to `await_previous` it may read only the call's operands, and write nothing. From there on,
-// all earlier kernels are complete, since each of them has waited in its turn. A GEMM starts the
-// next kernel only after its wait, so from the first on `PlacedTokens` are as good as operands.
+// all earlier kernels are complete, since each of them has waited in its turn. `embed` starts the
+// next kernel only after its wait, so from there on `PlacedTokens` are as good as operands.
 #pragma once
 
 #include "common/vector.cuh"
@@ -12,11 +12,7 @@ namespace jaxops::layer_stack {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kMostSharedBytes = 227 * 1024;
-#ifdef TUNING
-inline int kSharedPercent = 100;
-#else
 constexpr int kSharedPercent = 100;
-#endif
 constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ void start_next() {

@@ -1,8 +1,7 @@
 // A GEMM for few rows, spread over the multiprocessors.
 //
-// A block brings its whole tile of the weights into shared memory while earlier kernels run. What
-// is left after the wait is to read x, which every tile of columns needs, and L2 would be the
-// limit. So the blocks of a cluster take turns to fetch a stage of x for them all.
+// A block brings its whole tile of the weights into shared memory while earlier kernels run. After
+// its wait it reads only x: all at once if that fits beside the weights, and else through a ring.
 #pragma once
 
 #include "common/gelu.cuh"
@@ -20,7 +19,7 @@ constexpr int kPanelColumns = kWidthStep, kPanelBytes = 2 * kStageDepth * kPanel
 
 // How a GEMM is cut into blocks. Each has `steps` of the depth, and room for `stages` of those of x.
 struct Tiles {
-  int rows, panels, steps, stages, cluster;
+  int rows, panels, steps, stages, early;
 
   __host__ __device__ int groups() const { return ceil_div(rows, kGroupRows); }
   __host__ __device__ int stage_bytes() const { return 2 * kStageDepth * rows; }
@@ -34,7 +33,7 @@ struct Tiles {
 
   int splits(const Gemm& gemm) const { return ceil_div(gemm.weights.depth, steps * kStageDepth); }
   dim3 blocks(const Gemm& gemm) const {
-    return dim3(ceil_div(gemm.weights.width(), cluster * panels * kPanelColumns) * cluster,
+    return dim3(ceil_div(gemm.weights.width(), panels * kPanelColumns),
                 ceil_div(gemm.rows, rows), splits(gemm));
   }
 };
@@ -96,7 +95,7 @@ __device__ __forceinline__ Floats<N> activate(Activation activation, const Float
 }
 
 // One block's work. The grid is the tiles of columns, those of rows, and the splits of the depth.
-template <class T, int kPanels, bool kIsGated, int kCluster>
+template <class T, int kPanels, bool kIsGated>
 struct GemmBlock {
   static constexpr int kOutPanels = kIsGated ? kPanels / 2 : kPanels;
   static constexpr int kOfPanel = kPanelColumns / 2;  // a thread's sums
@@ -134,40 +133,22 @@ struct GemmBlock {
       }
     }
     const auto fetch_x = [&](int step, int stage) {
-      char* const to = stages + stage * tiles.stage_bytes();
-      const int depth = (first_step + step) * kStageDepth;
-      if constexpr (kCluster == 1) {
-        tma::load(to, maps.x, depth, first_row, filled[stage]);
-      } else {
-        tma::multicast<kCluster>(to, maps.x, depth, first_row, filled[stage]);
-      }
+      tma::load(stages + stage * tiles.stage_bytes(), maps.x, (first_step + step) * kStageDepth,
+                first_row, filled[stage]);
     };
-    const int rank = blockIdx.x % kCluster;
     tma::prefetch(maps.x);
-#ifdef TUNING
-    if (gemm.next_bytes && gemm.early) prefetch_next();
-#endif
+    if (tiles.early == 2) filled[0].address(), start_next();
 
-    await_previous(stages, at_once, rank);
-    start_next();  // Any sooner, and waiting blocks would crowd those with work to do.
-    for (int step = rank; step < at_once; step += kCluster) fetch_x(step, step);
-#ifdef TUNING
-    if (gemm.next_bytes && !gemm.early) prefetch_next();
-#endif
+    await_previous(stages, at_once);
+    if (tiles.early == 0) start_next();
+    for (int step = 0; step < at_once; ++step) fetch_x(step, step);
     for (int step = at_once; step < steps; ++step) {
       const int stage = step % at_once;
       released[stage].wait((step / at_once - 1) % 2);
       filled[stage].arrive_expecting(tiles.stage_bytes());
-      if (step % kCluster == rank) fetch_x(step, stage);
+      fetch_x(step, stage);
     }
   }
-#ifdef TUNING
-  __device__ void prefetch_next() const {
-    const int blocks = gridDim.x * gridDim.y * gridDim.z, block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-    for (int at = block * 8192; at < gemm.next_bytes; at += blocks * 8192)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], 8192;" ::"l"((const char*)gemm.next + at) : "memory");
-  }
-#endif
 
   __device__ void compute() const {
     const int lane = threadIdx.x % kWarpSize, pair = lane % 4 * 2;
@@ -178,10 +159,9 @@ struct GemmBlock {
       const Floats<2> bias = fetch_if<2>(gemm.bias, gemm.bias + column).floats();
       sums[i] = sums[i + 2] = bias[0], sums[i + 1] = sums[i + 3] = bias[1];
     }
-    constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits number the blocks of a cluster
     const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
-    const uint32_t x = (shared_address(stages) & kWithinBlock) + group * 2 * kStageDepth * kGroupRows;
-    const uint32_t panels = shared_address(weights) & kWithinBlock;
+    const uint32_t x = shared_address(stages) + group * 2 * kStageDepth * kGroupRows;
+    const uint32_t panels = shared_address(weights);
 
     await_previous(stages);
     wgmma::pin(sums);
@@ -197,15 +177,12 @@ struct GemmBlock {
       wgmma::commit();
       wgmma::wait<1>();
       const bool is_refilled = step > 0 && step - 1 + tiles.stages < steps;
-      if (is_refilled && lane < kCluster) released[previous].arrive_in(lane);
+      if (is_refilled && lane == 0) released[previous].arrive();
       previous = stage;
       if (++stage == tiles.stages) stage = 0, parity ^= 1;
     }
-    // A block must outlive what it sends to the others.
-    if constexpr (kCluster > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     wgmma::await<0>(sums);
     finish(sums);
-    if constexpr (kCluster > 1) asm volatile("barrier.cluster.wait;" ::: "memory");
   }
 
   __device__ void finish(const float (&sums)[kPanels * kOfPanel]) const {
@@ -228,20 +205,20 @@ struct GemmBlock {
 };
 
 // A warpgroup for each 64 rows, and then a warp that fetches.
-template <class T, int kPanels, bool kIsGated, int kCluster>
-__global__ __launch_bounds__(kMostGroups* kGroupThreads + kWarpSize)
-    __cluster_dims__(kCluster) void multiply(const __grid_constant__ GemmMaps maps,
+template <class T, int kPanels, bool kIsGated>
+__global__ __launch_bounds__(kMostGroups* kGroupThreads + kWarpSize) void multiply(const __grid_constant__ GemmMaps maps,
                                              const __grid_constant__ Gemm gemm,
                                              const __grid_constant__ Tiles tiles) {
   extern __shared__ __align__(1024) char memory[];
-  const GemmBlock<T, kPanels, kIsGated, kCluster> block{gemm, tiles, memory};
+  const GemmBlock<T, kPanels, kIsGated> block{gemm, tiles, memory};
+  if (tiles.early == 1) start_next();
   const int computing_threads = blockDim.x - kWarpSize;
   if (threadIdx.x < kMostStages) {
     block.filled[threadIdx.x].init(1);
-    block.released[threadIdx.x].init(kCluster * computing_threads / kWarpSize);
+    block.released[threadIdx.x].init(computing_threads / kWarpSize);
     tma::publish_shared();
   }
-  share_barriers_with_cluster();
+  __syncthreads();
   if (__shfl_sync(kWholeWarp, threadIdx.x, 0) < computing_threads) {
     block.compute();
   } else if (tma::is_elected()) {
@@ -249,10 +226,10 @@ __global__ __launch_bounds__(kMostGroups* kGroupThreads + kWarpSize)
   }
 }
 
-inline Tiles tiles_with(const Gemm& gemm, int groups, int panels, int splits, int cluster) {
+inline Tiles tiles_with(const Gemm& gemm, int groups, int panels, int splits) {
   const int rows = std::min(groups * kGroupRows, ceil_div(gemm.rows, 8) * 8);
   const int steps = ceil_div(gemm.weights.depth, splits * kStageDepth);
-  Tiles tiles{rows, panels, steps, std::min(steps, kMostStages), cluster};
+  Tiles tiles{rows, panels, steps, std::min(steps, kMostStages)};
   while (tiles.stages > 2 && tiles.shared_bytes() > kMostSharedBytes) --tiles.stages;
   return tiles;
 }
@@ -264,7 +241,7 @@ inline Tiles choose_tiles(const Gemm& gemm) {
   for (int splits = 1; splits <= (gemm.partial_sums ? kMostSplits : 1); ++splits) {
     for (int panels = 1 + gemm.is_gated; panels <= 2; ++panels) {
       for (int groups = 1; groups <= kMostGroups; ++groups) {
-        const Tiles tiles = tiles_with(gemm, groups, panels, splits, 2);
+        const Tiles tiles = tiles_with(gemm, groups, panels, splits);
         if (tiles.shared_bytes() > kMostSharedBytes) continue;
         const dim3 grid = tiles.blocks(gemm);
         const float of_block = 500 + tiles.steps * tiles.stage_bytes() / 70.f +
@@ -279,10 +256,10 @@ inline Tiles choose_tiles(const Gemm& gemm) {
   return best;
 }
 
-template <class T, int kCluster>
+template <class T>
 auto* gemm_kernel(int panels, bool is_gated) {
-  if (is_gated) return multiply<T, 2, true, kCluster>;
-  return panels == 1 ? multiply<T, 1, false, kCluster> : multiply<T, 2, false, kCluster>;
+  if (is_gated) return multiply<T, 2, true>;
+  return panels == 1 ? multiply<T, 1, false> : multiply<T, 2, false>;
 }
 
 template <class T>
@@ -292,11 +269,7 @@ void add_gemm(Chain& chain, const Gemm& gemm, const Tiles& tiles) {
                                      {kStageDepth, tiles.rows})};
   for (int i = 0; i < Matrices::kMost && widths[i]; ++i)
     maps.weights[i] = map_of_panels(data[i], depth, widths[i]);
-  auto* kernel = gemm_kernel<T, 2>(tiles.panels, gemm.is_gated);
-#ifdef TUNING
-  if (tiles.cluster == 1) kernel = gemm_kernel<T, 1>(tiles.panels, gemm.is_gated);
-  if (tiles.cluster == 4) kernel = gemm_kernel<T, 4>(tiles.panels, gemm.is_gated);
-#endif
+  auto* kernel = gemm_kernel<T>(tiles.panels, gemm.is_gated);
   add_link(chain, kernel, tiles.blocks(gemm), tiles.groups() * kGroupThreads + kWarpSize,
            tiles.shared_bytes(), maps, gemm, tiles);
 }

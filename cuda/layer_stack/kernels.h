@@ -64,9 +64,6 @@ struct Gemm {
   bool is_gated = false;
   uint16_t* out = nullptr;
   float* partial_sums = nullptr;
-#ifdef TUNING
-  const void* next = nullptr; int next_bytes = 0, early = 0;
-#endif
 };
 
 // The heads of queries, keys and values lie side by side in each row of `qkv`.

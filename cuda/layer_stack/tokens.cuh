@@ -35,7 +35,6 @@ __global__ __launch_bounds__(kMostTokens) void place_tokens(const Tokens t) {
 template <class T>
 __global__ __launch_bounds__(kMostWidth / 4, 2) void embed(const Tokens t, const Residual r) {
   __shared__ alignas(16) RowSums sums;
-  start_next();
   const Row row(r, sums);
   const auto look_up = [&](const Table& table, int64_t index) {
     if (!table.data || !row.is_real) return Floats<4>{};
@@ -44,6 +43,7 @@ __global__ __launch_bounds__(kMostWidth / 4, 2) void embed(const Tokens t, const
   };
 
   await_previous(t.placed.ids);
+  start_next();
   const auto own = [](const int32_t* from) { return read_integer(from + blockIdx.x); };
   const int id = own(t.placed.ids), type = own(t.placed.type_ids);
   const int position = own(t.placed.positions), segment = own(t.placed.segments);

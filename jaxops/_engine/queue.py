@@ -72,8 +72,7 @@ class Entry(Future[Results]):
         self.job, self.continues, self.is_small = job, continues, is_small
         self.offsets = texts.ids.offsets
         self.is_per_text, self.count = computation.is_per_text, texts.ids.lengths.size
-        self.is_finite, self.taken, self.finished = np.empty(self.count, bool), 0, 0
-        self.is_finite.fill(True)
+        self.is_finite, self.taken, self.finished = np.ones(self.count, bool), 0, 0
         self.arrived = self.started = time.perf_counter()
 
     def results(self) -> Results:

@@ -47,12 +47,12 @@ class TokenLists:
             sizes.append(len(values))
 
         tokens, lengths = np.frombuffer(buffer, np.uint32), np.array(sizes, np.int64)
-        starts = np.array([*itertools.accumulate(sizes, initial=0)][:-1], np.int64)
+        starts = lengths.cumsum() - lengths
         if 0 in sizes:
             raise ValueError(
                 f"{name}[{lengths.argmin()}] is empty, but a text needs at least one token."
             )
-        if tokens.size and tokens.item(tokens.argmax()) >= bound:
+        if tokens.size and tokens[tokens.argmax()] >= bound:
             index = int(starts.searchsorted((tokens >= bound).argmax(), "right")) - 1
             raise out_of_range(index, tokens[starts[index] :])
         return cls(tokens.view(np.int32), starts, lengths)
@@ -71,9 +71,7 @@ class TokenLists:
     @property
     def offsets(self) -> np.ndarray:
         """Of lists that lie end to end: where each starts, and where the last one ends."""
-        offsets = np.empty(self.starts.size + 1, np.int64)
-        offsets[:-1], offsets[-1] = self.starts, self.tokens.size
-        return offsets
+        return np.concatenate([self.starts, [self.tokens.size]])
 
     def __getitem__(self, texts: np.ndarray) -> Self:
         return dataclasses.replace(self, starts=self.starts[texts], lengths=self.lengths[texts])

@@ -14,7 +14,7 @@ from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.rms_norm import rms_norm
 
 # Up to each hidden size, the tokens past which separate steps are as fast.
-MOST_TOKENS = {512: 256, 1024: 128}
+MOST_TOKENS = {512: 512, 1024: 256}
 # The attribute `activation` counts these.
 ACTIVATIONS: Sequence[Callable[[jax.Array], jax.Array]] = (
     jax.nn.identity,

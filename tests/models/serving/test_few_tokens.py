@@ -22,11 +22,11 @@ from jaxops.models import Predictor
 from jaxops.ops._gemm import fusion
 from jaxops.text import Embedder, MultiVectorEmbedder
 
-MOST_TOKENS = 256
+MOST_TOKENS = 512
 ON_GPU = jax.default_backend() == "gpu"
-_FITTING = {"num_hidden_layers": 3, "intermediate_size": 96, "max_position_embeddings": 300}
+_FITTING = {"num_hidden_layers": 3, "intermediate_size": 96, "max_position_embeddings": 520}
 _FIELDS = {
-    "distilbert": {"hidden_dim": 96, "max_position_embeddings": 300},
+    "distilbert": {"hidden_dim": 96, "max_position_embeddings": 520},
     "qwen2": _FITTING | {"num_attention_heads": 2, "num_key_value_heads": 1},
     "gemma3_text": _FITTING | {"head_dim": 64},
 }
@@ -86,7 +86,7 @@ def described(model, capsys):
 )
 def test_every_length_alone_and_packed(family, stacks, capsys):
     ours, theirs = load(family, fields={"embedding_size": 64} if family == "electra" else {})
-    sizes = (32, 128, MOST_TOKENS) if ON_GPU else (MOST_TOKENS,)
+    sizes = (32, 128, 256, MOST_TOKENS) if ON_GPU else (MOST_TOKENS,)
     predictor = Predictor(ours, [(1, size) for size in sizes])
     alone = range(1, MOST_TOKENS + 1) if ON_GPU else (1, 33, MOST_TOKENS)
     calls = [*([length] for length in alone), [17, 1, 130, 2, 64, 15], [3, 9, 1], [40, 41]]
@@ -103,7 +103,7 @@ def test_bfloat16_is_as_exact_as_on_the_usual_path(family, stacks):
     ours, theirs = load(family, jnp.bfloat16)
     (ids,) = texts_of(100)
     expected = by_transformers(theirs)(ids[None])[0]
-    replayed, usual = (Predictor(ours, [(1, size)])([ids])[0] for size in (128, 2 * MOST_TOKENS))
+    replayed, usual = (Predictor(ours, [(rows, 128)])([ids])[0] for rows in (1, 8))
     assert np.linalg.norm(replayed - expected) < 1.1 * np.linalg.norm(usual - expected)
     assert stacks == [128]
 
