@@ -121,9 +121,9 @@ constraints:
 kernel_limits:
   - that: D in (32, 64, 128, 256)
     otherwise: the kernels take heads of 32, 64, 128 or 256, and these have {D}.
-  - that: E % 32 == 0 and I % 32 == 0 and E <= 1024 and max(I, H * D) <= 16384
+  - that: E % 32 == 0 and I % 32 == 0 and E <= 1024 and max(I, H * D) <= 8192
     otherwise: >-
-      the kernels take widths that are multiples of 32, up to 1024 between layers and 16384 inside
+      the kernels take widths that are multiples of 32, up to 1024 between layers and 8192 inside
       them, and these are {E} and {I}.
   - that: L < 64 and B * S <= 512
     otherwise: the kernels take up to 63 layers and 512 tokens, and got {L} and {B} rows of {S}.

@@ -38,10 +38,14 @@ Replay::Replay(int device, const std::function<Chain()>& make_chain) : device_(d
   graph_ = make_chain().instantiate();
 }
 
-// It fails only if the GPU is lost or the process is ending, and then nothing needs freeing.
 Replay::~Replay() {
-  clear_error(cudaStreamSynchronize(stream_));
-  clear_error(cudaGraphExecDestroy(graph_));
+  try {
+    const OnDevice scope(device_);
+    check(cudaStreamSynchronize(stream_));
+    check(cudaGraphExecDestroy(graph_));
+  } catch (const std::runtime_error&) {
+    // The GPU is lost or the process is ending, so nothing needs freeing.
+  }
 }
 
 void Replay::launch() const {

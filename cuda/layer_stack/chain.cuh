@@ -12,7 +12,6 @@ namespace jaxops::layer_stack {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kMostSharedBytes = 227 * 1024;
-constexpr int kSharedPercent = 100;
 constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ void start_next() {
@@ -60,8 +59,8 @@ template <class... Parameters>
 void add_link(Chain& chain, void (*kernel)(Parameters...), dim3 blocks, int threads,
               int shared_bytes, const std::type_identity_t<Parameters>&... arguments) {
   // Kernels share a multiprocessor only if they agree on how much of its memory is L1.
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, kSharedPercent));
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared));
   if (shared_bytes > 0) {  // Always the most, as other threads launch this kernel too.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                kMostSharedBytes));

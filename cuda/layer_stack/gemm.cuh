@@ -13,28 +13,39 @@ namespace jaxops::layer_stack {
 
 using wgmma::kGroupThreads;
 
-constexpr int kGroupRows = 64, kMostGroups = 2, kStageDepth = 64, kMostStages = 32;
-// So narrow that none straddles two matrices, or the two halves of a gate.
-constexpr int kPanelColumns = kWidthStep, kPanelBytes = 2 * kStageDepth * kPanelColumns;
+constexpr int kGroupRows = 64, kMostGroups = 2, kStageDepth = 64;
+constexpr int kFewestStages = 4, kMostStages = 32;
+// A tile's panels are so narrow that none straddles two matrices, or the two halves of a gate.
+constexpr int kPanels = 2, kPanelColumns = kWidthStep,
+              kPanelBytes = 2 * kStageDepth * kPanelColumns;
 
-// How a GEMM is cut into blocks. Each has `steps` of the depth, and room for `stages` of those of x.
+// So some tiling always fits.
+static_assert(std::max(kMostWidth, kMostDepth / kMostSplits) / kStageDepth * kPanels *
+                  kPanelBytes <=
+              128 * 1024);
+
+// How a GEMM is cut into blocks. Each has `steps` of the depth, and room for `stages` of x's.
 struct Tiles {
-  int rows, panels, steps, stages, early;
+  int rows, steps, stages;
 
   __host__ __device__ int groups() const { return ceil_div(rows, kGroupRows); }
   __host__ __device__ int stage_bytes() const { return 2 * kStageDepth * rows; }
-  __host__ __device__ int weight_bytes() const { return steps * panels * kPanelBytes; }
+  __host__ __device__ int weight_bytes() const { return steps * kPanels * kPanelBytes; }
   // A warpgroup reads all its rows, and drops the sums of those that a stage lacks.
   __host__ __device__ int data_bytes() const {
     const int overrun = 2 * kStageDepth * (groups() * kGroupRows - rows);
     return stages * stage_bytes() + std::max(weight_bytes(), overrun);
   }
-  int shared_bytes() const { return data_bytes() + 2 * kMostStages * sizeof(Barrier); }
+  __host__ __device__ int shared_bytes() const {
+    return data_bytes() + 2 * kMostStages * sizeof(Barrier);
+  }
+  // Then the next kernel starts at once. Or else its blocks would crowd into the few free places.
+  __device__ bool leaves_room() const { return 2 * shared_bytes() < kMostSharedBytes; }
 
   int splits(const Gemm& gemm) const { return ceil_div(gemm.weights.depth, steps * kStageDepth); }
   dim3 blocks(const Gemm& gemm) const {
-    return dim3(ceil_div(gemm.weights.width(), panels * kPanelColumns),
-                ceil_div(gemm.rows, rows), splits(gemm));
+    return dim3(ceil_div(gemm.weights.width(), kPanels * kPanelColumns), ceil_div(gemm.rows, rows),
+                splits(gemm));
   }
 };
 
@@ -60,26 +71,6 @@ __device__ __forceinline__ uint64_t describe_panels(uint32_t address) {
   return uint64_t{kEightRows | kSwizzle64} << 32 | (address >> 4) + (kPanelBytes << 12);
 }
 
-template <class T>
-__device__ __forceinline__ void multiply_panels(float (&d)[32], uint64_t a, uint64_t b) {
-  wgmma::multiply<T, wgmma::kRowMajor>(d, a, b, true);
-}
-
-template <class T>
-__device__ __forceinline__ void multiply_panels(float (&d)[16], uint64_t a, uint64_t b) {
-#define JAXOPS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define JAXOPS_WGMMA(type)                                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n32k16.f32." type "." type                  \
-               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, 1, 1, " \
-               "1, 0, 1;"                                                                   \
-               : JAXOPS_4(0), JAXOPS_4(4), JAXOPS_4(8), JAXOPS_4(12)                        \
-               : "l"(a), "l"(b))
-  if constexpr (std::is_same_v<T, half>) JAXOPS_WGMMA("f16");
-  if constexpr (std::is_same_v<T, bfloat16>) JAXOPS_WGMMA("bf16");
-#undef JAXOPS_WGMMA
-#undef JAXOPS_4
-}
-
 template <int N>
 __device__ __forceinline__ Floats<N> activate(Activation activation, const Floats<N>& z) {
   const auto each = [&](auto function) {
@@ -95,7 +86,7 @@ __device__ __forceinline__ Floats<N> activate(Activation activation, const Float
 }
 
 // One block's work. The grid is the tiles of columns, those of rows, and the splits of the depth.
-template <class T, int kPanels, bool kIsGated>
+template <class T, bool kIsGated>
 struct GemmBlock {
   static constexpr int kOutPanels = kIsGated ? kPanels / 2 : kPanels;
   static constexpr int kOfPanel = kPanelColumns / 2;  // a thread's sums
@@ -137,10 +128,9 @@ struct GemmBlock {
                 first_row, filled[stage]);
     };
     tma::prefetch(maps.x);
-    if (tiles.early == 2) filled[0].address(), start_next();
 
     await_previous(stages, at_once);
-    if (tiles.early == 0) start_next();
+    if (!tiles.leaves_room()) start_next();
     for (int step = 0; step < at_once; ++step) fetch_x(step, step);
     for (int step = at_once; step < steps; ++step) {
       const int stage = step % at_once;
@@ -170,9 +160,9 @@ struct GemmBlock {
       wgmma::fence();
 #pragma unroll
       for (int k = 0; k < kStageDepth; k += 16) {
-        multiply_panels<T>(
+        wgmma::multiply<T, wgmma::kRowMajor>(
             sums, wgmma::descriptor(x + stage * tiles.stage_bytes(), 2 * k),
-            describe_panels(panels + step * kPanels * kPanelBytes + 2 * k * kPanelColumns));
+            describe_panels(panels + step * kPanels * kPanelBytes + 2 * k * kPanelColumns), true);
       }
       wgmma::commit();
       wgmma::wait<1>();
@@ -205,13 +195,14 @@ struct GemmBlock {
 };
 
 // A warpgroup for each 64 rows, and then a warp that fetches.
-template <class T, int kPanels, bool kIsGated>
-__global__ __launch_bounds__(kMostGroups* kGroupThreads + kWarpSize) void multiply(const __grid_constant__ GemmMaps maps,
-                                             const __grid_constant__ Gemm gemm,
-                                             const __grid_constant__ Tiles tiles) {
+template <class T, bool kIsGated>
+__global__ __launch_bounds__(kMostGroups* kGroupThreads +
+                             kWarpSize) void multiply(const __grid_constant__ GemmMaps maps,
+                                                      const __grid_constant__ Gemm gemm,
+                                                      const __grid_constant__ Tiles tiles) {
   extern __shared__ __align__(1024) char memory[];
-  const GemmBlock<T, kPanels, kIsGated> block{gemm, tiles, memory};
-  if (tiles.early == 1) start_next();
+  const GemmBlock<T, kIsGated> block{gemm, tiles, memory};
+  if (tiles.leaves_room()) start_next();
   const int computing_threads = blockDim.x - kWarpSize;
   if (threadIdx.x < kMostStages) {
     block.filled[threadIdx.x].init(1);
@@ -226,40 +217,29 @@ __global__ __launch_bounds__(kMostGroups* kGroupThreads + kWarpSize) void multip
   }
 }
 
-inline Tiles tiles_with(const Gemm& gemm, int groups, int panels, int splits) {
-  const int rows = std::min(groups * kGroupRows, ceil_div(gemm.rows, 8) * 8);
-  const int steps = ceil_div(gemm.weights.depth, splits * kStageDepth);
-  Tiles tiles{rows, panels, steps, std::min(steps, kMostStages)};
-  while (tiles.stages > 2 && tiles.shared_bytes() > kMostSharedBytes) --tiles.stages;
-  return tiles;
-}
-
+// The cost counts the bytes that all blocks move, and those of x that the busiest multiprocessor
+// waits for. Its factors were the best in a search over the timings of whole chains.
 inline Tiles choose_tiles(const Gemm& gemm) {
-  const int processors = multiprocessors();
+  const int64_t processors = multiprocessors();
   Tiles best{};
-  float least = INFINITY;
+  int64_t least = INT64_MAX;
   for (int splits = 1; splits <= (gemm.partial_sums ? kMostSplits : 1); ++splits) {
-    for (int panels = 1 + gemm.is_gated; panels <= 2; ++panels) {
-      for (int groups = 1; groups <= kMostGroups; ++groups) {
-        const Tiles tiles = tiles_with(gemm, groups, panels, splits);
-        if (tiles.shared_bytes() > kMostSharedBytes) continue;
-        const dim3 grid = tiles.blocks(gemm);
-        const float of_block = 500 + tiles.steps * tiles.stage_bytes() / 70.f +
-                               tiles.weight_bytes() / 200.f + 100 * panels * tiles.groups();
-        const float cost = ceil_div(grid.x * grid.y * grid.z, processors) * of_block +
-                           grid.z * gemm.rows * gemm.weights.width() / 600.f;
-        if (cost < least) least = cost, best = tiles;
-      }
+    for (int groups = 1; groups <= kMostGroups; ++groups) {
+      const int rows = std::min(groups * kGroupRows, ceil_div(gemm.rows, 8) * 8);
+      const int steps = ceil_div(gemm.weights.depth, splits * kStageDepth);
+      Tiles tiles{rows, steps, std::min(steps, kMostStages)};
+      while (tiles.stages > kFewestStages && tiles.shared_bytes() > kMostSharedBytes)
+        --tiles.stages;
+      if (tiles.shared_bytes() > kMostSharedBytes) continue;
+      const dim3 grid = tiles.blocks(gemm);
+      const int64_t blocks = grid.x * grid.y * grid.z, of_x = steps * tiles.stage_bytes();
+      const int64_t sums = int64_t{grid.z} * gemm.rows * gemm.weights.width();
+      const int64_t cost = 4 * blocks * (of_x + tiles.weight_bytes()) + 64 * sums +
+                           ceil_div(blocks, processors) * processors * of_x;
+      if (cost < least) least = cost, best = tiles;
     }
   }
-  require(best.rows > 0, "no tile of the weights fits in shared memory");
   return best;
-}
-
-template <class T>
-auto* gemm_kernel(int panels, bool is_gated) {
-  if (is_gated) return multiply<T, 2, true>;
-  return panels == 1 ? multiply<T, 1, false> : multiply<T, 2, false>;
 }
 
 template <class T>
@@ -269,7 +249,7 @@ void add_gemm(Chain& chain, const Gemm& gemm, const Tiles& tiles) {
                                      {kStageDepth, tiles.rows})};
   for (int i = 0; i < Matrices::kMost && widths[i]; ++i)
     maps.weights[i] = map_of_panels(data[i], depth, widths[i]);
-  auto* kernel = gemm_kernel<T>(tiles.panels, gemm.is_gated);
+  auto* kernel = gemm.is_gated ? multiply<T, true> : multiply<T, false>;
   add_link(chain, kernel, tiles.blocks(gemm), tiles.groups() * kGroupThreads + kWarpSize,
            tiles.shared_bytes(), maps, gemm, tiles);
 }

@@ -9,7 +9,7 @@
 namespace jaxops::layer_stack {
 
 // What the kernels take. The spec has the same numbers.
-constexpr int kWidthStep = 32, kMostSplits = 8, kMostWidth = 1024, kMostDepth = 16384;
+constexpr int kWidthStep = 32, kMostSplits = 8, kMostWidth = 1024, kMostDepth = 8192;
 constexpr int kMostLayers = 63, kMostTokens = 512;
 
 struct Table {

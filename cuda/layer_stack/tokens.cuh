@@ -5,7 +5,8 @@
 
 namespace jaxops::layer_stack {
 
-// A block has a row. Its operands may lie in the host's memory, so it reads each once, all at once.
+// The first link, which need not wait. A block has a row. Its operands may lie in the host's
+// memory, so it reads each once, and all at once.
 __global__ __launch_bounds__(kMostTokens) void place_tokens(const Tokens t) {
   __shared__ int32_t ends[kMostTokens], key_counts[kMostTokens];
   start_next();

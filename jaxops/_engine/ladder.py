@@ -11,10 +11,10 @@ import numpy as np
 FEW_TOKENS = 1024
 # A CPU reads the weights in the time that it takes for about this many tokens.
 _CPU_LAUNCH_TOKENS = 32
-_GPU_SIZES = (32, 128, 512, 1024, 2048, 4096, 8192, 16384)
+_GPU_SIZES = (32, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
 _CPU_SIZES = (32, 64, 128, 256, 512, 1024, 2048)
 # Padding costs as much as tokens do, so a warm-up adds sizes between those.
-_GPU_SPARE_SIZES = (256, 3072, 6144, 10240, 12288)
+_GPU_SPARE_SIZES = (3072, 6144, 10240, 12288)
 _CPU_SPARE_SIZES = (16, 48, 80, 96, 160, 192, 224, 288, 320, 384, 448, 640, 768, 1280, 1536)
 
 

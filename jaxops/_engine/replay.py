@@ -4,6 +4,7 @@ They read the batch from its pinned buffer. JAX then dispatches the rest of the 
 pooling or a head, while they run.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxops._engine.transfers import PinnedBuffer
 from jaxops._layers.stack import Stack
 from jaxops.core import backend
 from jaxops.core.call import flatten
+from jaxops.core.spec import Tensor
 from jaxops.ops._layer_stack import layer_stack
 
 _TAKE_UP = backend.register("take_up")
@@ -27,6 +29,7 @@ class Replays:
     def __init__(self, stack: Stack, size: Size, gpu: Any, *, limits_keys: bool) -> None:
         self._stack, self._size, self._gpu, self._limits_keys = stack, size, gpu, limits_keys
         self._recorded: dict[PinnedBuffer, tuple[Any, jax.Array]] = {}
+        self._scratch: dict[str, jax.Array] = {}  # They can share it, since they run in turn.
 
     def launch(self, buffer: PinnedBuffer) -> jax.Array:
         """Where the last hidden state will be. A program must read it through `taken_up`."""
@@ -41,11 +44,16 @@ class Replays:
         spec, (options, weights) = layer_stack.spec, self._stack
         operands = flatten(given | weights)
         scope = layer_stack.scope(options, operands)
-        zeros = {
-            name: np.zeros(scope.shape(tensor.shape), jnp.dtype(tensor.dtypes[0](scope)))
-            for name, tensor in {**spec.outputs, **spec.forward.scratch}.items()
-        }
-        results = jax.device_put(zeros, self._gpu)
+
+        def allocated(tensors: Mapping[str, Tensor]) -> dict[str, jax.Array]:
+            zeros = {
+                name: np.zeros(scope.shape(tensor.shape), jnp.dtype(tensor.dtypes[0](scope)))
+                for name, tensor in tensors.items()
+            }
+            return dict(jax.device_put(zeros, self._gpu))
+
+        self._scratch = self._scratch or allocated(spec.forward.scratch)
+        results = allocated(spec.outputs) | self._scratch
         names = {"operand_names": " ".join(map(repr, operands)), "result_names": " ".join(results)}
         replay = backend.extension.StackReplay(
             self._gpu.local_hardware_id,

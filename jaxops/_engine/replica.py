@@ -45,10 +45,6 @@ def platform_of(devices: list[Any]) -> str:
     return getattr(devices[0], "platform", None) or jax.default_backend()
 
 
-def is_sharded(weights: Any) -> bool:
-    return any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(weights))
-
-
 class Replica:
     """The device gets the weights when it first has work. None leaves them where they lie."""
 
@@ -84,6 +80,7 @@ class Replica:
 
         if not self._is_pinned:
             return _jitted(run, self._flat)
+        # Reading the stack compiles, so the sizes that no model replays are ruled out first.
         is_tiny = size.rows == 1 and size.tokens <= max(MOST_TOKENS.values())
         if is_tiny and self._stack and size.tokens <= self._stack.most_tokens:
             replays = Replays(self._stack, size, self.device, limits_keys=computation.limits_keys)

@@ -117,3 +117,8 @@ def all_gather(parameter: jax.Array) -> jax.Array:
 
 def _is_split(array: jax.Array) -> bool:
     return any(jax.typeof(array).sharding.spec)
+
+
+def is_sharded(weights: Any) -> bool:
+    arrays = (leaf for leaf in jax.tree.leaves(weights) if isinstance(leaf, jax.Array))
+    return any(len(array.devices()) > 1 for array in arrays)

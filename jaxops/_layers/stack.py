@@ -4,6 +4,7 @@ The matrices are passed as they lie, so nothing is held twice. A model with any 
 just as it was built keeps the usual path.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from jaxops._layers.pre_norm import (
     RotaryAttention,
 )
 from jaxops._layers.pretrained import Pretrained
-from jaxops._layers.projections import is_fusable_in
+from jaxops._layers.projections import is_fusable_in, is_sharded
 from jaxops._layers.self_attention import SelfAttention
 from jaxops._layers.settings import Settings
 from jaxops.core.call import Options, flatten, nest
@@ -72,7 +73,7 @@ def read(model: Any) -> Stack | None:
         options, weights = _read(jax.tree.unflatten(structure, traced))
         originals = dict(zip(map(id, traced), leaves, strict=True))
         operands = flatten(weights)
-        found[:] = options, operands, [originals.get(id(x)) for x in operands.values()]
+        found[:] = options, [*operands], [originals.get(id(x)) for x in operands.values()]
         return [None if id(x) in originals else x for x in operands.values()]  # Or they are copied.
 
     try:
@@ -87,7 +88,7 @@ def obstacle(model: Any) -> str | None:
     """Why a model's small batches would keep the usual path, if they would."""
     if not isinstance(model, Pretrained):
         raise TypeError(f"model must be one of jaxops.models, but got {type(model).__name__}.")
-    if any(len(leaf.devices()) > 1 for leaf in jax.tree.leaves(model)):
+    if is_sharded(model):
         return "it is spread over several devices"
     try:
         jax.eval_shape(lambda model: _read(model._frozen()._encoder).weights, model)
@@ -97,16 +98,24 @@ def obstacle(model: Any) -> str | None:
 
 
 def _read(encoder: Any) -> Stack:
-    settings, length = encoder.settings, most_tokens(encoder.config.hidden_size)
+    settings, dtype = encoder.settings, encoder.settings.dtype
+    length = most_tokens(encoder.config.hidden_size)
     _require(not settings.precision, "it computes in FP8")
     _require(not settings.sequence_axis, "its sequences are split")
+    _require(settings.implementation != "xla", 'its implementation is "xla"')
+    _require(dtype in (jnp.float16, jnp.bfloat16), f"it computes in {dtype}, not in 16 bits")
+    _require(fusion.is_on_hopper(), "the kernels need an H100 or H200 and a build for it")
     _require(length, f"its hidden size is over {max(MOST_TOKENS)}")
-    # In one text that fills a row, each position has its own column of a rotation.
+    # A rotation then has a row for each position that a text can have.
     ids = np.zeros((1, length), np.int32)
-    outline = encoder._outline(Batch.from_mask(ids, None))
+    positions = np.arange(length) % (encoder.config.longest_text or length)
+    outline = encoder._outline(Batch.from_mask(ids, None, position_ids=positions))
     _require(outline, "the kernels lack its kind of attention")
+    family = next(kind for kind in type(encoder).__mro__ if "_encode" in vars(kind))
+    _require("_outline" in vars(family), f"{family.__name__} has an _encode of its own")
+    as_built(encoder, type(encoder))
     _require(len(outline.blocks), "it has no layers")
-    arguments = _read_embeddings(outline, settings) | _read_blocks(outline, settings.dtype)
+    arguments = _read_embeddings(outline, settings) | _read_blocks(outline, dtype)
     arguments |= _read_patterns(outline.patterns)
     arguments["scale"] = arguments["scale"] or arguments["D"] ** -0.5
     options, inputs = layer_stack.read(ids=ids, ends=ids, **arguments, implementation=None)
@@ -124,6 +133,8 @@ def as_built(module: Any, *kinds: type) -> Any:
     kind = type(module)
     kind = kind.__bases__[0] if vars(kind).get("infers_as_base") else kind
     _require(kind in kinds, f"{kind.__name__} stands in place of {kinds[0].__name__}")
+    for name in vars(module):
+        _require(not inspect.isfunction(getattr(kind, name, None)), f"a {name} method was replaced")
     return module
 
 
@@ -169,16 +180,15 @@ def _read_blocks(outline: Outline, dtype: Any) -> dict[str, Any]:
     is_post_norm = final_norm is None
     read = [(_read_post_norm if is_post_norm else _read_pre_norm)(x, dtype) for x in blocks]
     first, config = read[0], read[0].settings.config
-    _require(first.settings.implementation != "xla", 'its implementation is "xla"')
-    _require(dtype in (jnp.float16, jnp.bfloat16), f"it computes in {dtype}, not in 16 bits")
-    _require(fusion.is_on_hopper(), "the kernels need an H100 or H200 and a build for it")
     _require(all(_form(block) == _form(first) for block in read), "its layers differ")
     activation = activations.ACTIVATIONS[first.activation]
     _require(activation in ACTIVATIONS, f"the kernels lack the activation {first.activation}")
 
-    norms = [norm for block in read for norm in block.norms] + [final_norm] * (not is_post_norm)
-    # The first layer's input has the embeddings' norm, or else its own.
-    norms = [norm for norm in (outline.embeddings.norm, norms[0]) if norm is not None] + norms[1:]
+    norms = [norm for block in read for norm in block.norms]
+    if not is_post_norm:
+        norms = [*(norms[1:] if norms[0] is None else norms), final_norm]
+    if outline.embeddings.norm is not None:  # Then the first block has no norm before it.
+        norms.insert(0, outline.embeddings.norm)
     has_betas = type(norms[-1]) is LayerNorm
 
     def table(norms: list[Any], *, are_layer_norms: bool = False) -> Any:

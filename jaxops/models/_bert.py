@@ -318,7 +318,7 @@ class BertModel(EncoderModel[BertConfig]):
         parts = stack.as_built(self.embeddings, Embeddings).parts()
         encoder = stack.as_built(self.encoder, Encoder)
         patterns = [Pattern.of(batch, distance_bias=encoder.distance_bias())] * len(encoder.layer)
-        projection = self.embeddings_project
+        projection = parts.projection or self.embeddings_project
         return stack.Outline(parts._replace(projection=projection), encoder.layer, patterns)
 
     def _freeze(self) -> None:

@@ -12,11 +12,12 @@ from jaxops._engine.engine import Engine
 from jaxops._engine.ladder import FEW_TOKENS, Ladder, Size
 from jaxops._engine.progress import progress_bar
 from jaxops._engine.queue import Computation
-from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
+from jaxops._engine.replica import Devices, platform_of, read_devices
 from jaxops._engine.token_lists import IdLists, Texts, TokenLists
 from jaxops._layers import stack
 from jaxops._layers.encoder import EncoderModel
 from jaxops._layers.pretrained import Pretrained
+from jaxops._layers.projections import is_sharded
 from jaxops._layers.settings import Precision
 from jaxops.core import forks
 from jaxops.core.arguments import is_count

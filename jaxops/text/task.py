@@ -17,10 +17,11 @@ from jaxops._engine.inputs import Inputs
 from jaxops._engine.ladder import Ladder
 from jaxops._engine.progress import progress_bar
 from jaxops._engine.queue import Computation, Results
-from jaxops._engine.replica import Devices, is_sharded, platform_of, read_devices
+from jaxops._engine.replica import Devices, platform_of, read_devices
 from jaxops._engine.token_lists import Texts
-from jaxops._layers.settings import Precision
 from jaxops._layers import stack
+from jaxops._layers.projections import is_sharded
+from jaxops._layers.settings import Precision
 from jaxops.core import forks
 from jaxops.core.arguments import is_count
 from jaxops.core.call import Implementation

@@ -1,4 +1,4 @@
-"""A stack of layers as one op. Its GEMMs take tiles of up to 128 rows, and 32 or 64 columns."""
+"""A stack of layers as one op. Its GEMMs take tiles of up to 128 rows, and 64 columns."""
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ CASES = [
     ((1, 128, 768), (12, 12, 64), 3072, "float16", BERT, {}),
     ((1, 256, 768), (12, 12, 64), 1152, "bfloat16", (*MODERNBERT, "packed"), LOCAL),
     ((1, 32, 1024), (16, 8, 128), 3072, "bfloat16", QWEN, {"activation": 3}),
-    ((1, 70, 1024), (4, 2, 64), 16384, "float16", LLAMA, {"layers": 1, "eps": 0.5}),
+    ((1, 70, 1024), (4, 2, 64), 8192, "float16", LLAMA, {"layers": 1, "eps": 0.5}),
 ]
 
 

@@ -18,6 +18,7 @@ import jaxops
 from jaxops._engine.replay import Replays
 from jaxops._engine.transfers import PinnedLaunch
 from jaxops._layers.norm import LayerNorm
+from jaxops._layers.outputs import EncoderOutput
 from jaxops.models import Predictor
 from jaxops.ops._gemm import fusion
 from jaxops.text import Embedder, MultiVectorEmbedder
@@ -125,6 +126,15 @@ def test_heads_follow(head, fields, stacks):
     assert len(stacks) == 2
 
 
+def test_few_positions_under_jaxs_checks(stacks):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ours, theirs = load("llama", fields={"max_position_embeddings": 64, "rope_parameters": rope})
+    with jax.checking_leaks(), jax.debug_nans():
+        results = Predictor(ours, [(2, 64)])(texts := texts_of(64))
+    assert_matches(results, texts, by_transformers(theirs))
+    assert stacks
+
+
 def test_token_types(stacks):
     ours, theirs = load("bert")
     (ids,), types = texts_of(9), np.arange(9) // 5
@@ -148,6 +158,7 @@ def test_many_threads_beside_a_bulk_job(stacks):
     assert stacks
 
 
+@pytest.mark.skipif(not ON_GPU, reason="needs an NVIDIA GPU")
 def test_an_interrupted_call_leaves_nothing_behind(stacks, monkeypatch):
     def interrupt(launch, target):
         raise KeyboardInterrupt
@@ -155,7 +166,7 @@ def test_an_interrupted_call_leaves_nothing_behind(stacks, monkeypatch):
     ours, theirs = load("bert")
     predictor, (dropped, kept) = Predictor(ours, [(1, 32)]), np.split(texts_of(40)[0], 2)
     busy = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: x @ x, x))
-    square = jnp.zeros((4096, 4096) if ON_GPU else (2, 2))
+    square = jnp.zeros((4096, 4096))
     for _ in range(5):
         busy(square)  # So that the dropped call's program has yet to run when the next begins.
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -231,6 +242,22 @@ def _replace_words(model):
     model.embeddings.word_embeddings = nnx.Sequential(model.embeddings.word_embeddings, jnp.tanh)
 
 
+def _project_words(model):
+    model.embeddings.embed_proj = nnx.data(nnx.Linear(64, 64, rngs=nnx.Rngs(0)))
+
+
+def _skip_layer(model):
+    model.encoder.layer[1].forward = lambda hidden, pattern, mode: (hidden, None)
+
+
+def _negate(model):
+    class Negating(type(model)):
+        def _encode(self, batch, request):
+            return EncoderOutput(-super()._encode(batch, request).last_hidden_state)
+
+    model.__class__ = Negating
+
+
 def _replace_activation(model):
     model.encoder.layer[1].intermediate.activation = "relu"
 
@@ -241,6 +268,9 @@ def _replace_activation(model):
         (_replace_norm, "_Doubling stands in place of LayerNorm"),
         (_replace_projection, "its projections were replaced"),
         (_replace_words, "Sequential stands in place of Embed"),
+        (_project_words, "its embeddings are projected"),
+        (_skip_layer, "a forward method was replaced"),
+        (_negate, "Negating has an _encode of its own"),
         (_replace_activation, "its layers differ"),
     ],
 )
@@ -267,6 +297,10 @@ def test_a_changed_layer_keeps_the_usual_path(change, cause, stacks, capsys):
 def test_describe_says_what_does_not_fit(family, options, cause, stacks, capsys):
     assert re.match(f"separate steps, .*{cause}", described(load(family, **options)[0], capsys))
     assert not stacks
+
+
+def test_describe_needs_no_weights_on_a_device(capsys):
+    assert described(jax.device_get(load("bert")[0]), capsys).startswith("fused")
 
 
 def test_fp8_and_sharded_models_keep_the_usual_path(stacks, capsys):
