@@ -82,7 +82,7 @@ attributes:
   D: {type: int, range: {min: 1}, doc: The width of a head.}
   is_post_norm: {type: flag, doc: Whether the residual stream goes on from each norm's result.}
   norms_embeddings: {type: flag, doc: Whether it starts from the first norm's result.}
-  word_scale: {type: float, default: 1.0, doc: Multiplies the words' embeddings.}
+  word_scale: {type: float, range: {above: 0}, default: 1.0, doc: Multiplies the words' embeddings.}
   first_position:
     type: int
     range: {min: 0, max: 2147483647}

@@ -65,7 +65,7 @@ Tokens read_tokens(const Call& call, int rows, int length, int width, Dtype dtyp
     return {call[name].exactly(entries * width, dtype).as<uint16_t>(), entries};
   };
   const float word_scale = call.attribute<float>("word_scale");
-  require(std::isfinite(word_scale), "word_scale must be finite");
+  require(std::isfinite(word_scale) && word_scale > 0, "word_scale must be finite and above 0");
   const int count = rows * length;
   auto* const placed = call["placed_tokens"].array(5 * count, Dtype::kInt32).as<int32_t>();
   return {.length = length,

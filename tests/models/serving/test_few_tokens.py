@@ -127,8 +127,10 @@ def test_heads_follow(head, fields, stacks):
 
 
 def test_few_positions_under_jaxs_checks(stacks):
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    ours, theirs = load("llama", fields={"max_position_embeddings": 64, "rope_parameters": rope})
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    _, theirs = load("llama", fields={"max_position_embeddings": 64})
+    # Within its positions, this rope is the plain one.
+    ours, _ = load("llama", fields={"max_position_embeddings": 64}, rope_parameters=rope)
     with jax.checking_leaks(), jax.debug_nans():
         results = Predictor(ours, [(2, 64)])(texts := texts_of(64))
     assert_matches(results, texts, by_transformers(theirs))
