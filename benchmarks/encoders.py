@@ -17,6 +17,13 @@ from jaxops.models import AutoModel, Predictor
 
 CONFIGS: dict[str, dict[str, Any]] = {
     "BERT-base": {"model_type": "bert"},
+    "BERT-large": {
+        "model_type": "bert",
+        "hidden_size": 1024,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "intermediate_size": 4096,
+    },
     "MiniLM-L6": {
         "model_type": "bert",
         "hidden_size": 384,
@@ -82,6 +89,7 @@ CONFIGS["MiniLM-L6 for 250,002 words"] = CONFIGS["MiniLM-L6"] | {"vocab_size": 2
 ROWS = [
     ("BERT-base", (32, 512), False),
     ("BERT-base", (32, 512), True),
+    ("BERT-large", (32, 512), False),
     ("MiniLM-L6", (128, 128), False),
     ("ModernBERT-base", (32, 512), False),
     ("ModernBERT-base", (2, 8192), False),

@@ -19,8 +19,9 @@ attributes:
   return_sum: {type: flag, default: false, doc: Whether to return the sum too.}
 
 kernel_limits:
-  - that: K % 8 == 0 and E in (384, 768)
-    otherwise: the kernel takes a multiple of 8 to a width of 384 or 768, and has {K} and {E}.
+  - that: K % 8 == 0 and E in (384, 768, 1024)
+    otherwise: >-
+      the kernel takes a multiple of 8 to a width of 384, 768 or 1024, and has {K} and {E}.
 
 tolerances: {float16: 1.0e-2, bfloat16: 2.0e-2}
 cases: []  # tests/ops/gemm/test_endings.py has them, since transformations never reach this op

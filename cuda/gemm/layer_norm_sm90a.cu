@@ -3,6 +3,11 @@
 // A cluster's tiles lie side by side, share x, and make up 128 whole rows. Each warpgroup has 64 of
 // them, and each warp trades its rows' statistics with its twin in the other block. After a tile's
 // operands, the ring brings a stage of `skip` for each warpgroup, through which the results leave.
+//
+// The widest rows do not fit as floats. A block then has two tiles of them, one after the other,
+// and holds the first in 16 bits until the rows' statistics are known.
+#include <cfloat>
+
 #include "gemm/ring.cuh"
 
 namespace jaxops::gemm {
@@ -24,9 +29,17 @@ struct Arguments {
 struct alignas(16) Moments {
   float first, offset, variance;
 
+  // From this mean to the other.
+  __device__ __forceinline__ float gap_to(const Moments& other) const {
+    return (other.first - first) + (other.offset - offset);
+  }
+
+  // It is finite for a constant part too.
+  __device__ __forceinline__ float inverse_deviation() const { return rsqrtf(variance + FLT_MIN); }
+
   // With as many elements more.
   __device__ __forceinline__ Moments joined(const Moments& other) const {
-    const float half_gap = ((other.first - first) + (other.offset - offset)) / 2;
+    const float half_gap = gap_to(other) / 2;
     return {first, offset + half_gap, (variance + other.variance) / 2 + half_gap * half_gap};
   }
 };
@@ -58,17 +71,18 @@ struct Trade {
 };
 
 // With kIsSandwich there is an RMSNorm on either side of the residual sum, and no LayerNorm.
-template <class T_, class Operand_, int kAcross_, bool kIsSandwich_ = false>
+template <class T_, class Operand_, int kWidth, bool kIsSandwich_ = false>
 struct WholeRows {
   using T = T_;
   using Operand = Operand_;
-  static constexpr int kAcross = kAcross_, kColumns = kAcross * kPanel;
+  static constexpr int kTiles = kWidth > 768 ? 2 : 1;  // of a block, in each job
+  static constexpr int kColumns = kWidth / kCluster / kTiles, kAcross = kColumns / kPanel;
   static constexpr bool kIsFp8 = std::is_same_v<Operand, float8>, kIsSandwich = kIsSandwich_;
   static constexpr wgmma::Order kKernelOrder = kIsFp8 ? wgmma::kColumnMajor : wgmma::kRowMajor;
 
   using Stages = Ring<kConsumers, kAcross, kSharedPanels - 1>;
   using Strip = Row[kAcross][kWarpRows];
-  using ByColumn = Floats<2>[kColumns / 2];
+  using ByColumn = Floats<2>[kTiles * kColumns / 2];
 
   struct Shared {
     Stages ring;
@@ -76,7 +90,9 @@ struct WholeRows {
     Trade trades[kConsumerWarps];
   };
 
-  __device__ static int first_column() { return rank_in_cluster() * kColumns; }
+  __device__ static int first_column(int tile = 0) {
+    return (rank_in_cluster() * kTiles + tile) * kColumns;
+  }
 
   // A warpgroup's four strips take the place of a stage's kernel.
   __device__ static Strip* strips_in(typename Stages::Stage& stage) {
@@ -86,19 +102,9 @@ struct WholeRows {
 
 template <class Tiles>
 __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::Stages& ring) {
-  const int own = rank_in_cluster(), left = Tiles::first_column();
-  const auto for_each_panel_of_strips = [&](int top, auto copy) {
-#pragma unroll 1
-    for (int warp = 0; warp < 4; ++warp) {
-#pragma unroll
-      for (int across = 0; across < Tiles::kAcross; ++across) {
-        copy(warp, across, left + across * kPanel, top + warp * kWarpRows);
-      }
-    }
-  };
+  const int own = rank_in_cluster();
   typename Tiles::Stages::Cursor at;
-  for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
-    const int top = job * kRows;
+  const auto load_operands = [&](int top, int left) {
     for (int step = 0; step < args.operands.steps; ++step, at.advance()) {
       auto& stage = ring.claim(at);
       Barrier& filled = ring.filled[at.stage];
@@ -111,12 +117,25 @@ __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::S
         tma::load(stage.kernel[across], args.operands.kernel, from.x, from.y, filled);
       }
     }
+  };
+  const auto load_skip = [&](int top, int left) {
     for (int group = 0; group < kConsumers; ++group, at.advance()) {
       auto* strips = Tiles::strips_in(ring.claim(at, 4 * sizeof(typename Tiles::Strip)));
-      for_each_panel_of_strips(
-          top + group * kPanel, [&](int warp, int across, int column, int row) {
-            tma::load(strips[warp][across], args.skip, column, row, ring.filled[at.stage]);
-          });
+#pragma unroll 1
+      for (int warp = 0; warp < 4; ++warp) {
+#pragma unroll
+        for (int across = 0; across < Tiles::kAcross; ++across) {
+          tma::load(strips[warp][across], args.skip, left + across * kPanel,
+                    top + group * kPanel + warp * kWarpRows, ring.filled[at.stage]);
+        }
+      }
+    }
+  };
+  for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
+#pragma unroll 1
+    for (int tile = 0; tile < Tiles::kTiles; ++tile) {
+      load_operands(job * kRows, Tiles::first_column(tile));
+      load_skip(job * kRows, Tiles::first_column(tile));
     }
   }
   ring.drain(at);
@@ -128,7 +147,14 @@ class Consumer {
   using T = typename Tiles::T;
   using Cursor = typename Tiles::Stages::Cursor;
   static constexpr int kColumns = Tiles::kColumns, kSquares = kColumns / 16;
-  static constexpr int kPanelsInMatmul = 3, kSquaresInMatmul = 4 * kPanelsInMatmul;
+  static constexpr int kPanelsInMatmul = Tiles::kAcross % 3 ? 2 : 3;
+  static constexpr int kSquaresInMatmul = 4 * kPanelsInMatmul;
+
+  // A tile less its rows' means, over their deviations. That is at most 16, and so suits float16.
+  struct Held {
+    Raw<half, 8> squares[kSquares];
+    Vector<Moments, 2> moments;
+  };
 
  public:
   __device__ Consumer(const Arguments& args, typename Tiles::Shared& shared)
@@ -138,27 +164,41 @@ class Consumer {
     stage_vectors();
     for (unsigned job = first_job(); job < args_.jobs; job += job_stride()) {
       first_row_ = job * kRows + warp_ * kWarpRows;
-      multiply();
-      const Cursor own = receive_skip();
-      if constexpr (Tiles::kIsSandwich) {
-        send_sandwich();
+      if constexpr (Tiles::kTiles == 2) {
+        Held held;
+        take_tile(0, [&] { hold(held); });
+        take_tile(1, [&] { send_normalised(held); });
+      } else if constexpr (Tiles::kIsSandwich) {
+        take_tile(0, [&] { send_sandwich(); });
       } else {
-        add_skip();
-        if (!Tiles::kIsFp8 && args_.ending.sum) {
-          send(args_.sum, [](int, const Floats<8>& z) { return z; });
-        }
-        send_normalised();
-        if constexpr (Tiles::kIsFp8) send_rounded();
+        take_tile(0, [&] {
+          send_normalised();
+          if constexpr (Tiles::kIsFp8) send_rounded();
+        });
       }
-      tma::await_warp_stores();
-      shared_.ring.release(own, lane_);
     }
   }
 
  private:
+  template <class Finish>
+  __device__ __forceinline__ void take_tile(int tile, Finish finish) {
+    tile_ = tile;
+    multiply();
+    const Cursor own = receive_skip();
+    if constexpr (!Tiles::kIsSandwich) {
+      add_skip();
+      if (!Tiles::kIsFp8 && args_.ending.sum) {
+        send(args_.sum, [](int, const Floats<8>& z) { return z; });
+      }
+    }
+    finish();
+    tma::await_warp_stores();
+    shared_.ring.release(own, lane_);
+  }
+
   __device__ __forceinline__ void stage_vectors() {
     const Problem& problem = args_.problem;
-    for (int pair = threadIdx.x; pair < kColumns / 2; pair += kProducerThread) {
+    for (int pair = threadIdx.x; pair < Tiles::kTiles * kColumns / 2; pair += kProducerThread) {
       const int column = Tiles::first_column() + 2 * pair;
       const auto pair_of = [&](Array vector) { return fetch<2>(vector, column).floats(); };
       if (Tiles::kIsFp8) shared_.scales[pair] = fetch<2>(problem.kernel_scales + column).floats();
@@ -210,7 +250,7 @@ class Consumer {
     });
   }
 
-  // Takes the first element off each half row, and measures what is left in the same pass.
+  // Takes the first element off each of the tile's rows, and measures what is left in the same pass.
   __device__ __forceinline__ Vector<Moments, 2> shift_rows() {
     const Floats<2> first = generate<2>(
         [&](int row) { return __shfl_sync(kWholeWarp, sums_[0][2 * row], lane_ / 4 * 4); });
@@ -241,6 +281,44 @@ class Consumer {
       scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
       shift[row] = -whole.offset * scale[row];
     }
+    send_affine(scale, shift);
+  }
+
+  __device__ __forceinline__ void hold(Held& held) {
+    held.moments = shift_rows();
+    const auto scale = generate<2>([&](int row) { return held.moments[row].inverse_deviation(); });
+    const auto shift = generate<2>([&](int row) { return -held.moments[row].offset * scale[row]; });
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      held.squares[square] =
+          round_all<8, half>(square_at(square) * of_rows(scale) + of_rows(shift));
+      // Or the compiler would round them where they are used, and spill.
+      for (uint32_t& pair : held.squares[square].bits.items) asm volatile("" : "+r"(pair));
+    }
+  }
+
+  // Sends this tile, and then the one before it.
+  __device__ __forceinline__ void send_normalised(const Held& held) {
+    Vector<Moments, 2> own = shift_rows();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) own[row] = own[row].joined(held.moments[row]);
+    const Vector<Moments, 2> twin = trade(own);
+    Floats<2> scale, shift, held_scale, held_shift;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const Moments whole = own[row].joined(twin[row]);
+      scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
+      shift[row] = -whole.offset * scale[row];
+      held_scale[row] = __fdividef(scale[row], held.moments[row].inverse_deviation());
+      held_shift[row] = whole.gap_to(held.moments[row]) * scale[row];
+    }
+    send_affine(scale, shift);
+    tile_ = 0;
+    update([&](int square, const Floats<8>&) { return held.squares[square].floats(); });
+    send_affine(held_scale, held_shift);
+  }
+
+  __device__ __forceinline__ void send_affine(const Floats<2>& scale, const Floats<2>& shift) {
     send(args_.out, [&](int square, const Floats<8>& z) {
       return (z * of_rows(scale) + of_rows(shift)) * of_columns(shared_.gamma, square) +
              of_columns(shared_.beta, square);
@@ -274,7 +352,7 @@ class Consumer {
     tma::await_warp_stores();
     update([&](int square, const Floats<8>& values) {
       const Floats<8> changed = change(square, values);
-      const int across = square / 4, column = Tiles::first_column() + across * kPanel;
+      const int across = square / 4, column = Tiles::first_column(tile_) + across * kPanel;
       store_fragment(panel(across), square % 4, round_all<8, T>(changed).bits, lane_);
       if (square % 4 == 3) {
         tma::publish_warp();
@@ -344,7 +422,8 @@ class Consumer {
 
   __device__ __forceinline__ Floats<8> of_columns(const typename Tiles::ByColumn& values,
                                                   int square) const {
-    const Floats<2> pairs[] = {values[8 * square + lane_ % 4], values[8 * square + 4 + lane_ % 4]};
+    const int first = 8 * (tile_ * kSquares + square);
+    const Floats<2> pairs[] = {values[first + lane_ % 4], values[first + 4 + lane_ % 4]};
     return generate<8>([&](int i) { return pairs[i / 4][i % 2]; });
   }
 
@@ -372,7 +451,7 @@ class Consumer {
   const int warp_, lane_;
   Cursor at_;
   unsigned trades_ = 0;
-  int first_row_;
+  int first_row_, tile_;
   typename Tiles::Strip* strip_;
   float sums_[kSquares / kSquaresInMatmul][8 * kSquaresInMatmul];
 };
@@ -408,9 +487,13 @@ void launch_rows(const Problem& problem, const Ending& ending, cudaStream_t stre
 
 template <class T, class Operand>
 void launch_width(const Problem& problem, const Ending& ending, cudaStream_t stream) {
-  if (problem.width == 384) return launch_rows<WholeRows<T, Operand, 3>>(problem, ending, stream);
-  require(problem.width == 768, "the width must be 384 or 768, but is ", problem.width);
-  launch_rows<WholeRows<T, Operand, 6>>(problem, ending, stream);
+  if (problem.width == 384) return launch_rows<WholeRows<T, Operand, 384>>(problem, ending, stream);
+  if constexpr (std::is_same_v<T, Operand>) {
+    if (problem.width == 1024) return launch_rows<WholeRows<T, T, 1024>>(problem, ending, stream);
+  }
+  require(problem.width == 768, "the width must be 384, 768 or in 16 bits 1024, but is ",
+          problem.width);
+  launch_rows<WholeRows<T, Operand, 768>>(problem, ending, stream);
 }
 
 }  // namespace
@@ -426,7 +509,7 @@ void sandwich_norm(const Problem& problem, const Ending& ending, Array inner_gam
                    cudaStream_t stream) {
   require(problem.width == 768, "the width must be 768, but is ", problem.width);
   with_half_type(problem.out.dtype, [&]<class T>() {
-    launch_rows<WholeRows<T, T, 6, true>>(problem, ending, stream, inner_gamma);
+    launch_rows<WholeRows<T, T, 768, true>>(problem, ending, stream, inner_gamma);
   });
 }
 

@@ -14,7 +14,7 @@ from jaxops.ops._numerics import widen
 from jaxops.ops.skip_layer_norm import definition, skip_layer_norm
 
 # Two multiprocessors hold 128 whole rows in their registers.
-WIDTHS = (384, 768)
+WIDTHS = (384, 768, 1024)
 # Where the kernel draws level with the steps, at the larger width.
 LEAST_FILL = 0.82
 

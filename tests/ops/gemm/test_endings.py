@@ -48,6 +48,10 @@ def check(function, arguments, implementation):
         sanitized((3, 43), 456, 384, "float16", "float32"),
         sanitized((321,), 264, 768, "bfloat16", "float32"),
         sanitized((8465,), 8, 768, "float16", "float16"),
+        sanitized((3, 43), 328, 1024, "bfloat16", "float32"),
+        sanitized((8465,), 8, 1024, "float16", "float16"),
+        ((130,), 4096, 1024, "float16", "float32"),
+        ((3, 6000), 136, 1024, "bfloat16", "bfloat16"),
         ((130,), 3072, 768, "bfloat16", "bfloat16"),
         ((35001,), 40, 384, "float16", "float16"),
         ((3, 6000), 136, 768, "bfloat16", "bfloat16"),
@@ -60,7 +64,7 @@ def test_dense_and_norm(hopper_implementation, rows, depth, width, dtype, vector
     check(dense_skip_layer_norm, arguments, hopper_implementation)
 
 
-@pytest.mark.parametrize("width", [384, 768])
+@pytest.mark.parametrize("width", [384, 768, 1024])
 def test_hard_rows(hopper_implementation, width):
     arguments = make_arguments((40,), 8, width, "float16") | {"bias": None}
     skip = arguments["skip"]
@@ -69,12 +73,14 @@ def test_hard_rows(hopper_implementation, width):
     skip[3, 0] = skip[4, width // 2] = skip[5, -1] = 30000
     skip[6, : width // 2] += 500
     skip[7, 3] = skip[8, -3] = np.nan
+    arguments["x"][9], skip[9, : width // 4] = 0, 7
+    skip[10, width // 2 : -width // 4] -= 500
     out = check(dense_skip_layer_norm, arguments, hopper_implementation)
     np.testing.assert_array_equal(out[:2], [arguments["beta"]] * 2)
 
 
 @pytest.mark.parametrize("return_sum", [False, True])
-@pytest.mark.parametrize(("rows", "width"), [(8192, 384), (300, 384), (8192, 40)])
+@pytest.mark.parametrize(("rows", "width"), [(8192, 384), (300, 384), (8192, 1024), (8192, 40)])
 def test_results_whichever_way_is_chosen(implementation, rows, width, return_sum):
     arguments = make_arguments((rows,), 16, width) | {"eps": 1e-5, "return_sum": return_sum}
     check(where_it_gains, arguments, implementation)
