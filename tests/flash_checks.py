@@ -19,8 +19,8 @@ GRADIENTS = (*ARRAYS, "distance_bias")
 KEY = np.array([0, 7], np.uint32)
 
 
-def _joined(qkv, *, mask=(None, None), dropout_key=None, return_lse, **options):
-    op = OPS["joined_flash_attention"]
+def _joined(name, qkv, *, mask=(None, None), dropout_key=None, return_lse, **options):
+    op = OPS[name]
     is_drawn = dropout_key is not None and len(getattr(qkv, "shape", ())) == 5
     seeds = draw_seeds(dropout_key, qkv.shape[0], qkv.shape[3]) if is_drawn else None
     results = op(qkv=qkv, query_mask=mask[0], key_mask=mask[1], seeds=seeds, **options)
@@ -33,8 +33,20 @@ ATTENTION_OPS = {
     "flash_disentangled_attention": functools.partial(
         jaxops.flash_disentangled_attention, pos_q=None, pos_k=None
     ),
-    "joined_flash_attention": _joined,
+    **{name: functools.partial(_joined, name) for name in OPS if name.startswith("joined_")},
 }
+
+
+def in_one_array(flash):
+    """The joined op that stands for `flash` or `plain`, with the same signature."""
+
+    def joined(q, k, v, mask=None, **options):
+        name = "joined_disentangled_attention" if "pos_q" in options else "joined_flash_attention"
+        return _joined(
+            name, jnp.stack([q, k, v], 2), mask=(mask, mask), **options, **flash.keywords
+        )
+
+    return joined
 
 
 def runs(*rows):

@@ -274,6 +274,8 @@ const Handlers<0> kPlain("flash_attention_forward", "flash_attention_backward");
 const Handlers<1> kJoined("joined_flash_attention_forward", "joined_flash_attention_backward");
 const Handlers<2> kDisentangled("flash_disentangled_attention_forward",
                                 "flash_disentangled_attention_backward");
+const Handlers<3> kJoinedDisentangled("joined_disentangled_attention_forward",
+                                      "joined_disentangled_attention_backward");
 
 }  // namespace
 }  // namespace jaxops::attention

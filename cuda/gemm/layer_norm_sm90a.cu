@@ -250,7 +250,8 @@ class Consumer {
     });
   }
 
-  // Takes the first element off each of the tile's rows, and measures what is left in the same pass.
+  // Takes the first element off each of the tile's rows, and measures what is left in the same
+  // pass.
   __device__ __forceinline__ Vector<Moments, 2> shift_rows() {
     const Floats<2> first = generate<2>(
         [&](int row) { return __shfl_sync(kWholeWarp, sums_[0][2 * row], lane_ / 4 * 4); });

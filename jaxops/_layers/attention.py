@@ -13,7 +13,7 @@ from jaxops._layers.pattern import Disentangled, Pattern
 from jaxops._layers.sequence import on_slices
 from jaxops._layers.settings import Settings
 from jaxops.ops._attention.arguments import Mask
-from jaxops.ops._attention.joined import joined_flash_attention
+from jaxops.ops._attention.joined import joined_disentangled_attention, joined_flash_attention
 from jaxops.ops.flash_attention import flash_attention
 from jaxops.ops.flash_disentangled_attention import flash_disentangled_attention
 from jaxops.ring import ring_disentangled_attention
@@ -58,7 +58,11 @@ def attend(
             )
         context = _in_ring(axis, qkv, **options)
     elif terms is not None:
-        context = flash_disentangled_attention(*_apart(qkv), key_tiles=pattern.key_tiles, **options)
+        options["key_tiles"] = pattern.key_tiles
+        if isinstance(qkv, Sequence):
+            context = flash_disentangled_attention(*qkv, **options)
+        else:
+            context = joined_disentangled_attention(qkv, **options)
     else:
         options |= {
             name: getattr(pattern, name) for name in ("window", "distance_bias", "key_tiles")

@@ -1,21 +1,17 @@
 """Disentangled self-attention, from the hidden states to the context."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.attention import WithWeights, attend
+from jaxops._layers.attention import Qkv, WithWeights, attend
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.pattern import Disentangled, Pattern
-from jaxops._layers.projections import project, project_in_turn
+from jaxops._layers.projections import add_bias, project_in_turn
 from jaxops._layers.self_attention import SelfAttention
-
-# The kernel takes q, k and v apart. So joined weights cost a copy: up to this many tokens, of the
-# result of one matmul, and beyond that of the weights, for three. Wider models are not joined.
-_FEW_TOKENS, _FEW_CHANNELS = 2048, 1024
 
 
 class DisentangledAttention(SelfAttention):
@@ -62,40 +58,31 @@ class DisentangledAttention(SelfAttention):
             "log_buckets": config.log_buckets,
         }
 
-    def join(self) -> None:
-        if self.settings.config.hidden_size <= _FEW_CHANNELS:
-            super().join()
-
     def freeze_positions(self, table: jax.Array) -> None:
         """Projects the relative table now, for all later calls."""
-        projections = self._position_projections()
-        self.frozen_positions = nnx.Cache(
-            {name: self._heads(project(p, table)) for name, p in projections.items()}
-        )
+        self.frozen_positions = nnx.Cache(self._project_table(table))
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
-        operands = self._operands(hidden, pattern.relative_table, mode)
-        terms = Disentangled(operands.get("pos_q"), operands.get("pos_k"), **self.score_options)
-        qkv = [operands[name] for name in "qkv"]
+        qkv: Qkv
+        if weights := self.qkv_weights(hidden.dtype):
+            qkv = add_bias(hidden @ weights[0], weights[1])
+            qkv = self._heads(qkv.reshape(*hidden.shape[:2], 3, qkv.shape[2] // 3))
+        else:
+            qkv = self._project_to_heads(self.projections(), hidden)
+        positions = self.ready_positions
+        if self.needs_table and pattern.relative_table is not None:
+            positions = self._project_table(mode.apply(self.pos_dropout, pattern.relative_table))
+        terms = Disentangled(positions.get("pos_q"), positions.get("pos_k"), **self.score_options)
         return attend(qkv, pattern, self.dropout, mode, self.settings, terms)
 
-    def _operands(
-        self, hidden: jax.Array, table: jax.Array | None, mode: DropoutMode
-    ) -> dict[str, jax.Array]:
-        """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
-        ready, calls = self.ready_positions, {}
-        tokens = hidden.shape[0] * hidden.shape[1]
-        is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
-        if is_short and (weights := self.joined_weights(hidden.dtype)):
-            parts = jnp.split(hidden @ weights[0] + weights[1][None, None], 3, axis=2)
-            ready = ready | dict(zip("qkv", map(self._heads, parts), strict=True))
-        else:
-            calls = {name: (p, hidden) for name, p in zip("qkv", self.projections(), strict=True)}
-        if self.needs_table and table is not None:
-            table = mode.apply(self.pos_dropout, table)
-            calls |= {name: (p, table) for name, p in self._position_projections().items()}
-        projected = map(self._heads, project_in_turn(*calls.values()))
-        return dict(zip(calls, projected, strict=True)) | ready
+    def _project_table(self, table: jax.Array) -> dict[str, jax.Array]:
+        """Whichever of pos_q and pos_k a term reads."""
+        projections = self._position_projections()
+        projected = self._project_to_heads(projections.values(), table)
+        return dict(zip(projections, projected, strict=True))
+
+    def _project_to_heads(self, projections: Iterable[Any], x: jax.Array) -> list[jax.Array]:
+        return [self._heads(each) for each in project_in_turn(*((p, x) for p in projections))]
 
     def _position_projections(self) -> dict[str, nnx.Linear]:
         terms, shared = self.settings.config.position_terms, self.shares_projections

@@ -126,10 +126,9 @@ def test_for_inference_gives_the_same_without_the_relative_table(fields):
         frozen(IDS, deterministic=False)
 
 
-@pytest.mark.parametrize(("length", "is_joined"), [(1024, True), (1025, False)])
-def test_for_inference_projects_few_tokens_in_one_matmul(length, is_joined):
-    program = jax.make_jaxpr(ours().for_inference().__call__)(np.ones((2, length), np.int32))
-    assert (f"f32[2,{length},96]" in str(program)) == is_joined
+def test_q_k_and_v_come_from_one_matmul():
+    for model in ours(), ours().for_inference():
+        assert "f32[2,20,96]" in str(jax.make_jaxpr(model.__call__)(np.ones((2, 20), np.int32)))
 
 
 @pytest.mark.parametrize("replaced", ["before", "after"])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from families import IDS, in_torch, load, saved
 from flax import nnx
-from tiny_deberta import assert_trees_close, quick_jit, run
+from tiny_deberta import assert_trees_close, run
 
 joining = pytest.mark.parametrize("family", ["bert", "deberta", "deberta-v2"])
 
@@ -34,12 +34,6 @@ def test_it_is_pickled_resized_and_saved(family, tmp_path):
     theirs = pytest.importorskip("transformers").AutoModel.from_pretrained(tmp_path)
     for found in expected(theirs), run(frozen, IDS).last_hidden_state:
         assert_trees_close(np.asarray(found), expected(saved(family)[0]), 1e-4)
-
-
-def test_deberta_projects_many_tokens_apart():
-    frozen, ids = load("deberta").for_inference(), np.tile(IDS, (30, 1))
-    found = quick_jit(lambda ids: frozen(ids).last_hidden_state)(ids)
-    assert_trees_close(found[-3:], expected(saved("deberta")[0]), 1e-4)
 
 
 @pytest.mark.parametrize(("family", "name"), [("bert", "key"), ("deberta-v2", "key_proj")])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import needs_kernels
-from flash_checks import ATTENTION_OPS, KEY, Problem, ragged, runs
+from flash_checks import KEY, Problem, in_one_array, ragged, runs
 
 import jaxops
 from jaxops.core import backend
@@ -123,11 +123,7 @@ def test_blocks_of_keys_merge_into_the_whole(plain):
 
 @pytest.mark.sanitize
 def test_q_k_and_v_in_one_array(plain):
-    def joined(q, k, v, **options):
-        qkv = jnp.stack([q, k, v], axis=2)
-        return ATTENTION_OPS["joined_flash_attention"](qkv, **options, **plain.keywords)
-
-    Problem.plain((2, 200, 200, 3, 48), scale=0.1, **CAUSAL).check_gradients(joined)
+    Problem.plain((2, 200, 200, 3, 48), scale=0.1, **CAUSAL).check_gradients(in_one_array(plain))
 
 
 @pytest.mark.parametrize("key_heads", [1, 2, 4])

@@ -6,7 +6,7 @@ distances share a slot, and near otherwise.
 
 import numpy as np
 import pytest
-from flash_checks import KEY, Problem, ragged, runs, scattered
+from flash_checks import KEY, Problem, in_one_array, ragged, runs, scattered
 
 
 def case(name, shape, dtype="bfloat16", *, sanitize=False, **options):
@@ -155,3 +155,16 @@ def test_forward_alone(flash, problem):
 @pytest.mark.parametrize("problem", [*LENGTHS, *POSITIONS, *OFFSETS, *MASKS, *OPTIONS])
 def test_results_and_gradients(flash, problem):
     problem.check_gradients(flash)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        case("unprepared", (2, 100, 100, 3, 64), span=256, sanitize=True),
+        case("stacked_entries", (5, 50, 50, 2, 32), "float16", pos_k=None, sanitize=True),
+        case("far_tiles", (10, 300, 300, 7, 64), mask=ragged(10, 300), sanitize=True),
+        case("d128", (2, 270, 270, 2, 128), dropout_rate=0.1, dropout_key=KEY, sanitize=True),
+    ],
+)
+def test_q_k_and_v_in_one_array(flash, problem):
+    problem.check_gradients(in_one_array(flash))

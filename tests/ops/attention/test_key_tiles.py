@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flash_checks import ATTENTION_OPS, KEY, Problem, runs
+from flash_checks import KEY, Problem, in_one_array, runs
 from flash_oracle import Attention
 
 import jaxops
@@ -63,17 +63,11 @@ class Row(Problem):
 
 def attention_for(row, flash):
     """The op that models call for this row's bias."""
-    if "pos_q" in row.arguments:
+    if "key_splits" in row.arguments:
         return flash
     if row.arguments["k"].shape != row.arguments["q"].shape:
         return functools.partial(jaxops.flash_attention, **flash.keywords)
-
-    def joined(q, k, v, mask, **options):
-        qkv = jnp.stack([q, k, v], axis=2)
-        attend = ATTENTION_OPS["joined_flash_attention"]
-        return attend(qkv, mask=(mask, mask), **options, **flash.keywords)
-
-    return joined
+    return in_one_array(flash)
 
 
 def case(name, *arguments, sanitize=False, full=False, **options):

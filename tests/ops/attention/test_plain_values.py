@@ -3,10 +3,9 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from flash_checks import ATTENTION_OPS, KEY, Problem, ragged, runs, scattered
+from flash_checks import KEY, Problem, in_one_array, ragged, runs, scattered
 
 import jaxops
 
@@ -111,14 +110,8 @@ def test_empty_arrays(plain, empty):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("width", [32, 64, 128])
 def test_q_k_and_v_in_one_array(plain, width):
-    def joined(q, k, v, mask, **options):
-        qkv = jnp.stack([q, k, v], axis=2)
-        return ATTENTION_OPS["joined_flash_attention"](
-            qkv, mask=(mask, mask), **options, **plain.keywords
-        )
-
     options = {"mask": ragged(3, 150), "reach": 20, "window": 90} | DROPOUT
-    Problem.plain((3, 150, 150, 2, width), **options).check_gradients(joined)
+    Problem.plain((3, 150, 150, 2, width), **options).check_gradients(in_one_array(plain))
 
 
 def test_the_portable_path_skips_what_the_window_leaves_out():
