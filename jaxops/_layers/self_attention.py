@@ -38,8 +38,8 @@ class SelfAttention(nnx.Module):
         )
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
-        config = self.settings.config
-        if weights := self.qkv_weights(hidden.dtype):
+        config, dtype = self.settings.config, hidden.dtype
+        if weights := self.joined_weights(dtype) or join(*self.projections(), dtype=dtype):
             qkv = add_bias(hidden @ weights[0], weights[1])
         else:
             qkv = jnp.concatenate([project(each, hidden) for each in self.projections()], axis=2)
@@ -60,10 +60,6 @@ class SelfAttention(nnx.Module):
                 # XLA would fuse the slice with its GEMM, and then add the bias in another pass.
                 projection.kernel = nnx.Param(jax.lax.optimization_barrier(part))
         return found
-
-    def qkv_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
-        """The kernel and bias of one matmul for all three, if they are fusable."""
-        return self.joined_weights(dtype) or join(*self.projections(), dtype=dtype)
 
     def joined_weights(self, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array] | None:
         """The joined kernel and bias, unless a user has since changed a projection."""

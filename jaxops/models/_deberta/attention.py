@@ -1,16 +1,15 @@
 """Disentangled self-attention, from the hidden states to the context."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxops._layers.attention import Qkv, WithWeights, attend
+from jaxops._layers.attention import WithWeights, attend
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.pattern import Disentangled, Pattern
-from jaxops._layers.projections import add_bias, project_in_turn
+from jaxops._layers.projections import add_bias, project, project_in_turn
 from jaxops._layers.self_attention import SelfAttention
 
 
@@ -60,29 +59,28 @@ class DisentangledAttention(SelfAttention):
 
     def freeze_positions(self, table: jax.Array) -> None:
         """Projects the relative table now, for all later calls."""
-        self.frozen_positions = nnx.Cache(self._project_table(table))
+        projections = self._position_projections()
+        self.frozen_positions = nnx.Cache(
+            {name: self._heads(project(p, table)) for name, p in projections.items()}
+        )
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
-        qkv: Qkv
-        if weights := self.qkv_weights(hidden.dtype):
-            qkv = add_bias(hidden @ weights[0], weights[1])
-            qkv = self._heads(qkv.reshape(*hidden.shape[:2], 3, qkv.shape[2] // 3))
-        else:
-            qkv = self._project_to_heads(self.projections(), hidden)
-        positions = self.ready_positions
+        calls = {}
+        # Joining the weights in each call would cost a pass for their bias.
+        if not (joined := self.joined_weights(hidden.dtype)):
+            calls = {name: (p, hidden) for name, p in zip("qkv", self.projections(), strict=True)}
         if self.needs_table and pattern.relative_table is not None:
-            positions = self._project_table(mode.apply(self.pos_dropout, pattern.relative_table))
-        terms = Disentangled(positions.get("pos_q"), positions.get("pos_k"), **self.score_options)
+            table = mode.apply(self.pos_dropout, pattern.relative_table)
+            calls |= {name: (p, table) for name, p in self._position_projections().items()}
+        projected = map(self._heads, project_in_turn(*calls.values()))
+        found = dict(zip(calls, projected, strict=True)) | self.ready_positions
+        qkv = self._project_joined(hidden, *joined) if joined else [found[name] for name in "qkv"]
+        terms = Disentangled(found.get("pos_q"), found.get("pos_k"), **self.score_options)
         return attend(qkv, pattern, self.dropout, mode, self.settings, terms)
 
-    def _project_table(self, table: jax.Array) -> dict[str, jax.Array]:
-        """Whichever of pos_q and pos_k a term reads."""
-        projections = self._position_projections()
-        projected = self._project_to_heads(projections.values(), table)
-        return dict(zip(projections, projected, strict=True))
-
-    def _project_to_heads(self, projections: Iterable[Any], x: jax.Array) -> list[jax.Array]:
-        return [self._heads(each) for each in project_in_turn(*((p, x) for p in projections))]
+    def _project_joined(self, hidden: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        qkv = add_bias(hidden @ kernel, bias)
+        return self._heads(qkv.reshape(*hidden.shape[:2], 3, len(bias) // 3))
 
     def _position_projections(self) -> dict[str, nnx.Linear]:
         terms, shared = self.settings.config.position_terms, self.shares_projections

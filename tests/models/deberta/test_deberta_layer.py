@@ -128,7 +128,7 @@ def test_asking_for_weights_does_not_change_the_result(implementation):
 
 
 def test_cuda_refuses_flash_attention_in_float32():
-    with pytest.raises(TypeError, match=r"disentangled_attention.*float16"):
+    with pytest.raises(TypeError, match=r"flash_disentangled_attention.*float16"):
         traced = call.trace(make_layer("cuda", dtype="float32"), HIDDEN, TABLE)
         traced.lower(lowering_platforms=("cuda",))
 

@@ -126,9 +126,9 @@ def test_for_inference_gives_the_same_without_the_relative_table(fields):
         frozen(IDS, deterministic=False)
 
 
-def test_q_k_and_v_come_from_one_matmul():
-    for model in ours(), ours().for_inference():
-        assert "f32[2,20,96]" in str(jax.make_jaxpr(model.__call__)(np.ones((2, 20), np.int32)))
+def test_for_inference_projects_in_one_matmul():
+    program = jax.make_jaxpr(ours().for_inference().__call__)(np.ones((2, 1025), np.int32))
+    assert "f32[2,1025,96]" in str(program)
 
 
 @pytest.mark.parametrize("replaced", ["before", "after"])
