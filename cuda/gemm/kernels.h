@@ -89,8 +89,9 @@ void deferred_norm(const Problem& problem, const DeferredNorm& norm, cudaStream_
 // x and kernel are e4m3.
 void fp8_forward(const Problem& problem, cudaStream_t stream);
 
-// sum = x @ kernel + bias + skip and out = LayerNorm(sum), at a width of 384 or 768. The bias may
-// be absent. Operands in e4m3 are as for `fp8_forward`, without `x_scales`, and give `rounded` too.
+// sum = x @ kernel + bias + skip and out = LayerNorm(sum), at a width of 384 or 768, or in 16 bits
+// of 1024. The bias may be absent. Operands in e4m3 are as for `fp8_forward`, without `x_scales`,
+// and give `rounded` too.
 void skip_layer_norm(const Problem& problem, const Ending& ending, cudaStream_t stream);
 
 // sum = RMSNorm(x @ kernel) * inner_gamma + skip and out = RMSNorm(sum), at a width of 768.

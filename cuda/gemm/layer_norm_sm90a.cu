@@ -5,9 +5,8 @@
 // operands, the ring brings a stage of `skip` for each warpgroup, through which the results leave.
 //
 // The widest rows do not fit as floats. A block then has two tiles of them, one after the other,
-// and holds the first in 16 bits until the rows' statistics are known.
-#include <cfloat>
-
+// and rounds the first to 16 bits, as a GEMM of its own would, until the statistics are known.
+#include "gemm/four_panels.cuh"
 #include "gemm/ring.cuh"
 
 namespace jaxops::gemm {
@@ -29,17 +28,9 @@ struct Arguments {
 struct alignas(16) Moments {
   float first, offset, variance;
 
-  // From this mean to the other.
-  __device__ __forceinline__ float gap_to(const Moments& other) const {
-    return (other.first - first) + (other.offset - offset);
-  }
-
-  // It is finite for a constant part too.
-  __device__ __forceinline__ float inverse_deviation() const { return rsqrtf(variance + FLT_MIN); }
-
   // With as many elements more.
   __device__ __forceinline__ Moments joined(const Moments& other) const {
-    const float half_gap = gap_to(other) / 2;
+    const float half_gap = ((other.first - first) + (other.offset - offset)) / 2;
     return {first, offset + half_gap, (variance + other.variance) / 2 + half_gap * half_gap};
   }
 };
@@ -132,11 +123,13 @@ __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::S
     }
   };
   for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
-#pragma unroll 1
-    for (int tile = 0; tile < Tiles::kTiles; ++tile) {
-      load_operands(job * kRows, Tiles::first_column(tile));
-      load_skip(job * kRows, Tiles::first_column(tile));
+    load_operands(job * kRows, Tiles::first_column(0));
+    if constexpr (Tiles::kTiles == 2) {
+      load_skip(job * kRows, Tiles::first_column(0));
+      load_operands(job * kRows, Tiles::first_column(1));
+      load_skip(job * kRows, Tiles::first_column(1));
     }
+    load_skip(job * kRows, Tiles::first_column(0));
   }
   ring.drain(at);
 }
@@ -147,14 +140,8 @@ class Consumer {
   using T = typename Tiles::T;
   using Cursor = typename Tiles::Stages::Cursor;
   static constexpr int kColumns = Tiles::kColumns, kSquares = kColumns / 16;
-  static constexpr int kPanelsInMatmul = Tiles::kAcross % 3 ? 2 : 3;
+  static constexpr int kPanelsInMatmul = Tiles::kAcross == 4 ? 4 : 3;
   static constexpr int kSquaresInMatmul = 4 * kPanelsInMatmul;
-
-  // A tile less its rows' means, over their deviations. That is at most 16, and so suits float16.
-  struct Held {
-    Raw<half, 8> squares[kSquares];
-    Vector<Moments, 2> moments;
-  };
 
  public:
   __device__ Consumer(const Arguments& args, typename Tiles::Shared& shared)
@@ -164,36 +151,62 @@ class Consumer {
     stage_vectors();
     for (unsigned job = first_job(); job < args_.jobs; job += job_stride()) {
       first_row_ = job * kRows + warp_ * kWarpRows;
-      if constexpr (Tiles::kTiles == 2) {
-        Held held;
-        take_tile(0, [&] { hold(held); });
-        take_tile(1, [&] { send_normalised(held); });
-      } else if constexpr (Tiles::kIsSandwich) {
-        take_tile(0, [&] { send_sandwich(); });
+      if constexpr (Tiles::kTiles == 1) {
+        take_one_tile();
       } else {
-        take_tile(0, [&] {
-          send_normalised();
-          if constexpr (Tiles::kIsFp8) send_rounded();
-        });
+        take_two_tiles();
       }
     }
   }
 
  private:
-  template <class Finish>
-  __device__ __forceinline__ void take_tile(int tile, Finish finish) {
-    tile_ = tile;
+  __device__ __forceinline__ void take_one_tile() {
     multiply();
     const Cursor own = receive_skip();
-    if constexpr (!Tiles::kIsSandwich) {
+    if constexpr (Tiles::kIsSandwich) {
+      send_sandwich();
+    } else {
       add_skip();
-      if (!Tiles::kIsFp8 && args_.ending.sum) {
-        send(args_.sum, [](int, const Floats<8>& z) { return z; });
-      }
+      if constexpr (!Tiles::kIsFp8) send_sum();
+      send_normalised(normalisation_of(shift_rows()));
+      if constexpr (Tiles::kIsFp8) send_rounded();
     }
-    finish();
-    tma::await_warp_stores();
-    shared_.ring.release(own, lane_);
+    release(own);
+  }
+
+  // The left tile's `skip` comes twice: for the statistics, and again for the result.
+  __device__ __forceinline__ void take_two_tiles() {
+    multiply();
+    Raw<T, 8> left[kSquares];
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      left[square] = round_all<8, T>(square_at(square));
+    }
+    Cursor of_left = receive_skip();
+    add_skip();
+    send_sum();
+    const Vector<Moments, 2> earlier = shift_rows();
+    release(of_left);
+
+    tile_ = 1;
+    multiply();
+    const Cursor of_right = receive_skip();
+    add_skip();
+    send_sum();
+    Vector<Moments, 2> own = shift_rows();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) own[row] = own[row].joined(earlier[row]);
+    const Normalisation normalisation = normalisation_of(own);
+    send_normalised(normalisation);
+
+    tile_ = 0;
+    of_left = receive_skip();
+    update([&](int square, const Floats<8>&) {
+      return with_skip(square, left[square].floats()) + of_rows({-own[0].first, -own[1].first});
+    });
+    release(of_right);
+    send_normalised(normalisation);
+    release(of_left);
   }
 
   __device__ __forceinline__ void stage_vectors() {
@@ -217,8 +230,12 @@ class Consumer {
     const auto matmuls = [&](auto left, auto right, bool adds) {
 #pragma unroll
       for (int i = 0; i < Tiles::kAcross / kPanelsInMatmul; ++i) {
-        wgmma::multiply<typename Tiles::Operand, kOrder>(sums_[i], left(warp_ / 4),
-                                                         right(i * kPanelsInMatmul), adds);
+        if constexpr (kPanelsInMatmul == 4) {
+          wgmma::multiply_four_panels<T>(sums_[i], left(warp_ / 4), right(0), adds);
+        } else {
+          wgmma::multiply<typename Tiles::Operand, kOrder>(sums_[i], left(warp_ / 4),
+                                                           right(i * kPanelsInMatmul), adds);
+        }
       }
     };
     shared_.ring.template multiply<kOrder>(at_, args_.operands.steps, lane_, matmuls);
@@ -242,16 +259,26 @@ class Consumer {
     return own;
   }
 
-  __device__ __forceinline__ void add_skip() {
-    update([&](int square, Floats<8> z) {
-      const Raw<T, 8> skip{load_fragment(panel(square / 4), square % 4, lane_)};
-      if constexpr (Tiles::kIsFp8) z = z * of_columns(shared_.scales, square);
-      return z + of_columns(shared_.bias, square) + skip.floats();
-    });
+  __device__ __forceinline__ void release(Cursor own) {
+    tma::await_warp_stores();
+    shared_.ring.release(own, lane_);
   }
 
-  // Takes the first element off each of the tile's rows, and measures what is left in the same
-  // pass.
+  __device__ __forceinline__ Floats<8> with_skip(int square, Floats<8> z) const {
+    const Raw<T, 8> skip{load_fragment(panel(square / 4), square % 4, lane_)};
+    if constexpr (Tiles::kIsFp8) z = z * of_columns(shared_.scales, square);
+    return z + of_columns(shared_.bias, square) + skip.floats();
+  }
+
+  __device__ __forceinline__ void add_skip() {
+    update([&](int square, const Floats<8>& z) { return with_skip(square, z); });
+  }
+
+  __device__ __forceinline__ void send_sum() {
+    if (args_.ending.sum) send(args_.sum, [](int, const Floats<8>& z) { return z; });
+  }
+
+  // Takes the first element off the tile's rows, and measures what is left in the same pass.
   __device__ __forceinline__ Vector<Moments, 2> shift_rows() {
     const Floats<2> first = generate<2>(
         [&](int row) { return __shfl_sync(kWholeWarp, sums_[0][2 * row], lane_ / 4 * 4); });
@@ -273,55 +300,26 @@ class Consumer {
     return {moments_of(0), moments_of(1)};
   }
 
-  __device__ __forceinline__ void send_normalised() {
-    const Vector<Moments, 2> own = shift_rows(), twin = trade(own);
+  // For rows that have been shifted.
+  struct Normalisation {
     Floats<2> scale, shift;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const Moments whole = own[row].joined(twin[row]);
-      scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
-      shift[row] = -whole.offset * scale[row];
-    }
-    send_affine(scale, shift);
-  }
+  };
 
-  __device__ __forceinline__ void hold(Held& held) {
-    held.moments = shift_rows();
-    const auto scale = generate<2>([&](int row) { return held.moments[row].inverse_deviation(); });
-    const auto shift = generate<2>([&](int row) { return -held.moments[row].offset * scale[row]; });
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      held.squares[square] =
-          round_all<8, half>(square_at(square) * of_rows(scale) + of_rows(shift));
-      // Or the compiler would round them where they are used, and spill.
-      for (uint32_t& pair : held.squares[square].bits.items) asm volatile("" : "+r"(pair));
-    }
-  }
-
-  // Sends this tile, and then the one before it.
-  __device__ __forceinline__ void send_normalised(const Held& held) {
-    Vector<Moments, 2> own = shift_rows();
-#pragma unroll
-    for (int row = 0; row < 2; ++row) own[row] = own[row].joined(held.moments[row]);
+  __device__ __forceinline__ Normalisation normalisation_of(const Vector<Moments, 2>& own) {
     const Vector<Moments, 2> twin = trade(own);
-    Floats<2> scale, shift, held_scale, held_shift;
+    Normalisation by;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const Moments whole = own[row].joined(twin[row]);
-      scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
-      shift[row] = -whole.offset * scale[row];
-      held_scale[row] = __fdividef(scale[row], held.moments[row].inverse_deviation());
-      held_shift[row] = whole.gap_to(held.moments[row]) * scale[row];
+      by.scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
+      by.shift[row] = -whole.offset * by.scale[row];
     }
-    send_affine(scale, shift);
-    tile_ = 0;
-    update([&](int square, const Floats<8>&) { return held.squares[square].floats(); });
-    send_affine(held_scale, held_shift);
+    return by;
   }
 
-  __device__ __forceinline__ void send_affine(const Floats<2>& scale, const Floats<2>& shift) {
+  __device__ __forceinline__ void send_normalised(const Normalisation& by) {
     send(args_.out, [&](int square, const Floats<8>& z) {
-      return (z * of_rows(scale) + of_rows(shift)) * of_columns(shared_.gamma, square) +
+      return (z * of_rows(by.scale) + of_rows(by.shift)) * of_columns(shared_.gamma, square) +
              of_columns(shared_.beta, square);
     });
   }
@@ -452,7 +450,7 @@ class Consumer {
   const int warp_, lane_;
   Cursor at_;
   unsigned trades_ = 0;
-  int first_row_, tile_;
+  int first_row_, tile_ = 0;
   typename Tiles::Strip* strip_;
   float sums_[kSquares / kSquaresInMatmul][8 * kSquaresInMatmul];
 };

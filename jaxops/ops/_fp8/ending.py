@@ -11,10 +11,8 @@ from jaxops.core.op import Op
 from jaxops.ops import skip_layer_norm
 from jaxops.ops._fp8 import dense
 from jaxops.ops._fp8.norms import Normed, also_rounded, fp8_skip_layer_norm
-from jaxops.ops._gemm.ending import LEAST_FILL
+from jaxops.ops._gemm.ending import LEAST_FILL, WIDTHS
 from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, fuse, has_fusions
-
-WIDTHS = (384, 768)
 
 
 def fp8_dense_skip_layer_norm(

@@ -14,9 +14,11 @@ from jaxops.ops._numerics import widen
 from jaxops.ops.skip_layer_norm import definition, skip_layer_norm
 
 # Two multiprocessors hold 128 whole rows in their registers.
-WIDTHS = (384, 768, 1024)
+WIDTHS = (384, 768)
 # Where the kernel draws level with the steps, at the larger width.
 LEAST_FILL = 0.82
+# Wider rows take two tiles in turn, and gain less.
+WIDEST, LEAST_WIDEST_FILL = 1024, 0.9
 
 
 def dense_skip_layer_norm(
@@ -32,15 +34,21 @@ def dense_skip_layer_norm(
     return_sum: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """`skip_layer_norm(x @ kernel, ...)`. The one kernel does not round the projection.
+    """`skip_layer_norm(x @ kernel, ...)`. Below `WIDEST`, one kernel rounds only its results.
 
     With `up`, x first goes through `dense_gelu(x, *up)`, so that derivatives see a `feed_forward`.
     """
     norm = {"skip": skip, "gamma": gamma, "beta": beta, "bias": bias}
     operands: Any = x, up, kernel, norm
     options: dict[str, Any] = {"eps": eps, "return_sum": return_sum}
-    if may_fuse(x, kernel, implementation) and skip.dtype == x.dtype and kernel.shape[1] in WIDTHS:
-        results = bind_tree(_fusion_p, *operands, **options, implementation=implementation)
+    width = kernel.shape[1]
+    if may_fuse(x, kernel, implementation) and skip.dtype == x.dtype and width in (*WIDTHS, WIDEST):
+        results = bind_tree(
+            _widest_p if width == WIDEST else _fusion_p,
+            *operands,
+            **options,
+            implementation=implementation,
+        )
     else:
         results = _apart(*operands, **options, implementation=implementation)
     return tuple(results) if return_sum else results[0]
@@ -81,6 +89,6 @@ def _definition(*, x: jax.Array, kernel: jax.Array, **norm: Any) -> dict[str, ja
 
 
 _op = Op("dense_skip_layer_norm", _definition)
-_fusion_p = fuse(
-    Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL), of_tree(_apart), of_tree(_fused)
-)
+_forms = of_tree(_apart), of_tree(_fused)
+_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL), *_forms)
+_widest_p = fuse(Fusion(_op, f"width_{WIDEST}", FEWEST_ROWS, LEAST_WIDEST_FILL), *_forms)

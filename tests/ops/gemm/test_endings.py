@@ -1,12 +1,14 @@
 """A projection with its residual and norm. A Hopper takes 128 rows at a time, in 66 places."""
 
+from functools import partial
+
 import gradient_oracles
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from checks import assert_close, check_last_of_many, exact_values, large, sanitized
+from checks import assert_close, check_last_of_many, exact_values, large, needs_kernels, sanitized
 
 from jaxops.core.op import OPS
 from jaxops.ops._gemm.ending import dense_skip_layer_norm as where_it_gains
@@ -84,6 +86,15 @@ def test_hard_rows(hopper_implementation, width):
 def test_results_whichever_way_is_chosen(implementation, rows, width, return_sum):
     arguments = make_arguments((rows,), 16, width) | {"eps": 1e-5, "return_sum": return_sum}
     check(where_it_gains, arguments, implementation)
+
+
+@needs_kernels
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="counts on 132 multiprocessors")
+@pytest.mark.parametrize(("rows", "is_fused"), [(7168, False), (8192, True)])
+def test_the_widest_rows_need_fuller_waves(rows, is_fused):
+    traced = jax.jit(partial(where_it_gains, eps=1e-5)).trace(**make_arguments((rows,), 16, 1024))
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("dense_skip_layer_norm_forward" in program) == is_fused
 
 
 def test_gradients():
