@@ -3,6 +3,10 @@
 // A cluster's tiles lie side by side, share x, and make up 128 whole rows. Each warpgroup has 64 of
 // them, and each warp trades its rows' statistics with its twin in the other block. After a tile's
 // operands, the ring brings a stage of `skip` for each warpgroup, through which the results leave.
+//
+// The widest rows do not fit as floats. A block then has two tiles of them, one after the other,
+// and rounds the first to 16 bits, as a GEMM of its own would, until the statistics are known.
+#include "gemm/four_panels.cuh"
 #include "gemm/ring.cuh"
 
 namespace jaxops::gemm {
@@ -58,17 +62,18 @@ struct Trade {
 };
 
 // With kIsSandwich there is an RMSNorm on either side of the residual sum, and no LayerNorm.
-template <class T_, class Operand_, int kAcross_, bool kIsSandwich_ = false>
+template <class T_, class Operand_, int kWidth, bool kIsSandwich_ = false>
 struct WholeRows {
   using T = T_;
   using Operand = Operand_;
-  static constexpr int kAcross = kAcross_, kColumns = kAcross * kPanel;
+  static constexpr int kTiles = kWidth > 768 ? 2 : 1;  // of a block, in each job
+  static constexpr int kColumns = kWidth / kCluster / kTiles, kAcross = kColumns / kPanel;
   static constexpr bool kIsFp8 = std::is_same_v<Operand, float8>, kIsSandwich = kIsSandwich_;
   static constexpr wgmma::Order kKernelOrder = kIsFp8 ? wgmma::kColumnMajor : wgmma::kRowMajor;
 
   using Stages = Ring<kConsumers, kAcross, kSharedPanels - 1>;
   using Strip = Row[kAcross][kWarpRows];
-  using ByColumn = Floats<2>[kColumns / 2];
+  using ByColumn = Floats<2>[kTiles * kColumns / 2];
 
   struct Shared {
     Stages ring;
@@ -76,7 +81,9 @@ struct WholeRows {
     Trade trades[kConsumerWarps];
   };
 
-  __device__ static int first_column() { return rank_in_cluster() * kColumns; }
+  __device__ static int first_column(int tile = 0) {
+    return (rank_in_cluster() * kTiles + tile) * kColumns;
+  }
 
   // A warpgroup's four strips take the place of a stage's kernel.
   __device__ static Strip* strips_in(typename Stages::Stage& stage) {
@@ -86,19 +93,9 @@ struct WholeRows {
 
 template <class Tiles>
 __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::Stages& ring) {
-  const int own = rank_in_cluster(), left = Tiles::first_column();
-  const auto for_each_panel_of_strips = [&](int top, auto copy) {
-#pragma unroll 1
-    for (int warp = 0; warp < 4; ++warp) {
-#pragma unroll
-      for (int across = 0; across < Tiles::kAcross; ++across) {
-        copy(warp, across, left + across * kPanel, top + warp * kWarpRows);
-      }
-    }
-  };
+  const int own = rank_in_cluster();
   typename Tiles::Stages::Cursor at;
-  for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
-    const int top = job * kRows;
+  const auto load_operands = [&](int top, int left) {
     for (int step = 0; step < args.operands.steps; ++step, at.advance()) {
       auto& stage = ring.claim(at);
       Barrier& filled = ring.filled[at.stage];
@@ -111,13 +108,28 @@ __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::S
         tma::load(stage.kernel[across], args.operands.kernel, from.x, from.y, filled);
       }
     }
+  };
+  const auto load_skip = [&](int top, int left) {
     for (int group = 0; group < kConsumers; ++group, at.advance()) {
       auto* strips = Tiles::strips_in(ring.claim(at, 4 * sizeof(typename Tiles::Strip)));
-      for_each_panel_of_strips(
-          top + group * kPanel, [&](int warp, int across, int column, int row) {
-            tma::load(strips[warp][across], args.skip, column, row, ring.filled[at.stage]);
-          });
+#pragma unroll 1
+      for (int warp = 0; warp < 4; ++warp) {
+#pragma unroll
+        for (int across = 0; across < Tiles::kAcross; ++across) {
+          tma::load(strips[warp][across], args.skip, left + across * kPanel,
+                    top + group * kPanel + warp * kWarpRows, ring.filled[at.stage]);
+        }
+      }
     }
+  };
+  for (unsigned job = first_job(); job < args.jobs; job += job_stride()) {
+    load_operands(job * kRows, Tiles::first_column(0));
+    if constexpr (Tiles::kTiles == 2) {
+      load_skip(job * kRows, Tiles::first_column(0));
+      load_operands(job * kRows, Tiles::first_column(1));
+      load_skip(job * kRows, Tiles::first_column(1));
+    }
+    load_skip(job * kRows, Tiles::first_column(0));
   }
   ring.drain(at);
 }
@@ -128,7 +140,8 @@ class Consumer {
   using T = typename Tiles::T;
   using Cursor = typename Tiles::Stages::Cursor;
   static constexpr int kColumns = Tiles::kColumns, kSquares = kColumns / 16;
-  static constexpr int kPanelsInMatmul = 3, kSquaresInMatmul = 4 * kPanelsInMatmul;
+  static constexpr int kPanelsInMatmul = Tiles::kAcross == 4 ? 4 : 3;
+  static constexpr int kSquaresInMatmul = 4 * kPanelsInMatmul;
 
  public:
   __device__ Consumer(const Arguments& args, typename Tiles::Shared& shared)
@@ -138,27 +151,67 @@ class Consumer {
     stage_vectors();
     for (unsigned job = first_job(); job < args_.jobs; job += job_stride()) {
       first_row_ = job * kRows + warp_ * kWarpRows;
-      multiply();
-      const Cursor own = receive_skip();
-      if constexpr (Tiles::kIsSandwich) {
-        send_sandwich();
+      if constexpr (Tiles::kTiles == 1) {
+        take_one_tile();
       } else {
-        add_skip();
-        if (!Tiles::kIsFp8 && args_.ending.sum) {
-          send(args_.sum, [](int, const Floats<8>& z) { return z; });
-        }
-        send_normalised();
-        if constexpr (Tiles::kIsFp8) send_rounded();
+        take_two_tiles();
       }
-      tma::await_warp_stores();
-      shared_.ring.release(own, lane_);
     }
   }
 
  private:
+  __device__ __forceinline__ void take_one_tile() {
+    multiply();
+    const Cursor own = receive_skip();
+    if constexpr (Tiles::kIsSandwich) {
+      send_sandwich();
+    } else {
+      add_skip();
+      if constexpr (!Tiles::kIsFp8) send_sum();
+      send_normalised(normalisation_of(shift_rows()));
+      if constexpr (Tiles::kIsFp8) send_rounded();
+    }
+    release(own);
+  }
+
+  // The left tile's `skip` comes twice: for the statistics, and again for the result.
+  __device__ __forceinline__ void take_two_tiles() {
+    multiply();
+    Raw<T, 8> left[kSquares];
+#pragma unroll
+    for (int square = 0; square < kSquares; ++square) {
+      left[square] = round_all<8, T>(square_at(square));
+    }
+    Cursor of_left = receive_skip();
+    add_skip();
+    send_sum();
+    const Vector<Moments, 2> earlier = shift_rows();
+    release(of_left);
+
+    tile_ = 1;
+    multiply();
+    const Cursor of_right = receive_skip();
+    add_skip();
+    send_sum();
+    Vector<Moments, 2> own = shift_rows();
+#pragma unroll
+    for (int row = 0; row < 2; ++row) own[row] = own[row].joined(earlier[row]);
+    const Normalisation normalisation = normalisation_of(own);
+    send_normalised(normalisation);
+
+    tile_ = 0;
+    of_left = receive_skip();
+    update([&](int square, const Floats<8>&) {
+      return with_skip(square, left[square].floats()) + of_rows({-own[0].first, -own[1].first});
+    });
+    release(of_right);
+    send_normalised(normalisation);
+    release(of_left);
+  }
+
   __device__ __forceinline__ void stage_vectors() {
     const Problem& problem = args_.problem;
-    for (int pair = threadIdx.x; pair < kColumns / 2; pair += kProducerThread) {
+    for (int pair = threadIdx.x; pair < Tiles::kTiles * kColumns / 2; pair += kProducerThread) {
       const int column = Tiles::first_column() + 2 * pair;
       const auto pair_of = [&](Array vector) { return fetch<2>(vector, column).floats(); };
       if (Tiles::kIsFp8) shared_.scales[pair] = fetch<2>(problem.kernel_scales + column).floats();
@@ -177,8 +230,12 @@ class Consumer {
     const auto matmuls = [&](auto left, auto right, bool adds) {
 #pragma unroll
       for (int i = 0; i < Tiles::kAcross / kPanelsInMatmul; ++i) {
-        wgmma::multiply<typename Tiles::Operand, kOrder>(sums_[i], left(warp_ / 4),
-                                                         right(i * kPanelsInMatmul), adds);
+        if constexpr (kPanelsInMatmul == 4) {
+          wgmma::multiply_four_panels<T>(sums_[i], left(warp_ / 4), right(0), adds);
+        } else {
+          wgmma::multiply<typename Tiles::Operand, kOrder>(sums_[i], left(warp_ / 4),
+                                                           right(i * kPanelsInMatmul), adds);
+        }
       }
     };
     shared_.ring.template multiply<kOrder>(at_, args_.operands.steps, lane_, matmuls);
@@ -202,15 +259,26 @@ class Consumer {
     return own;
   }
 
-  __device__ __forceinline__ void add_skip() {
-    update([&](int square, Floats<8> z) {
-      const Raw<T, 8> skip{load_fragment(panel(square / 4), square % 4, lane_)};
-      if constexpr (Tiles::kIsFp8) z = z * of_columns(shared_.scales, square);
-      return z + of_columns(shared_.bias, square) + skip.floats();
-    });
+  __device__ __forceinline__ void release(Cursor own) {
+    tma::await_warp_stores();
+    shared_.ring.release(own, lane_);
   }
 
-  // Takes the first element off each half row, and measures what is left in the same pass.
+  __device__ __forceinline__ Floats<8> with_skip(int square, Floats<8> z) const {
+    const Raw<T, 8> skip{load_fragment(panel(square / 4), square % 4, lane_)};
+    if constexpr (Tiles::kIsFp8) z = z * of_columns(shared_.scales, square);
+    return z + of_columns(shared_.bias, square) + skip.floats();
+  }
+
+  __device__ __forceinline__ void add_skip() {
+    update([&](int square, const Floats<8>& z) { return with_skip(square, z); });
+  }
+
+  __device__ __forceinline__ void send_sum() {
+    if (args_.ending.sum) send(args_.sum, [](int, const Floats<8>& z) { return z; });
+  }
+
+  // Takes the first element off the tile's rows, and measures what is left in the same pass.
   __device__ __forceinline__ Vector<Moments, 2> shift_rows() {
     const Floats<2> first = generate<2>(
         [&](int row) { return __shfl_sync(kWholeWarp, sums_[0][2 * row], lane_ / 4 * 4); });
@@ -232,17 +300,26 @@ class Consumer {
     return {moments_of(0), moments_of(1)};
   }
 
-  __device__ __forceinline__ void send_normalised() {
-    const Vector<Moments, 2> own = shift_rows(), twin = trade(own);
+  // For rows that have been shifted.
+  struct Normalisation {
     Floats<2> scale, shift;
+  };
+
+  __device__ __forceinline__ Normalisation normalisation_of(const Vector<Moments, 2>& own) {
+    const Vector<Moments, 2> twin = trade(own);
+    Normalisation by;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const Moments whole = own[row].joined(twin[row]);
-      scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
-      shift[row] = -whole.offset * scale[row];
+      by.scale[row] = rsqrtf(whole.variance + args_.ending.norm.eps);
+      by.shift[row] = -whole.offset * by.scale[row];
     }
+    return by;
+  }
+
+  __device__ __forceinline__ void send_normalised(const Normalisation& by) {
     send(args_.out, [&](int square, const Floats<8>& z) {
-      return (z * of_rows(scale) + of_rows(shift)) * of_columns(shared_.gamma, square) +
+      return (z * of_rows(by.scale) + of_rows(by.shift)) * of_columns(shared_.gamma, square) +
              of_columns(shared_.beta, square);
     });
   }
@@ -274,7 +351,7 @@ class Consumer {
     tma::await_warp_stores();
     update([&](int square, const Floats<8>& values) {
       const Floats<8> changed = change(square, values);
-      const int across = square / 4, column = Tiles::first_column() + across * kPanel;
+      const int across = square / 4, column = Tiles::first_column(tile_) + across * kPanel;
       store_fragment(panel(across), square % 4, round_all<8, T>(changed).bits, lane_);
       if (square % 4 == 3) {
         tma::publish_warp();
@@ -344,7 +421,8 @@ class Consumer {
 
   __device__ __forceinline__ Floats<8> of_columns(const typename Tiles::ByColumn& values,
                                                   int square) const {
-    const Floats<2> pairs[] = {values[8 * square + lane_ % 4], values[8 * square + 4 + lane_ % 4]};
+    const int first = 8 * (tile_ * kSquares + square);
+    const Floats<2> pairs[] = {values[first + lane_ % 4], values[first + 4 + lane_ % 4]};
     return generate<8>([&](int i) { return pairs[i / 4][i % 2]; });
   }
 
@@ -372,7 +450,7 @@ class Consumer {
   const int warp_, lane_;
   Cursor at_;
   unsigned trades_ = 0;
-  int first_row_;
+  int first_row_, tile_ = 0;
   typename Tiles::Strip* strip_;
   float sums_[kSquares / kSquaresInMatmul][8 * kSquaresInMatmul];
 };
@@ -408,9 +486,13 @@ void launch_rows(const Problem& problem, const Ending& ending, cudaStream_t stre
 
 template <class T, class Operand>
 void launch_width(const Problem& problem, const Ending& ending, cudaStream_t stream) {
-  if (problem.width == 384) return launch_rows<WholeRows<T, Operand, 3>>(problem, ending, stream);
-  require(problem.width == 768, "the width must be 384 or 768, but is ", problem.width);
-  launch_rows<WholeRows<T, Operand, 6>>(problem, ending, stream);
+  if (problem.width == 384) return launch_rows<WholeRows<T, Operand, 384>>(problem, ending, stream);
+  if constexpr (std::is_same_v<T, Operand>) {
+    if (problem.width == 1024) return launch_rows<WholeRows<T, T, 1024>>(problem, ending, stream);
+  }
+  require(problem.width == 768, "the width must be 384, 768 or in 16 bits 1024, but is ",
+          problem.width);
+  launch_rows<WholeRows<T, Operand, 768>>(problem, ending, stream);
 }
 
 }  // namespace
@@ -426,7 +508,7 @@ void sandwich_norm(const Problem& problem, const Ending& ending, Array inner_gam
                    cudaStream_t stream) {
   require(problem.width == 768, "the width must be 768, but is ", problem.width);
   with_half_type(problem.out.dtype, [&]<class T>() {
-    launch_rows<WholeRows<T, T, 6, true>>(problem, ending, stream, inner_gamma);
+    launch_rows<WholeRows<T, T, 768, true>>(problem, ending, stream, inner_gamma);
   });
 }
 

@@ -4,18 +4,13 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxops._layers.attention import WithWeights, attend
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.pattern import Disentangled, Pattern
-from jaxops._layers.projections import project, project_in_turn
+from jaxops._layers.projections import add_bias, project, project_in_turn
 from jaxops._layers.self_attention import SelfAttention
-
-# The kernel takes q, k and v apart. So joined weights cost a copy: up to this many tokens, of the
-# result of one matmul, and beyond that of the weights, for three. Wider models are not joined.
-_FEW_TOKENS, _FEW_CHANNELS = 2048, 1024
 
 
 class DisentangledAttention(SelfAttention):
@@ -62,10 +57,6 @@ class DisentangledAttention(SelfAttention):
             "log_buckets": config.log_buckets,
         }
 
-    def join(self) -> None:
-        if self.settings.config.hidden_size <= _FEW_CHANNELS:
-            super().join()
-
     def freeze_positions(self, table: jax.Array) -> None:
         """Projects the relative table now, for all later calls."""
         projections = self._position_projections()
@@ -74,28 +65,22 @@ class DisentangledAttention(SelfAttention):
         )
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
-        operands = self._operands(hidden, pattern.relative_table, mode)
-        terms = Disentangled(operands.get("pos_q"), operands.get("pos_k"), **self.score_options)
-        qkv = [operands[name] for name in "qkv"]
-        return attend(qkv, pattern, self.dropout, mode, self.settings, terms)
-
-    def _operands(
-        self, hidden: jax.Array, table: jax.Array | None, mode: DropoutMode
-    ) -> dict[str, jax.Array]:
-        """q, k and v, and whichever of pos_q and pos_k a term reads, split into heads."""
-        ready, calls = self.ready_positions, {}
-        tokens = hidden.shape[0] * hidden.shape[1]
-        is_short = isinstance(tokens, int) and tokens <= _FEW_TOKENS
-        if is_short and (weights := self.joined_weights(hidden.dtype)):
-            parts = jnp.split(hidden @ weights[0] + weights[1][None, None], 3, axis=2)
-            ready = ready | dict(zip("qkv", map(self._heads, parts), strict=True))
-        else:
+        calls = {}
+        # Joining the weights in each call would cost a pass for their bias.
+        if not (joined := self.joined_weights(hidden.dtype)):
             calls = {name: (p, hidden) for name, p in zip("qkv", self.projections(), strict=True)}
-        if self.needs_table and table is not None:
-            table = mode.apply(self.pos_dropout, table)
+        if self.needs_table and pattern.relative_table is not None:
+            table = mode.apply(self.pos_dropout, pattern.relative_table)
             calls |= {name: (p, table) for name, p in self._position_projections().items()}
         projected = map(self._heads, project_in_turn(*calls.values()))
-        return dict(zip(calls, projected, strict=True)) | ready
+        found = dict(zip(calls, projected, strict=True)) | self.ready_positions
+        qkv = self._project_joined(hidden, *joined) if joined else [found[name] for name in "qkv"]
+        terms = Disentangled(found.get("pos_q"), found.get("pos_k"), **self.score_options)
+        return attend(qkv, pattern, self.dropout, mode, self.settings, terms)
+
+    def _project_joined(self, hidden: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        qkv = add_bias(hidden @ kernel, bias)
+        return self._heads(qkv.reshape(*hidden.shape[:2], 3, len(bias) // 3))
 
     def _position_projections(self) -> dict[str, nnx.Linear]:
         terms, shared = self.settings.config.position_terms, self.shares_projections
