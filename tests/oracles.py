@@ -223,6 +223,16 @@ def dense_skip_layer_norm(x, kernel, **norm):
     return skip_layer_norm(as_float64(x) @ as_float64(kernel), **norm)
 
 
+def dense_after_attention(x, skip, kernel, bias, gamma, beta, eps=1e-12, **named):
+    hidden = dense_skip_layer_norm(x, kernel, skip=skip, bias=bias, gamma=gamma, beta=beta, eps=eps)
+    wide = dense_gelu(hidden, named["up_kernel"], named["up_bias"])
+    down = {name: named[f"down_{name}"] for name in ("kernel", "bias", "gamma", "beta")}
+    out = dense_skip_layer_norm(wide, skip=hidden, **down, eps=eps)
+    if "next_kernel" not in named:
+        return out
+    return out, out @ as_float64(named["next_kernel"]) + as_float64(named["next_bias"])
+
+
 def dense_deferred_norm(x, kernel, skip, gamma):
     total = as_float64(x) @ as_float64(kernel) + as_float64(skip)
     squares = np.zeros((*total.shape[:-1], -(-total.shape[-1] // 128)))

@@ -18,22 +18,32 @@ __device__ __forceinline__ float polynomial(float x, float value, Lower... lower
   return value;
 }
 
-// Under half the instructions of erff. Each polynomial is a minimax fit to log2 of the tail, and
-// goes on falling however large z is.
-template <Accuracy kAccuracy = Accuracy::kFloat32>
-__device__ __forceinline__ float normal_distribution(float z) {
-  const float tail = fast_exp2(
+// The normal distribution beyond |z|, in under half the instructions of erff. Each polynomial is a
+// minimax fit to log2 of that, and goes on falling however large z is.
+template <Accuracy kAccuracy>
+__device__ __forceinline__ float normal_tail(float z) {
+  return fast_exp2(
       kAccuracy == Accuracy::kFloat32
           ? polynomial(fabsf(z), -1.4443546e-6f, 2.3536628e-5f, -1.15445975e-4f, -2.9489512e-4f,
                        7.2497786e-3f, -5.2608658e-2f, -0.45917758f, -1.1511079f, -1.f)
           : polynomial(fabsf(z), -5.00263014e-4f, 7.28240258e-3f, -5.23433013e-2f, -0.459414013f,
                        -1.15105208f, -1.00000185f));
+}
+
+template <Accuracy kAccuracy = Accuracy::kFloat32>
+__device__ __forceinline__ float normal_distribution(float z) {
+  const float tail = normal_tail<kAccuracy>(z);
   return z > 0 ? 1 - tail : tail;
 }
 
 template <Accuracy kAccuracy = Accuracy::kFloat32>
 __device__ __forceinline__ float gelu(float z) {
   return z * normal_distribution<kAccuracy>(z);
+}
+
+// An instruction shorter, but NaN at infinity.
+__device__ __forceinline__ float finite_gelu(float z) {
+  return fmaf(-fabsf(z), normal_tail<Accuracy::kHalf>(z), fmaxf(z, 0));
 }
 
 template <Accuracy kAccuracy = Accuracy::kFloat32>

@@ -1,5 +1,6 @@
 #include "ffi/layer_norm.h"
 #include "ffi/staging.h"
+#include "gemm/after_attention.h"
 #include "gemm/kernels.h"
 
 namespace jaxops::gemm {
@@ -219,6 +220,38 @@ void handle_fp8_skip_layer_norm(const Call& call) {
   if constexpr (JAXOPS_SM90A) skip_layer_norm(problem, ending, call.stream());
 }
 
+void handle_after_attention(const Call& call) {
+  constexpr int64_t kWidth = AfterAttention::kWidth;
+  const Problem first = read_problem(call);
+  const Dtype dtype = first.x.dtype;
+  require(first.width == kWidth && first.depth <= kWidth, "out must have a width of ", kWidth,
+          ", and x no more");
+  const auto read_output = [&](const std::string& prefix, int64_t depth) {
+    const auto vector = [&](auto name) { return read_vector(call, prefix + name, kWidth, dtype); };
+    return AfterAttention::Output{depth, read_like_x(call, prefix + "kernel", depth * kWidth),
+                                  vector("bias"), vector("gamma"), vector("beta")};
+  };
+  const auto read_widening = [&](const std::string& prefix) {
+    const int64_t width = call[prefix + "kernel"].dim(-1);
+    require(width > 0 && width % 64 == 0, prefix, "kernel's width must be a multiple of 64");
+    return AfterAttention::Widening{width, read_like_x(call, prefix + "kernel", kWidth * width),
+                                    read_vector(call, prefix + "bias", width, dtype)};
+  };
+  AfterAttention problem{.rows = first.rows,
+                         .x = first.x,
+                         .skip = call["skip"].exactly(first.rows * kWidth, dtype),
+                         .attention = read_output("", first.depth),
+                         .up = read_widening("up_"),
+                         .eps = read_eps(call),
+                         .out = first.out};
+  problem.down = read_output("down_", problem.up.width);
+  if (call.has("next_kernel") || call.has("next_out")) {
+    problem.next = read_widening("next_");
+    problem.next_out = call["next_out"].exactly(first.rows * problem.next.width, dtype);
+  }
+  if constexpr (JAXOPS_SM90A) after_attention(problem, call.stream());
+}
+
 // The copy engine takes only addresses that are multiples of 16 bytes.
 const Registered<aligned<handle_gelu>> kGelu("dense_gelu_forward");
 const Registered<aligned<handle_gelu_backward>> kGeluBackward("dense_gelu_backward_forward");
@@ -226,6 +259,7 @@ const Registered<aligned<handle_gated>> kGated("dense_gated_forward");
 const Registered<aligned<handle_heads>> kHeads("dense_heads_forward");
 const Registered<aligned<handle_deferred_norm>> kDeferred("dense_deferred_norm_forward");
 const Registered<aligned<handle_sandwich_norm>> kSandwich("dense_sandwich_norm_forward");
+const Registered<aligned<handle_after_attention>> kAfterAttention("dense_after_attention_forward");
 const Registered<aligned<handle_fp8_gated>> kFp8Gated("fp8_dense_gated_forward");
 const Registered<aligned<handle_fp8_heads>> kFp8Heads("fp8_dense_heads_forward");
 const Registered<aligned<handle_fp8>> kFp8("fp8_dense_forward");

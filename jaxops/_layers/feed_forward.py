@@ -20,6 +20,7 @@ from jaxops._layers.projections import (
     project_in_turn,
 )
 from jaxops._layers.settings import Settings
+from jaxops.ops._gemm.after_attention import Output
 from jaxops.ops._gemm.dense_gelu import dense_gelu
 from jaxops.ops._gemm.feed_forward import feed_forward
 from jaxops.ops._gemm.gated import dense_gated
@@ -108,6 +109,14 @@ class OutputProjection(nnx.Module):
         if not mode.drops(self.dropout):
             return self.LayerNorm.of_projection(self.dense, x, skip)
         return self.with_dropout(*project_before_bias(self.dense, x), skip, mode)
+
+    def fusable_weights(self, dtype: jnp.dtype, mode: DropoutMode) -> Output | None:
+        """All its weights, if it is just a projection in `dtype` with a bias, and a LayerNorm."""
+        dense = fusable_weights(self.dense, dtype)
+        if not dense or mode.drops(self.dropout) or type(self.LayerNorm) is not LayerNorm:
+            return None
+        norm = self.LayerNorm
+        return Output(dense[0], norm.settings.readable(dense[1]), *norm.weights())
 
     def with_dropout(
         self, projected: jax.Array, bias: jax.Array | None, skip: jax.Array, mode: DropoutMode

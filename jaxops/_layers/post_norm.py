@@ -1,12 +1,12 @@
 """BERT's block, in which a norm follows each sublayer's residual sum."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from jaxops._layers.attention import WithWeights
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.encoder import Request, run_layer
 from jaxops._layers.feed_forward import (
@@ -20,6 +20,15 @@ from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.self_attention import SelfAttention
 from jaxops._layers.settings import Settings
+from jaxops.ops._gemm import after_attention
+from jaxops.ops._gemm.after_attention import Dense, dense_after_attention
+
+
+class State(NamedTuple):
+    """What passes between blocks. One may have made the next one's q, k and v already."""
+
+    hidden: jax.Array
+    qkv: jax.Array | None = None
 
 
 class PostNormBlock(nnx.Module):
@@ -53,10 +62,43 @@ class PostNormBlock(nnx.Module):
         self.intermediate: Any = feed_forward(config.intermediate_size, settings, rngs)
         self.output = output(config.intermediate_size, drops=True)
 
-    def forward(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
-        context, weights = self.attention.self(hidden, pattern, mode)
+    def forward(
+        self, state: State, pattern: Pattern, mode: DropoutMode, following: Dense | None = None
+    ) -> tuple[State, jax.Array | None]:
+        """With the attention's weights. `following` is the next block's `qkv_weights`."""
+        hidden, attention = state.hidden, self.attention.self
+        if state.qkv is None:
+            context, weights = attention(hidden, pattern, mode)
+        else:
+            context, weights = attention.of_projected(state.qkv, pattern, mode)
+        if fused := self._fused_after_attention(context, hidden, mode, following):
+            return fused, weights
         hidden = self.attention.output(context, hidden, mode)
-        return feed_forward_sublayer(self.intermediate, self.output, hidden, mode), weights
+        return State(feed_forward_sublayer(self.intermediate, self.output, hidden, mode)), weights
+
+    def qkv_weights(self, dtype: jnp.dtype) -> Dense | None:
+        """The one projection that starts the block, if the block before may apply it."""
+        attention = self.attention.self
+        return attention.joined_weights(dtype) if type(attention) is SelfAttention else None
+
+    def _fused_after_attention(
+        self, context: jax.Array, skip: jax.Array, mode: DropoutMode, following: Dense | None
+    ) -> State | None:
+        """The rest as one op, if it suits the kernel and a user has replaced none of its parts."""
+        parts, dtype = (self.attention.output, self.intermediate, self.output), context.dtype
+        if tuple(map(type, parts)) != (OutputProjection, Intermediate, OutputProjection):
+            return None
+        settings = self.intermediate.settings
+        if not (
+            after_attention.suits(context, settings.config.intermediate_size, settings.implementation)
+            and skip.dtype == dtype
+            and (first := self.attention.output.fusable_weights(dtype, mode))
+            and (up := self.intermediate.gelu_weights(dtype))
+            and (down := self.output.fusable_weights(dtype, mode))
+        ):
+            return None
+        options = {"eps": settings.config.layer_norm_eps, "implementation": settings.implementation}
+        return State(*dense_after_attention(context, skip, first, up, down, following, **options))
 
 
 class AttentionSublayer(nnx.Module):
@@ -75,12 +117,16 @@ def run_blocks(
     remat: bool,
     after_first: Callable[[jax.Array], jax.Array] | None = None,
 ) -> EncoderOutput:
-    def run(block: PostNormBlock, mode: DropoutMode, hidden: jax.Array) -> WithWeights:
-        return block.forward(hidden, pattern, mode)
+    def run(block: PostNormBlock, mode: DropoutMode, state: State, following: Dense | None) -> Any:
+        return block.forward(state, pattern, mode, following)
 
-    states, attentions = [embedded], []
+    state, states, attentions = State(embedded), [embedded], []
     for index, block in enumerate(blocks):
-        hidden, weights = run_layer(run, block, request.mode, states[-1], remat=remat)
-        states.append(after_first(hidden) if after_first and index == 0 else hidden)
+        is_last = index + 1 == len(blocks)
+        following = None if is_last else blocks[index + 1].qkv_weights(embedded.dtype)
+        state, weights = run_layer(run, block, request.mode, state, following, remat=remat)
+        if after_first and index == 0:
+            state = State(after_first(state.hidden))
+        states.append(state.hidden)
         attentions.append(weights)
     return request.output(states, attentions)

@@ -38,12 +38,17 @@ class SelfAttention(nnx.Module):
         )
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
-        config, dtype = self.settings.config, hidden.dtype
+        dtype = hidden.dtype
         if weights := self.joined_weights(dtype) or join(*self.projections(), dtype=dtype):
             qkv = add_bias(hidden @ weights[0], weights[1])
         else:
             qkv = jnp.concatenate([project(each, hidden) for each in self.projections()], axis=2)
-        qkv = qkv.reshape(*hidden.shape[:2], 3, config.num_attention_heads, config.head_dim)
+        return self.of_projected(qkv, pattern, mode)
+
+    def of_projected(self, qkv: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
+        """From q, k and v side by side, `[B, S, 3 * hidden_size]`."""
+        config = self.settings.config
+        qkv = qkv.reshape(*qkv.shape[:2], 3, config.num_attention_heads, config.head_dim)
         if pattern.rotation is not None:
             qkv = rotate(qkv, pattern.rotation)
         return attend(qkv, pattern, self.dropout, mode, self.settings)

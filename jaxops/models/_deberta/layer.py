@@ -15,7 +15,7 @@ from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.feed_forward import Intermediate
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.pattern import Pattern
-from jaxops._layers.post_norm import PostNormBlock
+from jaxops._layers.post_norm import PostNormBlock, State
 from jaxops._layers.projections import all_gather
 from jaxops._layers.settings import Settings
 from jaxops.core.call import Implementation
@@ -126,7 +126,7 @@ class DebertaLayer(PostNormBlock):
         self._check_shapes(hidden, table)
         mask = read_mask("DebertaLayer: mask", mask, hidden.shape[:2])
         pattern = Pattern(mask, output_attentions, relative_table=table)
-        hidden, weights = self.forward(hidden, pattern, DropoutMode(deterministic, rngs))
+        (hidden, _), weights = self.forward(State(hidden), pattern, DropoutMode(deterministic, rngs))
         return (hidden, weights) if output_attentions else hidden
 
     def _check_shapes(self, hidden: jax.Array, table: jax.Array | None) -> None:

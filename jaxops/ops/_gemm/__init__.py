@@ -2,6 +2,7 @@
 
 # Importing a module registers its op and its fusions.
 from jaxops.ops._gemm import (  # noqa: F401
+    after_attention,
     dense_gelu,
     ending,
     feed_forward,

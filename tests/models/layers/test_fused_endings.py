@@ -1,5 +1,7 @@
 """When a sublayer's last projection joins the norm's kernel, and that models agree when it does."""
 
+import operator
+
 import jax
 import numpy as np
 import pytest
@@ -17,17 +19,23 @@ WIDE = {
     "intermediate_size": 48,
     "num_hidden_layers": 2,
 }
+# With a multiple of 64 inside, all that follows attention can be one kernel.
+WIDER = WIDE | {"intermediate_size": 64}
 
 
-def load(family, **options):
-    folder = saved(family, **WIDE)[1]
+def load(family, sizes=WIDE, **options):
+    folder = saved(family, **sizes)[1]
     return AutoModel.from_pretrained(folder, dtype="float16", **options)
 
 
-def endings_in(model, tokens):
+def lowered(model, tokens):
     ids = jax.ShapeDtypeStruct((tokens // 16, 16), "int32")
     traced = jax.jit(type(model).__call__).trace(model, ids)
-    return "dense_skip_layer_norm_forward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def endings_in(model, tokens):
+    return "dense_skip_layer_norm_forward" in lowered(model, tokens)
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="counts on 132 multiprocessors")
@@ -46,6 +54,24 @@ def test_a_replaced_projection_is_called():
     assert not endings_in(model, 8192)
 
 
+@pytest.mark.parametrize("part", ["attention.output", "intermediate", "output"])
+def test_a_replaced_projection_keeps_its_layer_apart(part):
+    model = load("bert", WIDER)
+    assert "dense_after_attention_forward" in lowered(model, 8192)
+    for layer in model.encoder.layer:
+        owner = operator.attrgetter(part)(layer)
+        owner.dense = nnx.Sequential(owner.dense)
+    assert "dense_after_attention_forward" not in lowered(model, 8192)
+
+
+def test_a_layer_of_a_frozen_copy_projects_for_the_next():
+    model = load("bert", WIDER).for_inference()
+    few, many = (lowered(model, tokens) for tokens in (512, 8192))
+    assert "dense_after_attention_forward" not in few
+    assert "dense_after_attention_forward" in many
+    assert many.count("dot_general ") == 2  # the first q, k and v, and the pooler
+
+
 def test_remat_does_not_repeat_the_projection_that_ends_a_modernbert_layer():
     def matmuls(remat):
         model = load("modernbert", remat=remat)
@@ -55,12 +81,26 @@ def test_remat_does_not_repeat_the_projection_that_ends_a_modernbert_layer():
     assert matmuls(True) - matmuls(False) == 3 * WIDE["num_hidden_layers"]
 
 
-@each_kind
-def test_many_tokens_give_what_transformers_gives(family, implementation):
-    expected = in_torch(saved(family, **WIDE)[0], IDS[:, :4], output_hidden_states=True)
-    ids = np.tile(IDS[:, :4], (680, 1))
-    ours = run(load(family, implementation=implementation), ids, output_hidden_states=True)
+def check_many_tokens(model, family, sizes):
+    expected = in_torch(saved(family, **sizes)[0], IDS[:, :4], output_hidden_states=True)
+    ours = run(model, np.tile(IDS[:, :4], (680, 1)), output_hidden_states=True)
     for state, theirs in zip(ours.hidden_states, expected.hidden_states, strict=True):
         wanted = np.tile(theirs.detach().numpy(), (680, 1, 1))
         errors = np.linalg.norm(np.float32(state) - wanted, axis=-1)
         assert (errors < 0.03 * np.linalg.norm(wanted, axis=-1)).all()
+
+
+@each_kind
+def test_many_tokens_give_what_transformers_gives(family, implementation):
+    check_many_tokens(load(family, implementation=implementation), family, WIDE)
+
+
+@pytest.mark.parametrize(("family", "is_frozen"), [("bert", False), ("bert", True), ("mpnet", True)])
+def test_one_kernel_after_attention_gives_the_same(family, is_frozen, implementation):
+    model = load(family, WIDER, implementation=implementation)
+    model = model.for_inference() if is_frozen else model
+    check_many_tokens(model, family, WIDER)
+
+
+def test_its_steps_give_the_same():
+    check_many_tokens(load("bert", WIDER).for_inference(), "bert", WIDER)
