@@ -37,4 +37,7 @@ kernel_limits:
       multiples of 64. It has {E} from {K}, and {N}.
 
 tolerances: {float16: 1.0e-2, bfloat16: 2.0e-2}
-cases: []  # tests/ops/gemm/test_after_attention.py has them, since transformations never reach this op
+cases:  # tests/ops/gemm/test_after_attention.py has the rest
+  - dims: {...: [4, 6], K: 64, E: 384, N: 128, M: 64}
+    types: {T: float16}
+    with: [next_kernel, next_bias]

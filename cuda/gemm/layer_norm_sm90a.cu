@@ -3,7 +3,7 @@
 // A cluster's tiles lie side by side, share x, and make up 128 whole rows. Each warpgroup has 64 of
 // them, and each warp trades its rows' statistics with its twin in the other block. After a tile's
 // operands, the ring brings a stage of `skip` for each warpgroup, through which the results leave.
-#include "gemm/ring.cuh"
+#include "gemm/row_sums.cuh"
 
 namespace jaxops::gemm {
 namespace {
@@ -17,18 +17,6 @@ struct Arguments {
   Ending ending;
   unsigned jobs;
   Array inner_gamma;
-};
-
-// Part of a row: its first element, how far its mean lies from that, and its variance. Apart from
-// the first element, a constant row is exactly zero, and a large mean does not swamp the rest.
-struct alignas(16) Moments {
-  float first, offset, variance;
-
-  // With as many elements more.
-  __device__ __forceinline__ Moments joined(const Moments& other) const {
-    const float half_gap = ((other.first - first) + (other.offset - offset)) / 2;
-    return {first, offset + half_gap, (variance + other.variance) / 2 + half_gap * half_gap};
-  }
 };
 
 // Lets a warp swap up to 16 bytes for each row with its twin, which is never two turns ahead.
@@ -122,17 +110,19 @@ __device__ __forceinline__ void produce(const Arguments& args, typename Tiles::S
   ring.drain(at);
 }
 
-// A thread has two rows, 8 apart, and 8 elements of each square of 16 x 16 along them.
 template <class Tiles>
-class Consumer {
+class Consumer : RowSums<Tiles::kColumns> {
+  using Sums = RowSums<Tiles::kColumns>;
   using T = typename Tiles::T;
   using Cursor = typename Tiles::Stages::Cursor;
-  static constexpr int kColumns = Tiles::kColumns, kSquares = kColumns / 16;
-  static constexpr int kPanelsInMatmul = 3, kSquaresInMatmul = 4 * kPanelsInMatmul;
+  using Sums::kPanelsInMatmul, Sums::kSquares, Sums::lane_, Sums::sums_, Sums::warp_;
+  using Sums::of_columns, Sums::of_rows, Sums::row_of, Sums::shift_rows, Sums::square_at,
+      Sums::update;
+  static constexpr int kColumns = Tiles::kColumns;
 
  public:
   __device__ Consumer(const Arguments& args, typename Tiles::Shared& shared)
-      : args_(args), shared_(shared), warp_(warp_in_block()), lane_(threadIdx.x % kWarpSize) {}
+      : args_(args), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
     stage_vectors();
@@ -208,28 +198,6 @@ class Consumer {
       if constexpr (Tiles::kIsFp8) z = z * of_columns(shared_.scales, square);
       return z + of_columns(shared_.bias, square) + skip.floats();
     });
-  }
-
-  // Takes the first element off each half row, and measures what is left in the same pass.
-  __device__ __forceinline__ Vector<Moments, 2> shift_rows() {
-    const Floats<2> first = generate<2>(
-        [&](int row) { return __shfl_sync(kWholeWarp, sums_[0][2 * row], lane_ / 4 * 4); });
-    Floats<2> sum{}, squares{};
-    update([&](int, const Floats<8>& z) {
-      return generate<8>([&](int i) {
-        const float shifted = z[i] - first[row_of(i)];
-        sum[row_of(i)] += shifted, squares[row_of(i)] += shifted * shifted;
-        return shifted;
-      });
-    });
-    const auto moments_of = [&](int row) {
-      const auto mean = [&](const Floats<2>& terms) {
-        return warp_sum(terms[row], 4) * (1.f / kColumns);
-      };
-      const float offset = mean(sum);
-      return Moments{first[row], offset, mean(squares) - offset * offset};
-    };
-    return {moments_of(0), moments_of(1)};
   }
 
   __device__ __forceinline__ void send_normalised() {
@@ -336,45 +304,12 @@ class Consumer {
 
   __device__ uint16_t* panel(int across) const { return (*strip_)[across][0]; }
 
-  __device__ static constexpr int row_of(int element) { return element / 2 % 2; }
-
-  __device__ __forceinline__ static Floats<8> of_rows(const Floats<2>& values) {
-    return generate<8>([&](int i) { return values[row_of(i)]; });
-  }
-
-  __device__ __forceinline__ Floats<8> of_columns(const typename Tiles::ByColumn& values,
-                                                  int square) const {
-    const Floats<2> pairs[] = {values[8 * square + lane_ % 4], values[8 * square + 4 + lane_ % 4]};
-    return generate<8>([&](int i) { return pairs[i / 4][i % 2]; });
-  }
-
-  __device__ __forceinline__ float& element(int square, int i) {
-    return sums_[square / kSquaresInMatmul][square % kSquaresInMatmul * 8 + i];
-  }
-
-  __device__ __forceinline__ Floats<8> square_at(int square) {
-    return generate<8>([&](int i) { return element(square, i); });
-  }
-
-  // Replaces each square by `change(its number, its values)`.
-  template <class Change>
-  __device__ __forceinline__ void update(Change change) {
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      const Floats<8> changed = change(square, square_at(square));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) element(square, i) = changed[i];
-    }
-  }
-
   const Arguments& args_;
   typename Tiles::Shared& shared_;
-  const int warp_, lane_;
   Cursor at_;
   unsigned trades_ = 0;
   int first_row_;
   typename Tiles::Strip* strip_;
-  float sums_[kSquares / kSquaresInMatmul][8 * kSquaresInMatmul];
 };
 
 template <class Tiles>

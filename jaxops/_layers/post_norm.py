@@ -90,7 +90,9 @@ class PostNormBlock(nnx.Module):
             return None
         settings = self.intermediate.settings
         if not (
-            after_attention.suits(context, settings.config.intermediate_size, settings.implementation)
+            after_attention.suits(
+                context, settings.config.intermediate_size, settings.implementation
+            )
             and skip.dtype == dtype
             and (first := self.attention.output.fusable_weights(dtype, mode))
             and (up := self.intermediate.gelu_weights(dtype))

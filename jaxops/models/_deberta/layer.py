@@ -126,7 +126,9 @@ class DebertaLayer(PostNormBlock):
         self._check_shapes(hidden, table)
         mask = read_mask("DebertaLayer: mask", mask, hidden.shape[:2])
         pattern = Pattern(mask, output_attentions, relative_table=table)
-        (hidden, _), weights = self.forward(State(hidden), pattern, DropoutMode(deterministic, rngs))
+        (hidden, _), weights = self.forward(
+            State(hidden), pattern, DropoutMode(deterministic, rngs)
+        )
         return (hidden, weights) if output_attentions else hidden
 
     def _check_shapes(self, hidden: jax.Array, table: jax.Array | None) -> None:

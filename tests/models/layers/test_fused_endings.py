@@ -95,7 +95,9 @@ def test_many_tokens_give_what_transformers_gives(family, implementation):
     check_many_tokens(load(family, implementation=implementation), family, WIDE)
 
 
-@pytest.mark.parametrize(("family", "is_frozen"), [("bert", False), ("bert", True), ("mpnet", True)])
+@pytest.mark.parametrize(
+    ("family", "is_frozen"), [("bert", False), ("bert", True), ("mpnet", True)]
+)
 def test_one_kernel_after_attention_gives_the_same(family, is_frozen, implementation):
     model = load(family, WIDER, implementation=implementation)
     model = model.for_inference() if is_frozen else model
