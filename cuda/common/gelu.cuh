@@ -22,12 +22,12 @@ __device__ __forceinline__ float polynomial(float x, float value, Lower... lower
 // minimax fit to log2 of that, and goes on falling however large z is.
 template <Accuracy kAccuracy>
 __device__ __forceinline__ float normal_tail(float z) {
-  return fast_exp2(
-      kAccuracy == Accuracy::kFloat32
-          ? polynomial(fabsf(z), -1.4443546e-6f, 2.3536628e-5f, -1.15445975e-4f, -2.9489512e-4f,
-                       7.2497786e-3f, -5.2608658e-2f, -0.45917758f, -1.1511079f, -1.f)
-          : polynomial(fabsf(z), -5.00263014e-4f, 7.28240258e-3f, -5.23433013e-2f, -0.459414013f,
-                       -1.15105208f, -1.00000185f));
+  return fast_exp2(kAccuracy == Accuracy::kFloat32
+                       ? polynomial(fabsf(z), -1.4443546e-6f, 2.3536628e-5f, -1.15445975e-4f,
+                                    -2.9489512e-4f, 7.2497786e-3f, -5.2608658e-2f, -0.45917758f,
+                                    -1.1511079f, -1.f)
+                       : polynomial(fabsf(z), -5.00263014e-4f, 7.28240258e-3f, -5.23433013e-2f,
+                                    -0.459414013f, -1.15105208f, -1.00000185f));
 }
 
 template <Accuracy kAccuracy = Accuracy::kFloat32>

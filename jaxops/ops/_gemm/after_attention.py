@@ -81,7 +81,7 @@ def _fused(
     **options: Any,
 ) -> list[jax.Array]:
     weights = {"": attention, "up_": up, "down_": down, "next_": following or (None, None)}
-    named = {
+    named: dict[str, Any] = {
         prefix + name: array
         for prefix, arrays in weights.items()
         for name, array in zip(Output._fields, arrays, strict=False)

@@ -1,11 +1,13 @@
 """A layer after its attention. An H100's blocks take 64 rows up to 8,448 in all, and then 128."""
 
+import h100
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracles
 import pytest
-from checks import exact_values, large, sanitized
+from checks import exact_values, large, needs_kernels, sanitized
+from jax.sharding import AxisType
 
 from jaxops.core.op import OPS
 from jaxops.ops._gemm.after_attention import Output, dense_after_attention
@@ -118,6 +120,23 @@ def test_gradients():
 
         slope = (loss(1e-6) - loss(-1e-6)) / 2e-6
         np.testing.assert_allclose(np.vdot(gradient, direction), slope, 2e-3, err_msg=name)
+
+
+@needs_kernels
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_each_h100_takes_its_own_rows_in_one_kernel(axis_type):
+    mesh = jax.sharding.Mesh(h100.devices(2), "data", (axis_type,))
+
+    def placed(name, x):
+        has_rows = name in ("x", "skip")
+        sharding = jax.NamedSharding(mesh, jax.P("data") if has_rows else jax.P())
+        shape = (64, 512, WIDTH) if has_rows else x.shape
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+
+    types = {name: placed(name, x) for name, x in make_arguments(WIDTH, 64, 64).items()}
+    hlo = jax.jit(where_it_gains).lower(**types).compile().as_text()
+    [buffers] = h100.kernel_calls(hlo)["forward"]
+    assert buffers["next_out"].shape == (32, 512, 64)
 
 
 @large
