@@ -13,19 +13,16 @@
 namespace jaxops::gemm {
 namespace {
 
-constexpr int kTurns = 14, kPrefetch = 3, kEarly = 0, kWide = 0, kGelu = 1;  // KNOBS
-
 constexpr int kWidth = AfterAttention::kWidth, kAcross = kWidth / kPanel;
 // Stages come in pairs. A pair holds 64 of a matrix's rows or columns, and a stage half of each.
 constexpr int kHalves = 2, kInStage = kAcross / kHalves;
-constexpr int kPairsAhead = 2;
-using Stages = Ring<0, kInStage, kInStage*(kPairsAhead* kHalves + 1)>;
+using Stages = Ring<0, kInStage, kSharedPanels - 1 - kConsumers * kAcross>;
+static_assert(Stages::kStages == 5, "stages are filled up to 4 ahead");
 
 struct Arguments {
   CUtensorMap x, skip, attention, up, down, next, out, next_out;
   AfterAttention problem;
   int steps, parts, next_parts;  // the panels of the attention's depth, and of the two widths
-  int groups;                    // how many of a block's warpgroups have rows
 };
 
 struct Shared {
@@ -36,113 +33,123 @@ struct Shared {
   Panel rows[kConsumers][kAcross];
   Stages ring;
   Vectors attention, down;
-  alignas(16) char biases[2 * kPairsAhead][kPanel * sizeof(float)];
+  alignas(16) char biases[4][kPanel * sizeof(float)];
 
   // A part's bias arrives with its first stage, in its own dtype. Those of `next` count on.
-  __device__ void* bias_of(unsigned part) { return biases[part % (2 * kPairsAhead)]; }
+  __device__ void* bias_of(unsigned part) { return biases[part % 4]; }
 };
 
-__device__ inline int first_row(const Arguments& args, int group) {
-  return (blockIdx.x * args.groups + group) * kPanel;
-}
+__device__ inline int first_row(int group) { return (blockIdx.x * kConsumers + group) * kPanel; }
 
-// Fills the ring, a stage at a call. The last warpgroup does so between its matmuls: three warps
-// fetch a panel each, and the fourth tells the barrier. Past its own matrix, each function goes on
-// to what follows.
-class Loader {
- public:
-  __device__ Loader(const Arguments& args, Shared& shared, int warp)
-      : args_(args), shared_(shared), panel_(warp - 4 * (args.groups - 1)) {}
+// A warp's share in filling the stage `at`. Three of a warpgroup's fetch a panel each, and the
+// fourth tells the barrier. Past its own matrix, each function goes on to what follows.
+struct Loader {
+  const Arguments& args;
+  Shared& shared;
+  const int panel;
+  const Stages::Cursor at;
 
   // A step's first stage also brings its panels of x.
-  __device__ __forceinline__ void attention(int step, int half) {
-    if (step >= args_.steps) return skip(step - args_.steps, half);
-    const int groups = half == 0 ? args_.groups : 0;
-    weights(args_.attention, {own_panel(half), step}, groups * sizeof(Panel), [&](Barrier& filled) {
-#pragma unroll 1
+  __device__ __forceinline__ void attention(int step, int half) const {
+    if (step >= args.steps) return skip(step - args.steps, half);
+    const int groups = half == 0 ? kConsumers : 0;
+    weights(args.attention, {own_panel(half), step}, groups * sizeof(Panel), [&] {
       for (int group = 0; group < groups; ++group) {
-        tma::load(shared_.rows[group][step], args_.x, step * kPanel, first_row(args_, group),
-                  filled);
+        tma::load(shared.rows[group][step], args.x, step * kPanel, first_row(group), filled());
       }
     });
   }
 
-  __device__ __forceinline__ void up(int part, int half) {
-    if (part == args_.parts) return next(0, half);
-    widening(args_.up, args_.problem.up.bias, part, half, shared_.bias_of(part));
+  __device__ __forceinline__ void skip(int group, int half) const {
+    const int column = own_panel(half) * kPanel;
+    fill([&](Panel& to) { tma::load(to, args.skip, column, first_row(group), filled()); }, 0,
+         [] {});
   }
 
-  __device__ __forceinline__ void down(int part, int half) {
-    if (part == args_.parts) return next(1, half);
-    weights(args_.down, {own_panel(half), part}, 0, [](Barrier&) {});
+  __device__ __forceinline__ void up(int part, int half) const {
+    if (part == args.parts) return next(0, half);
+    widening(args.up, args.problem.up.bias, part, half, shared.bias_of(part));
   }
 
-  __device__ __forceinline__ void next(int part, int half) {
-    if (part >= args_.next_parts) return;
-    widening(args_.next, args_.problem.next.bias, part, half, shared_.bias_of(args_.parts + part));
+  __device__ __forceinline__ void down(int part, int half) const {
+    if (part == args.parts) return next(1, half);
+    weights(args.down, {own_panel(half), part}, 0, [] {});
   }
 
-  __device__ __forceinline__ void drain() {
-    if (panel_ == 0) shared_.ring.drain(at_);
+  __device__ __forceinline__ void next(int part, int half) const {
+    if (part >= args.next_parts) return;
+    widening(args.next, args.problem.next.bias, part, half, shared.bias_of(args.parts + part));
   }
 
- private:
-  __device__ int own_panel(int half) const { return half * kInStage + panel_; }
-
-  // A warpgroup without rows gets an empty pair.
-  __device__ __forceinline__ void skip(int group, int half) {
-    const bool has_rows = group < args_.groups;
-    fill(
-        [&](Panel& to, Barrier& filled) {
-          if (!has_rows) return;
-          tma::load(to, args_.skip, own_panel(half) * kPanel, first_row(args_, group), filled);
-        },
-        [&](Barrier& filled) { filled.arrive_expecting(has_rows * sizeof(Stages::Stage)); });
-  }
+  __device__ int own_panel(int half) const { return half * kInStage + panel; }
+  __device__ Barrier& filled() const { return shared.ring.filled[at.stage]; }
 
   __device__ __forceinline__ void widening(const CUtensorMap& kernel, Array bias, int part,
-                                           int half, void* bias_to) {
+                                           int half, void* bias_to) const {
     const int bytes = half == 0 ? bytes_of(kPanel, bias.dtype) : 0;
-    weights(kernel, {part, own_panel(half)}, bytes, [&](Barrier& filled) {
-      if (half == 0) tma::load_bytes(bias_to, bias.as<char>() + part * bytes, bytes, filled);
+    weights(kernel, {part, own_panel(half)}, bytes, [&] {
+      if (half == 0) tma::load_bytes(bias_to, bias.as<char>() + part * bytes, bytes, filled());
     });
   }
 
-  // `corner` counts panels. `load_more(filled)` fetches `more_bytes` along with the stage.
+  // `corner` counts panels.
   template <class LoadMore>
   __device__ __forceinline__ void weights(const CUtensorMap& from, int2 corner, int more_bytes,
-                                          LoadMore load_more) {
-    fill(
-        [&](Panel& to, Barrier& filled) {
-          const int own_rows = rank_in_cluster() * (kPanel / kCluster);
-          tma::multicast<kCluster>(to[own_rows], from, corner.x * kPanel,
-                                   corner.y * kPanel + own_rows, filled);
-        },
-        [&](Barrier& filled) {
-          filled.arrive_expecting(sizeof(Stages::Stage) + more_bytes);
-          load_more(filled);
-        });
+                                          LoadMore load_more) const {
+    const int own_rows = rank_in_cluster() * (kPanel / kCluster);
+    const auto load = [&](Panel& to) {
+      tma::multicast<kCluster>(to[own_rows], from, corner.x * kPanel, corner.y * kPanel + own_rows,
+                               filled());
+    };
+    fill(load, more_bytes, load_more);
   }
 
-  template <class Load, class Announce>
-  __device__ __forceinline__ void fill(Load load, Announce announce) {
-    if (panel_ < 0) return;
-    Stages& ring = shared_.ring;
-    ring.released[at_.stage].wait(at_.parity ^ 1);
-    if (panel_ < kInStage) {
-      if (tma::is_elected()) load(ring.stages[at_.stage].kernel[panel_], ring.filled[at_.stage]);
+  // `load_more` fetches `more_bytes` along with the stage.
+  template <class Load, class LoadMore>
+  __device__ __forceinline__ void fill(Load load, int more_bytes, LoadMore load_more) const {
+    shared.ring.released[at.stage].wait(at.parity ^ 1);
+    if (panel < kInStage) {
+      if (tma::is_elected()) load(shared.ring.stages[at.stage].kernel[panel]);
     } else if (tma::is_elected()) {
-      announce(ring.filled[at_.stage]);
+      filled().arrive_expecting(sizeof(Stages::Stage) + more_bytes);
+      load_more();
     }
-    at_.advance();
+    __syncwarp();  // or the assembler would take all that follows to be divergent
   }
-
-  const Arguments& args_;
-  Shared& shared_;
-  const int panel_;  // negative in a warp that loads nothing
-  Stages::Cursor at_;
 };
 
+// The vectors of a sublayer's end, on their way to shared memory. A thread takes a pair of each.
+struct VectorsInFlight {
+  AnyRaw<2> bias, gamma, beta;
+
+  __device__ __forceinline__ explicit VectorsInFlight(const AfterAttention::Output& from) {
+    const int column = min(2 * threadIdx.x, kWidth - 2);
+    bias = fetch<2>(from.bias, column);
+    gamma = fetch<2>(from.gamma, column);
+    beta = fetch<2>(from.beta, column);
+  }
+
+  __device__ __forceinline__ void land_in(Shared::Vectors& to) const {
+    if (threadIdx.x >= kWidth / 2) return;
+    to.bias[threadIdx.x] = bias.floats();
+    to.gamma[threadIdx.x] = gamma.floats();
+    to.beta[threadIdx.x] = beta.floats();
+  }
+};
+
+// Zero, since rounding never sets all bits, but the assembler must compute the fragments to know.
+// It would otherwise put them off until after a barrier, into the warpgroup's turn.
+template <int kCount>
+__device__ __forceinline__ int zero_after(const Fragment (&rounded)[kCount]) {
+  uint32_t bits = ~0u;
+#pragma unroll
+  for (const Fragment& f : rounded) bits &= f[0] & f[1] & f[2] & f[3];
+  return bits == ~0u;
+}
+
+// The warpgroups take turns at each pair of stages, so that one has the tensor cores while the
+// other does all else. That includes filling the ring: the leader does so after its turn, and the
+// follower before its own.
 template <class T>
 class Warp : RowSums<kWidth> {
   using Part = float[kPanel / 2];
@@ -150,106 +157,66 @@ class Warp : RowSums<kWidth> {
 
  public:
   __device__ Warp(const Arguments& args, Shared& shared)
-      : args_(args), shared_(shared), group_(warp_ / 4), loader_(args, shared, warp_) {}
+      : args_(args), shared_(shared), group_(warp_ / 4) {}
 
   __device__ __forceinline__ void run() {
-    // STAMP 0
-    const bool has_rows = group_ < args_.groups;
-#pragma unroll 1
-    for (int step = 0; has_rows && step < kPairsAhead; ++step) {
-      loader_.attention(step, 0), loader_.attention(step, 1);
-    }
-    stage_vectors();
-    if (!has_rows) return;
-    prefetch_later_operands();
-    if (kTurns && group_ == 1) give_turn();
-    // STAMP 1
+    start();
     project_attention();
-    // STAMP 2
     add_skip();
-    // STAMP 3
     normalise(shared_.attention, [](int) {});
-    // STAMP 4
     feed_forward();
-    // STAMP 5
     normalise(shared_.down, [&](int across) { send(args_.out, across); });
-    // STAMP 6
     project_next();
-    // STAMP 7
-    if (kTurns && group_ == 0) await_turn();
-    loader_.drain();
+    if (leads()) await_turn();
+    if (threadIdx.x == 0) shared_.ring.drain(at_);
     tma::await_stores();
-    // STAMP 8
   }
 
  private:
-  __device__ __forceinline__ void stage_vectors() {
-    const auto stage = [&](Shared::Vectors& to, const AfterAttention::Output& from) {
-      const auto pair_of = [&](Array vector) { return fetch<2>(vector, 2 * threadIdx.x); };
-      const AnyRaw<2> bias = pair_of(from.bias), gamma = pair_of(from.gamma),
-                      beta = pair_of(from.beta);
-      return [=, &to] {
-        to.bias[threadIdx.x] = bias.floats();
-        to.gamma[threadIdx.x] = gamma.floats();
-        to.beta[threadIdx.x] = beta.floats();
-      };
-    };
-    if (threadIdx.x < kWidth / 2) {
-      const auto first = stage(shared_.attention, args_.problem.attention);
-      const auto second = stage(shared_.down, args_.problem.down);
-      first(), second();
+  __device__ __forceinline__ void start() {
+    if (threadIdx.x < kWarpSize) shared_.ring.init(kConsumerWarps), tma::publish_shared();
+    if (threadIdx.x == kWarpSize) {
+      tma::prefetch(args_.attention), tma::prefetch(args_.x), tma::prefetch(args_.skip);
+      tma::prefetch(args_.up), tma::prefetch(args_.down), tma::prefetch(args_.out);
     }
+    const VectorsInFlight attention(args_.problem.attention), down(args_.problem.down);
+    share_barriers_with_cluster();
+    if (leads()) {
+#pragma unroll 1
+      for (int step = 0; step < 2; ++step) ahead(kHalves * step).attention(step, 0);
+    } else {
+      ahead(1).attention(0, 1);
+      give_turn();
+    }
+    attention.land_in(shared_.attention), down.land_in(shared_.down);
     __syncthreads();
   }
 
-  // The ring is too short to hide the way from memory. All blocks want a weight at the same time.
-  __device__ __forceinline__ void prefetch_later_operands() const {
-    if (kPrefetch & 1 && warp_ % 4 == 0 && tma::is_elected()) {
-#pragma unroll 1
-      for (int across = 0; across < kAcross; ++across) {
-        tma::prefetch(args_.skip, across * kPanel, first_row(args_, group_));
-        if (kPrefetch & 4 && across >= 2) tma::prefetch(args_.x, across * kPanel, first_row(args_, group_));
-      }
-    }
-    const auto share_of = [&](Array kernel, int64_t length) {
-      constexpr int kSector = 32;  // elements
-      const int threads = args_.groups * kGroupThreads;
-#pragma unroll 1
-      for (int64_t i = blockIdx.x * threads + threadIdx.x; i < length * (kWidth / kSector);
-           i += gridDim.x * threads) {
-        prefetch(kernel.as<T>() + i * kSector);
-      }
-    };
-    const AfterAttention& problem = args_.problem;
-    if (!(kPrefetch & 2)) return;
-    share_of(problem.attention.kernel, problem.attention.depth);
-    share_of(problem.up.kernel, problem.up.width);
-    share_of(problem.down.kernel, problem.down.depth);
-    share_of(problem.next.kernel, problem.next.width);
-  }
-
   __device__ __forceinline__ void project_attention() {
-    update([&](int square, const Floats<8>&) { return of_columns(shared_.attention.bias, square); });
+    update(
+        [&](int square, const Floats<8>&) { return of_columns(shared_.attention.bias, square); });
     pin_sums();
 #pragma unroll 1
     for (int step = 0; step < args_.steps; ++step) {
-      multiply_pair<1>(
+      if (!leads()) ahead(3).attention(step + 1, 1);
+      shared_.ring.receive(at_);
+      multiply_pair(
           [&](int half, uint32_t stage) {
 #pragma unroll
             for (int k = 0; k < kPanel; k += 16) {
               multiply(sums_[half], left(step, k), stage, k);
             }
           },
-          [&](int half) { loader_.attention(step + kPairsAhead, half); });
+          [&] { ahead(2).attention(step + 2, 0); });
     }
     pin_sums();
   }
 
   // Each warpgroup has a pair of stages, and passes over the other's.
   __device__ __forceinline__ void add_skip() {
-    static_assert(kConsumers == kPairsAhead);
 #pragma unroll 1
     for (int group = 0; group < kConsumers; ++group) {
+      if (!leads()) group == 0 ? ahead(3).skip(1, 1) : ahead(3).up(0, 1);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half, at_.advance()) {
         Panel* skip = shared_.ring.receive(at_).kernel;
@@ -258,8 +225,8 @@ class Warp : RowSums<kWidth> {
         };
         if (group == group_) update(add, half * kSquaresInMatmul, kSquaresInMatmul);
         shared_.ring.release(at_, lane_);
-        group == 0 ? loader_.up(0, half) : loader_.down(0, half);
       }
+      if (leads()) group == 0 ? ahead(2).up(0, 0) : ahead(2).down(0, 0);
     }
   }
 
@@ -290,26 +257,19 @@ class Warp : RowSums<kWidth> {
 #pragma unroll 1
     for (int part = 0; part < args_.parts; ++part) {
       Part wide;
-      widen<2>(
-          wide, args_.problem.up.bias.dtype, part,
-          [&](int k) { return left(k / kPanel, k % kPanel); },
-          [&](int half) { loader_.up(part + 1, half); });
+      start_from_bias(wide, args_.problem.up.bias.dtype, part);
+      // The GELU lasts the whole of the other's turn, so no stage is filled next to it.
+      if (!leads()) ahead(3).down(part, 1), ahead(4).up(part + 1, 0);
+      widen(wide, [&](int k) { return left(k / kPanel, k % kPanel); }, [] {});
       Fragment activated[kSquaresInPart];
 #pragma unroll
       for (int square = 0; square < kSquaresInPart; ++square) {
-        const auto of = [&](int i) { return kGelu == 1 ? finite_gelu(wide[8 * square + i]) : kGelu ? wide[8 * square + i] : gelu<Accuracy::kHalf>(wide[8 * square + i]); };
+        const auto of = [&](int i) { return finite_gelu(wide[8 * square + i]); };
         activated[square] = round_all<8, T>(generate<8>(of)).bits;
-        // Or the compiler would leave this until the warpgroup has its turn.
-#pragma unroll
-        for (uint32_t& pair : activated[square].items) asm volatile("" : "+r"(pair)::"memory");
       }
-      multiply_pair<4>(
+      shared_.ring.receive(at_);
+      multiply_pair(
           [&](int half, uint32_t stage) {
-            if constexpr (kWide) {
-#pragma unroll
-              for (int i = 0; i < 4; ++i) multiply(sums_[half], activated[i], stage, 16 * i);
-              return;
-            }
 #pragma unroll
             for (int i = 0; i < kSquaresInPart * kInStage; ++i) {
               const int square = i / kInStage, across = i % kInStage;
@@ -317,7 +277,7 @@ class Warp : RowSums<kWidth> {
                        across * kPanel + 16 * square);
             }
           },
-          [&](int half) { loader_.down(part + 1, half); });
+          [&] { ahead(1).up(part + 1, 1), ahead(2).down(part + 1, 0); }, zero_after(activated));
       pin_sums();
     }
   }
@@ -330,10 +290,9 @@ class Warp : RowSums<kWidth> {
 #pragma unroll 1
     for (int part = 0; part < args_.next_parts; ++part) {
       Part wide;
-      widen<8>(
-          wide, args_.problem.next.bias.dtype, args_.parts + part,
-          [&](int k) { return normed[k / 16]; },
-          [&](int half) { loader_.next(part + kPairsAhead, half); });
+      start_from_bias(wide, args_.problem.next.bias.dtype, args_.parts + part);
+      if (!leads()) ahead(3).next(part + 1, 1);
+      widen(wide, [&](int k) { return normed[k / 16]; }, [&] { ahead(2).next(part + 2, 0); });
       tma::await_warp_stores<kAcross - 1>();
 #pragma unroll
       for (int square = 0; square < kSquaresInPart; ++square) {
@@ -343,10 +302,8 @@ class Warp : RowSums<kWidth> {
     }
   }
 
-  // A part of a widening projection, with its bias. `rows_from(k)` is the left operand.
-  template <int kWhich, class RowsFrom, class Refill>
-  __device__ __forceinline__ void widen(Part& wide, Dtype bias_dtype, int part, RowsFrom rows_from,
-                                        Refill refill) {
+  // Waits for the part's first stage, which brings the bias.
+  __device__ __forceinline__ void start_from_bias(Part& wide, Dtype dtype, int part) {
     const auto start_from = [&]<class Bias>(const Bias* bias) {
 #pragma unroll
       for (int i = 0; i < kPanel / 2; ++i) {
@@ -355,10 +312,15 @@ class Warp : RowSums<kWidth> {
     };
     shared_.ring.receive(at_);
     const void* bias = shared_.bias_of(part);
-    bias_dtype == Dtype::kFloat32 ? start_from(static_cast<const float*>(bias))
-                                  : start_from(static_cast<const T*>(bias));
+    dtype == Dtype::kFloat32 ? start_from(static_cast<const float*>(bias))
+                             : start_from(static_cast<const T*>(bias));
     wgmma::pin(wide);
-    multiply_pair<kWhich>(
+  }
+
+  // Adds a part of a widening projection. `rows_from(k)` is the left operand from that depth on.
+  template <class RowsFrom, class Refill>
+  __device__ __forceinline__ void widen(Part& wide, RowsFrom rows_from, Refill refill) {
+    multiply_pair(
         [&](int half, uint32_t stage) {
 #pragma unroll
           for (int k = 0; k < kInStage * kPanel; k += 16) {
@@ -369,28 +331,33 @@ class Warp : RowSums<kWidth> {
     wgmma::pin(wide);
   }
 
-  // Runs `matmuls(half, its stage)` on the next pair, and `refill(half)` for a later one. The
-  // warpgroups take turns, so that one has the tensor cores while the other does all else.
-  template <int kWhich, class Matmuls, class Refill>
-  __device__ __forceinline__ void multiply_pair(Matmuls matmuls, Refill refill) {
-    Stages::Cursor used = at_;
-    if (kTurns & kWhich) await_turn();
+  // Runs `matmuls(half, its stage)` on a pair whose first stage has arrived. Before they are done,
+  // the leader calls `refill`. The turn waits for `zero` to be computed.
+  template <class Matmuls, class Refill>
+  __device__ __forceinline__ void multiply_pair(Matmuls matmuls, Refill refill, int zero = 0) {
+    Stages::Cursor used[kHalves];
+    for (auto& each : used) each = at_, at_.advance();
+    await_turn(zero);
 #pragma unroll
-    for (int half = 0; half < kHalves; ++half, at_.advance()) {
-      const uint32_t stage = address_of(shared_.ring.receive(at_).kernel);
+    for (int half = 0; half < kHalves; ++half) {
+      if (half > 0) shared_.ring.receive(used[half]);
       wgmma::fence();
-      matmuls(half, stage);
+      matmuls(half, address_of(shared_.ring.stages[used[half].stage].kernel));
       wgmma::commit();
-      if (kTurns & kWhich && half == (kTurns & 16 ? 0 : 1)) give_turn();
     }
-    refill(0);
+    give_turn();
     wgmma::wait<1>();
-    shared_.ring.release(used, lane_);
-    used.advance();
-    if (kEarly) refill(1);
+    shared_.ring.release(used[0], lane_);
+    if (leads()) refill();
     wgmma::wait<0>();
-    shared_.ring.release(used, lane_);
-    if (!kEarly) refill(1);
+    shared_.ring.release(used[1], lane_);
+  }
+
+  // For the stage that comes this many after the next one to be used.
+  __device__ __forceinline__ Loader ahead(int stages) const {
+    Stages::Cursor at = at_;
+    if ((at.stage += stages) >= Stages::kStages) at.stage -= Stages::kStages, at.parity ^= 1;
+    return {args_, shared_, warp_ % 4, at};
   }
 
   // Adds `left` times 16 rows of a stage, which count on through its panels.
@@ -424,7 +391,7 @@ class Warp : RowSums<kWidth> {
   // Starts to store the warp's rows of a panel of `to`.
   __device__ __forceinline__ void send(const CUtensorMap& to, int across) const {
     tma::publish_warp();
-    const int row = first_row(args_, group_) + warp_ % 4 * kWarpRows;
+    const int row = first_row(group_) + warp_ % 4 * kWarpRows;
     if (lane_ == 0) tma::store(to, across * kPanel, row, strip(rows()[across % kAcross]));
     tma::commit_stores();
   }
@@ -435,17 +402,13 @@ class Warp : RowSums<kWidth> {
   }
 
   __device__ void sync_group() const { sync_named<kGroupThreads>(1 + group_); }
-  __device__ void await_turn() const {
-    if (args_.groups > 1) sync_named<kProducerThread>(3 + group_);
-  }
-  __device__ void give_turn() const {
-    if (args_.groups > 1) arrive_named<kProducerThread>(4 - group_);
-  }
+  __device__ bool leads() const { return group_ == 0; }
+  __device__ void await_turn(int zero = 0) const { sync_named<kProducerThread>(3 + group_ + zero); }
+  __device__ void give_turn() const { arrive_named<kProducerThread>(4 - group_); }
 
   const Arguments& args_;
   Shared& shared_;
   const int group_;
-  Loader loader_;
   Stages::Cursor at_;
 };
 
@@ -453,14 +416,7 @@ template <class T>
 __global__ __launch_bounds__(kConsumers* kGroupThreads, 1)
     __cluster_dims__(kCluster) void finish_layer(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) char bytes[];
-  auto& shared = *reinterpret_cast<Shared*>(bytes);
-  if (threadIdx.x < kWarpSize) shared.ring.init(4 * args.groups), tma::publish_shared();
-  if (threadIdx.x == kWarpSize) {
-    tma::prefetch(args.x), tma::prefetch(args.attention), tma::prefetch(args.skip);
-    tma::prefetch(args.up), tma::prefetch(args.down), tma::prefetch(args.out);
-  }
-  share_barriers_with_cluster();
-  Warp<T>(args, shared).run();
+  Warp<T>(args, *reinterpret_cast<Shared*>(bytes)).run();
 }
 
 }  // namespace
@@ -475,8 +431,6 @@ void after_attention(const AfterAttention& problem, cudaStream_t stream) {
                  : CUtensorMap{};
   };
   constexpr int kShare = kPanel / kCluster;
-  // A block is quicker with half the rows, as long as each has a multiprocessor.
-  const int groups = rows <= clusters() * kCluster * kPanel ? 1 : kConsumers;
   const Arguments args{.x = matrix(problem.x, rows, depth, kPanel),
                        .skip = matrix(problem.skip, rows, kWidth, kPanel),
                        .attention = matrix(problem.attention.kernel, depth, kWidth, kShare),
@@ -488,10 +442,9 @@ void after_attention(const AfterAttention& problem, cudaStream_t stream) {
                        .problem = problem,
                        .steps = int(ceil_div(depth, kPanel)),
                        .parts = int(wide / kPanel),
-                       .next_parts = int(next / kPanel),
-                       .groups = groups};
-  const Grid grid{ceil_div(rows, kCluster * groups * kPanel) * kCluster, kConsumers * kGroupThreads,
-                  sizeof(Shared)};
+                       .next_parts = int(next / kPanel)};
+  const Grid grid{ceil_div(rows, kCluster * kConsumers * kPanel) * kCluster,
+                  kConsumers * kGroupThreads, sizeof(Shared)};
   static_assert(sizeof(Shared) <= 227 * 1024);
   with_half_type(problem.x.dtype, [&]<class T>() { launch(finish_layer<T>, grid, stream, args); });
 }

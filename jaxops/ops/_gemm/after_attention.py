@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxops.core.call import Implementation
 from jaxops.core.op import Op
 from jaxops.ops._gemm.ending import dense_skip_layer_norm
-from jaxops.ops._gemm.fusion import Fusion, bind_tree, fuse, has_fusions, of_tree
+from jaxops.ops._gemm.fusion import FEWEST_ROWS, Fusion, bind_tree, fuse, has_fusions, of_tree
 from jaxops.ops._numerics import widen
 
 # A multiprocessor holds 128 whole rows in its registers.
-WIDTH = 384
-# However few the rows, each multiprocessor that has some reads all the weights.
-FEWEST_ROWS = 4096
+WIDTH, BLOCK_ROWS = 384, 128
+# Where the kernel has drawn ahead of the steps.
+LEAST_FILL = 0.65
 
 # A kernel and a bias.
 Dense = tuple[jax.Array, jax.Array]
@@ -100,4 +100,4 @@ def _definition(*, x: jax.Array, skip: jax.Array, eps: float, **named: Any) -> d
 
 
 _op = Op("dense_after_attention", _definition)
-_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS), of_tree(_apart), of_tree(_fused))
+_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL, BLOCK_ROWS), of_tree(_apart), of_tree(_fused))

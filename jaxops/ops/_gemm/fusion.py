@@ -33,19 +33,20 @@ Steps = Callable[..., Sequence[jax.Array]]
 class Fusion(NamedTuple):
     """`op` stands in for several steps, if each device has `fewest_rows` rows of operand 0.
 
-    A kernel with a `least_fill` gives each multiprocessor 64 rows in each wave, whether or not
-    there are so many. The rows must then take up that share of its waves.
+    A kernel with a `least_fill` gives each multiprocessor `block_rows` rows in each wave, whether
+    or not there are so many. The rows must then take up that share of its waves.
     """
 
     op: Op
     purpose: str
     fewest_rows: int
     least_fill: float = 0
+    block_rows: int = 64
 
     def gains_at(self, rows: float) -> bool:
         if rows < self.fewest_rows or not self.least_fill:
             return rows >= self.fewest_rows
-        waves = rows / (64 * multiprocessors())
+        waves = rows / (self.block_rows * multiprocessors())
         return waves >= self.least_fill * math.ceil(waves)
 
 

@@ -48,6 +48,14 @@ def test_it_takes_enough_tokens_to_fill_the_gpu(family, precision):
     assert fused == [8192, 16384]
 
 
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="counts on 132 multiprocessors")
+def test_the_kernel_after_attention_takes_twice_as_many():
+    model = load("bert", WIDER).for_inference()
+    texts = {tokens: lowered(model, tokens) for tokens in (8192, 12288, 16384, 17408, 32768)}
+    fused = [tokens for tokens, text in texts.items() if "dense_after_attention_forward" in text]
+    assert fused == [12288, 16384, 32768]
+
+
 def test_a_replaced_projection_is_called():
     model = load("bert")
     add_lora(model, targets=["dense"], rngs=nnx.Rngs(0))
@@ -57,19 +65,17 @@ def test_a_replaced_projection_is_called():
 @pytest.mark.parametrize("part", ["attention.output", "intermediate", "output"])
 def test_a_replaced_projection_keeps_its_layer_apart(part):
     model = load("bert", WIDER)
-    assert "dense_after_attention_forward" in lowered(model, 8192)
+    assert "dense_after_attention_forward" in lowered(model, 16384)
     for layer in model.encoder.layer:
         owner = operator.attrgetter(part)(layer)
         owner.dense = nnx.Sequential(owner.dense)
-    assert "dense_after_attention_forward" not in lowered(model, 8192)
+    assert "dense_after_attention_forward" not in lowered(model, 16384)
 
 
 def test_a_layer_of_a_frozen_copy_projects_for_the_next():
     model = load("bert", WIDER).for_inference()
-    few, many = (lowered(model, tokens) for tokens in (512, 8192))
-    assert "dense_after_attention_forward" not in few
-    assert "dense_after_attention_forward" in many
-    assert many.count("dot_general ") == 2  # the first q, k and v, and the pooler
+    # The first layer's q, k and v, and the pooler.
+    assert lowered(model, 16384).count("dot_general ") == 2
 
 
 def test_remat_does_not_repeat_the_projection_that_ends_a_modernbert_layer():
@@ -81,28 +87,24 @@ def test_remat_does_not_repeat_the_projection_that_ends_a_modernbert_layer():
     assert matmuls(True) - matmuls(False) == 3 * WIDE["num_hidden_layers"]
 
 
-def check_many_tokens(model, family, sizes):
+def check_many_tokens(model, family, sizes, copies):
     expected = in_torch(saved(family, **sizes)[0], IDS[:, :4], output_hidden_states=True)
-    ours = run(model, np.tile(IDS[:, :4], (680, 1)), output_hidden_states=True)
+    ours = run(model, np.tile(IDS[:, :4], (copies, 1)), output_hidden_states=True)
     for state, theirs in zip(ours.hidden_states, expected.hidden_states, strict=True):
-        wanted = np.tile(theirs.detach().numpy(), (680, 1, 1))
+        wanted = np.tile(theirs.detach().numpy(), (copies, 1, 1))
         errors = np.linalg.norm(np.float32(state) - wanted, axis=-1)
         assert (errors < 0.03 * np.linalg.norm(wanted, axis=-1)).all()
 
 
 @each_kind
 def test_many_tokens_give_what_transformers_gives(family, implementation):
-    check_many_tokens(load(family, implementation=implementation), family, WIDE)
+    check_many_tokens(load(family, implementation=implementation), family, WIDE, 680)
 
 
 @pytest.mark.parametrize(
-    ("family", "is_frozen"), [("bert", False), ("bert", True), ("mpnet", True)]
+    ("family", "is_frozen"), [("bert", False), ("bert", True), ("deberta-v2", True)]
 )
 def test_one_kernel_after_attention_gives_the_same(family, is_frozen, implementation):
     model = load(family, WIDER, implementation=implementation)
     model = model.for_inference() if is_frozen else model
-    check_many_tokens(model, family, WIDER)
-
-
-def test_its_steps_give_the_same():
-    check_many_tokens(load("bert", WIDER).for_inference(), "bert", WIDER)
+    check_many_tokens(model, family, WIDER, 1024)

@@ -1,4 +1,4 @@
-"""A layer after its attention. An H100's blocks take 64 rows up to 8,448 in all, and then 128."""
+"""A layer after its attention. A warpgroup takes 64 rows, a block 128, and a cluster 256."""
 
 import h100
 import jax
@@ -71,9 +71,9 @@ def check(function, rows, arguments, implementation):
         sanitized((1,), 8, 64, 0, "bfloat16", "bfloat16"),
         sanitized((3, 43), 136, 128, 64, "float16", "float32"),
         sanitized((321,), 384, 320, 832, "bfloat16", "float32"),
-        sanitized((8465,), 72, 192, 448, "float16", "float16"),
-        sanitized((8449,), 64, 64, 0, "bfloat16", "float32"),
-        ((8448,), 384, 1536, 1152, "float16", "float16"),
+        sanitized((513,), 72, 192, 448, "float16", "float16"),
+        sanitized((16913,), 64, 64, 0, "bfloat16", "float32"),
+        ((256,), 384, 1536, 1152, "float16", "float16"),
         ((128, 128), 384, 1536, 1152, "bfloat16", "bfloat16"),
         ((35001,), 384, 1536, 0, "float16", "float32"),
         ((0,), 16, 64, 64, "bfloat16", "float32"),
@@ -100,7 +100,7 @@ def test_hard_rows(hopper_implementation):
 
 
 @pytest.mark.parametrize("following", [0, 64])
-@pytest.mark.parametrize("rows", [300, 8192])
+@pytest.mark.parametrize("rows", [300, 12288])
 def test_results_whichever_way_is_chosen(implementation, rows, following):
     check(where_it_gains, (rows,), make_arguments(WIDTH, 64, following), implementation)
 
