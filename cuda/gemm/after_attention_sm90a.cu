@@ -258,15 +258,17 @@ class Warp : RowSums<kWidth> {
     for (int part = 0; part < args_.parts; ++part) {
       Part wide;
       start_from_bias(wide, args_.problem.up.bias.dtype, part);
-      // The GELU lasts the whole of the other's turn, so no stage is filled next to it.
-      if (!leads()) ahead(3).down(part, 1), ahead(4).up(part + 1, 0);
-      widen(wide, [&](int k) { return left(k / kPanel, k % kPanel); }, [] {});
+      if (!leads()) ahead(3).down(part, 1);
+      widen(
+          wide, [&](int k) { return left(k / kPanel, k % kPanel); },
+          [&] { ahead(2).up(part + 1, 0); });
       Fragment activated[kSquaresInPart];
 #pragma unroll
       for (int square = 0; square < kSquaresInPart; ++square) {
         const auto of = [&](int i) { return finite_gelu(wide[8 * square + i]); };
         activated[square] = round_all<8, T>(generate<8>(of)).bits;
       }
+      // The follower has no time for a load after its GELU, so the leader fills two stages.
       shared_.ring.receive(at_);
       multiply_pair(
           [&](int half, uint32_t stage) {

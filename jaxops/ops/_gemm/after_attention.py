@@ -13,8 +13,8 @@ from jaxops.ops._numerics import widen
 
 # A multiprocessor holds 128 whole rows in its registers.
 WIDTH, BLOCK_ROWS = 384, 128
-# Where the kernel has drawn ahead of the steps.
-LEAST_FILL = 0.65
+# It draws level with the steps at about 0.62 of one wave, but needs about this much of several.
+LEAST_FILL = 0.82
 
 # A kernel and a bias.
 Dense = tuple[jax.Array, jax.Array]
@@ -100,4 +100,6 @@ def _definition(*, x: jax.Array, skip: jax.Array, eps: float, **named: Any) -> d
 
 
 _op = Op("dense_after_attention", _definition)
-_fusion_p = fuse(Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL, BLOCK_ROWS), of_tree(_apart), of_tree(_fused))
+_fusion_p = fuse(
+    Fusion(_op, "inference", FEWEST_ROWS, LEAST_FILL, BLOCK_ROWS), of_tree(_apart), of_tree(_fused)
+)

@@ -51,9 +51,9 @@ def test_it_takes_enough_tokens_to_fill_the_gpu(family, precision):
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="counts on 132 multiprocessors")
 def test_the_kernel_after_attention_takes_twice_as_many():
     model = load("bert", WIDER).for_inference()
-    texts = {tokens: lowered(model, tokens) for tokens in (8192, 12288, 16384, 17408, 32768)}
+    texts = {tokens: lowered(model, tokens) for tokens in (8192, 14336, 16384, 22528, 32768)}
     fused = [tokens for tokens, text in texts.items() if "dense_after_attention_forward" in text]
-    assert fused == [12288, 16384, 32768]
+    assert fused == [14336, 16384, 32768]
 
 
 def test_a_replaced_projection_is_called():
@@ -107,4 +107,4 @@ def test_many_tokens_give_what_transformers_gives(family, implementation):
 def test_one_kernel_after_attention_gives_the_same(family, is_frozen, implementation):
     model = load(family, WIDER, implementation=implementation)
     model = model.for_inference() if is_frozen else model
-    check_many_tokens(model, family, WIDER, 1024)
+    check_many_tokens(model, family, WIDER, 1200)

@@ -100,7 +100,7 @@ def test_hard_rows(hopper_implementation):
 
 
 @pytest.mark.parametrize("following", [0, 64])
-@pytest.mark.parametrize("rows", [300, 12288])
+@pytest.mark.parametrize("rows", [300, 14336])
 def test_results_whichever_way_is_chosen(implementation, rows, following):
     check(where_it_gains, (rows,), make_arguments(WIDTH, 64, following), implementation)
 
