@@ -65,7 +65,7 @@ class PostNormBlock(nnx.Module):
     def forward(
         self, state: State, pattern: Pattern, mode: DropoutMode, following: Dense | None = None
     ) -> tuple[State, jax.Array | None]:
-        """With the attention's weights. `following` is the next block's `qkv_weights`."""
+        # `following` is the next block's `_qkv_weights`. The attention's weights come back too.
         hidden, attention = state.hidden, self.attention.self
         if state.qkv is None:
             context, weights = attention(hidden, pattern, mode)
@@ -76,7 +76,7 @@ class PostNormBlock(nnx.Module):
         hidden = self.attention.output(context, hidden, mode)
         return State(feed_forward_sublayer(self.intermediate, self.output, hidden, mode)), weights
 
-    def qkv_weights(self, dtype: jnp.dtype) -> Dense | None:
+    def _qkv_weights(self, dtype: jnp.dtype) -> Dense | None:
         """The one projection that starts the block, if the block before may apply it."""
         attention = self.attention.self
         return attention.joined_weights(dtype) if type(attention) is SelfAttention else None
@@ -125,7 +125,7 @@ def run_blocks(
     state, states, attentions = State(embedded), [embedded], []
     for index, block in enumerate(blocks):
         is_last = index + 1 == len(blocks)
-        following = None if is_last else blocks[index + 1].qkv_weights(embedded.dtype)
+        following = None if is_last else blocks[index + 1]._qkv_weights(embedded.dtype)
         state, weights = run_layer(run, block, request.mode, state, following, remat=remat)
         if after_first and index == 0:
             state = State(after_first(state.hidden))
