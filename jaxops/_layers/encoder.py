@@ -16,16 +16,23 @@ from jaxops._layers.dropout import NO_DROPOUT, DropoutMode
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pretrained import Pretrained
 from jaxops._layers.remat import rematerialised
+from jaxops._layers.selection import ALL_TOKENS, OneOfEachText, Pick, Selection
 from jaxops._layers.sequence import check_split
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What a call asks of the layers, besides their last result."""
+    """What a call asks of the layers. Of their last result, it reads only the `selection`."""
 
     mode: DropoutMode
     output_hidden_states: bool = False
     output_attentions: bool = False
+    selection: Selection = ALL_TOKENS
+
+    def selection_in(self, layer: int, layers: int) -> Selection:
+        """The tokens for which that layer must go on past its attention."""
+        is_last = layer == layers - 1 and not self.output_hidden_states
+        return self.selection if is_last else ALL_TOKENS
 
     def output(self, states: list[jax.Array], attentions: list[Any]) -> EncoderOutput:
         """As much as was asked for, of the embeddings and each layer's results."""
@@ -82,9 +89,13 @@ class EncoderModel(Pretrained[C]):
         with request.mode.in_effect():
             return self._with_summary(self._run(batch, request), batch)
 
-    def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
-        """The last hidden state, `[R, S, E]`."""
-        return self._run(batch, Request(mode)).last_hidden_state
+    def _apply(
+        self, batch: Batch, mode: DropoutMode = NO_DROPOUT, pick: Pick | None = None
+    ) -> jax.Array:
+        """The last hidden state, `[R, S, E]`. With `pick`, only the tokens that it reads hold."""
+        # Those are the engine's batches. Training keeps every token, and so its dropout's masks.
+        selection = OneOfEachText(pick, batch) if pick and batch.is_end_to_end else ALL_TOKENS
+        return self._run(batch, Request(mode, selection=selection)).last_hidden_state
 
     def _read_call(
         self,

@@ -21,6 +21,7 @@ from jaxops._layers.norm import RMSNorm
 from jaxops._layers.pattern import Pattern
 from jaxops._layers.pre_norm import GatedMlp, GroupedAttention, PreNormBlock, SublayerOutput
 from jaxops._layers.projections import all_gather
+from jaxops._layers.selection import ALL_TOKENS, Selection
 from jaxops._layers.settings import Settings
 from jaxops.ops._attention.arguments import mask_pair
 from jaxops.ops._fp8.pre_norm import (
@@ -71,6 +72,7 @@ class Fp8Block(nnx.Module):
         previous: SublayerOutput | None,
         pattern: Pattern,
         mode: DropoutMode,
+        selection: Selection = ALL_TOKENS,
     ) -> tuple[jax.Array, jax.Array, SublayerOutput, None]:
         """As `PreNormBlock.forward`."""
         config, implementation = self.settings.config, self.settings.implementation
@@ -95,7 +97,8 @@ class Fp8Block(nnx.Module):
             scale=pattern.scale,
             implementation=implementation,
         )["out"]
-        normed = fp8_pre_norm(x=state, skip=self.o_proj(jax.lax.collapse(context, 2)), **options)
+        attended = self.o_proj(selection.take(jax.lax.collapse(context, 2)))
+        normed = fp8_pre_norm(x=selection.take(state), skip=attended, **options)
         inner = fp8_dense_gated(
             x=normed["out"],
             **self.gate_and_up.weights(2, -1),

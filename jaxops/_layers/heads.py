@@ -31,6 +31,7 @@ from jaxops._layers.projections import (
     is_linear,
     project,
 )
+from jaxops._layers.selection import Pick
 from jaxops._layers.settings import Settings
 from jaxops._layers.sparse_head import WordLogits
 from jaxops.core.arguments import is_count
@@ -57,7 +58,12 @@ class WithHead(Pretrained[C]):
     def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
         """The logits: `[R, N, labels]` if the head `_is_per_text`, and else `[R, S, ...]`."""
         with mode.in_effect():
-            return self._logits(self._encoder._apply(batch, mode), batch, mode)
+            return self._logits(self._encoder._apply(batch, mode, self._pick), batch, mode)
+
+    @property
+    def _pick(self) -> Pick | None:
+        """The head's pooling, if that reads just one token of each text."""
+        return None
 
     def _call(self, *arrays: Any, **options: Any) -> tuple[jax.Array, EncoderOutput]:
         """As `_apply`, from a user's arguments, and with all that the encoder gave."""
@@ -112,7 +118,12 @@ class _PerText(WithHead[C]):
     def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
         return batch.of_present_texts(self._score(self._pool(hidden, batch), mode))
 
+    @property
+    def _pick(self) -> Pick | None:
+        return self._pool
+
     def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
+        """One token of each text. A head that reads more must have no `_pick`."""
         raise NotImplementedError
 
 

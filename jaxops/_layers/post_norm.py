@@ -1,6 +1,7 @@
 """BERT's block, in which a norm follows each sublayer's residual sum."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from jaxops._layers.feed_forward import (
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
+from jaxops._layers.selection import ALL_TOKENS, Selection
 from jaxops._layers.self_attention import SelfAttention
 from jaxops._layers.settings import Settings
 
@@ -53,10 +55,17 @@ class PostNormBlock(nnx.Module):
         self.intermediate: Any = feed_forward(config.intermediate_size, settings, rngs)
         self.output = output(config.intermediate_size, drops=True)
 
-    def forward(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
+    def forward(
+        self,
+        hidden: jax.Array,
+        pattern: Pattern,
+        mode: DropoutMode,
+        selection: Selection = ALL_TOKENS,
+    ) -> WithWeights:
         context, weights = self.attention.self(hidden, pattern, mode)
-        hidden = self.attention.output(context, hidden, mode)
-        return feed_forward_sublayer(self.intermediate, self.output, hidden, mode), weights
+        hidden = self.attention.output(selection.take(context), selection.take(hidden), mode)
+        hidden = feed_forward_sublayer(self.intermediate, self.output, hidden, mode)
+        return selection.put_back(hidden), weights
 
 
 class AttentionSublayer(nnx.Module):
@@ -75,12 +84,15 @@ def run_blocks(
     remat: bool,
     after_first: Callable[[jax.Array], jax.Array] | None = None,
 ) -> EncoderOutput:
-    def run(block: PostNormBlock, mode: DropoutMode, hidden: jax.Array) -> WithWeights:
-        return block.forward(hidden, pattern, mode)
+    def run(
+        selection: Selection, block: PostNormBlock, mode: DropoutMode, hidden: jax.Array
+    ) -> WithWeights:
+        return block.forward(hidden, pattern, mode, selection)
 
     states, attentions = [embedded], []
     for index, block in enumerate(blocks):
-        hidden, weights = run_layer(run, block, request.mode, states[-1], remat=remat)
+        step = partial(run, request.selection_in(index, len(blocks)))
+        hidden, weights = run_layer(step, block, request.mode, states[-1], remat=remat)
         states.append(after_first(hidden) if after_first and index == 0 else hidden)
         attentions.append(weights)
     return request.output(states, attentions)

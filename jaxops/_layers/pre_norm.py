@@ -28,6 +28,7 @@ from jaxops._layers.projections import (
     project,
     project_in_turn,
 )
+from jaxops._layers.selection import ALL_TOKENS, Selection
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm.gated import dense_gated
 from jaxops.ops._gemm.heads import HEAD_DIMS, dense_heads, into_heads
@@ -242,8 +243,12 @@ class PreNormBlock(nnx.Module):
         previous: SublayerOutput | None,
         pattern: Pattern,
         mode: DropoutMode,
+        selection: Selection = ALL_TOKENS,
     ) -> tuple[jax.Array, jax.Array, SublayerOutput, jax.Array | None]:
-        """The block's input, the residual and what is still to be added to it, and the weights."""
+        """The block's input, the residual and what is still to be added to it, and the weights.
+
+        The middle two have only the selected tokens.
+        """
         if self.attn_norm is None:
             normed = state = residual
         elif previous is None:
@@ -252,8 +257,11 @@ class PreNormBlock(nnx.Module):
             defers = self._defers_to(self.attn, residual.dtype)
             normed, state = previous.add_and_norm(residual, self.attn_norm, defers=defers)
         attended, weights = self.attn(normed, pattern, mode)
-        normed, residual = attended._replace(norm=self.attn_output_norm).add_and_norm(
-            state, self.mlp_norm, defers=self._defers_to(self.mlp, state.dtype)
+        attended = attended._replace(
+            values=selection.take(attended.values), norm=self.attn_output_norm
+        )
+        normed, residual = attended.add_and_norm(
+            selection.take(state), self.mlp_norm, defers=self._defers_to(self.mlp, state.dtype)
         )
         return state, residual, self.mlp(normed, mode)._replace(norm=self.mlp_output_norm), weights
 
@@ -278,20 +286,24 @@ def run_blocks(
     *,
     remat: bool,
 ) -> EncoderOutput:
+    selections = [request.selection_in(index, len(blocks)) for index in range(len(blocks))]
+
     def run(
-        pattern: Pattern, block: PreNormBlock, mode: DropoutMode, residual: jax.Array, previous: Any
+        index: int, block: PreNormBlock, mode: DropoutMode, residual: jax.Array, previous: Any
     ) -> Any:
-        state, residual, output, weights = block.forward(residual, previous, pattern, mode)
+        state, residual, output, weights = block.forward(
+            residual, previous, patterns[index], mode, selections[index]
+        )
         # A result that is kept need not be projected again in the backward pass.
         return state, residual, SublayerOutput(output.projected()) if remat else output, weights
 
     residual, output, states, attentions = embedded, None, [], []
-    for block, pattern in zip(blocks, patterns, strict=True):
+    for index, block in enumerate(blocks):
         state, residual, output, weights = run_layer(
-            partial(run, pattern), block, request.mode, residual, output, remat=remat
+            partial(run, index), block, request.mode, residual, output, remat=remat
         )
         states.append(state)
         attentions.append(weights)
     assert output is not None
     last = output.add_and_norm(residual, final_norm, return_sum=False)
-    return request.output([*states, last], attentions)
+    return request.output([*states, selections[-1].put_back(last)], attentions)

@@ -15,6 +15,7 @@ from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
 from jaxops._layers.pre_norm import GatedMlp, GroupedAttention, PreNormBlock
 from jaxops._layers.projections import project
+from jaxops._layers.selection import Pick
 from jaxops.models._decoder.config import DecoderCheckpoint, DecoderConfig
 from jaxops.models._decoder.heads import OnDecoder
 from jaxops.models._decoder.model import DecoderModel
@@ -94,6 +95,10 @@ class EuroBertForSequenceClassification(_OnEuroBert, heads.SequenceClassifier[Eu
         if self.config.classifier_pooling == "late":
             return pooling.mean(self._score(hidden, mode), batch)
         return super()._logits(hidden, batch, mode)
+
+    @property
+    def _pick(self) -> Pick | None:
+        return self._pool if self.config.classifier_pooling == "bos" else None
 
     def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         pool = pooling.mean if self.config.classifier_pooling == "mean" else pooling.first

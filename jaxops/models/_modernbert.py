@@ -28,6 +28,7 @@ from jaxops._layers.pattern import Pattern
 from jaxops._layers.pre_norm import GatedFeedForward, PreNormBlock, RotaryAttention, run_blocks
 from jaxops._layers.projections import project
 from jaxops._layers.rotary import rotation
+from jaxops._layers.selection import Pick
 from jaxops._layers.settings import Settings
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"
@@ -269,6 +270,10 @@ class _Classifier(_OnModernBert):
 
 
 class ModernBertForSequenceClassification(_Classifier, heads.SequenceClassifier[ModernBertConfig]):
+    @property
+    def _pick(self) -> Pick | None:
+        return self._pool if self.config.classifier_pooling == "cls" else None
+
     def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         pool = pooling.mean if self.config.classifier_pooling == "mean" else pooling.first
         return pool(hidden, batch).astype(hidden.dtype)

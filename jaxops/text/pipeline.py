@@ -124,11 +124,15 @@ class Pipeline(nnx.Module):
         stop: int | None = None,
     ) -> jax.Array:
         """The model, and the modules before `stop`."""
-        gives_words = _result_of(self.model)[0] == WORD_LOGITS
-        apply = self.model._word_logits if gives_words else self.model._apply
-        x = apply(batch, mode=mode)
+        steps, gives = list(self.steps)[:stop], _result_of(self.model)[0]
+        if gives == WORD_LOGITS:
+            x = self.model._word_logits(batch, mode)
+        elif gives == TOKENS and steps:
+            x = self.model._apply(batch, mode, steps[0].pick)
+        else:
+            x = self.model._apply(batch, mode)
         context = Context(batch, prompt_lengths, mode, self.model.settings.implementation)
-        for step in list(self.steps)[:stop]:
+        for step in steps:
             x = step(x, context)
         return x
 

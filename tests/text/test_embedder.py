@@ -50,6 +50,17 @@ def test_every_pooling_mode(write, modules, include_prompt):
     check(write(pooling, prompts=PROMPTS, default_prompt_name="query"))
 
 
+@pytest.mark.parametrize("mode", ["cls", "lasttoken"])
+def test_pooling_one_token_leaves_the_tokens_own_vectors_whole(write, modules, mode):
+    from sentence_transformers import SentenceTransformer
+
+    check(folder := write(modules.Pooling(32, mode)))
+    ours = Embedder(folder, **EXACT).run(TEXTS[:1], output="tokens").answers[0]
+    theirs = SentenceTransformer(str(folder), device="cpu")
+    expected = theirs.encode(TEXTS[0], output_value="token_embeddings")
+    np.testing.assert_allclose(ours, expected, 0, 1e-4)
+
+
 def test_dense_and_normalize(write, modules):
     import torch
 

@@ -15,6 +15,7 @@ from jaxops._checkpoint.tensors import as_numpy
 from jaxops._checkpoint.weights import PICKLE, SAFETENSORS, tensors_in
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.selection import Pick
 from jaxops.core.call import Implementation
 
 # sentence-transformers' names for what passes from one module to the next.
@@ -81,6 +82,11 @@ class Module(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         raise NotImplementedError
+
+    @property
+    def pick(self) -> Pick | None:
+        """Its pooling, if it reads just one token of each text."""
+        return None
 
     @classmethod
     def saved_type(cls) -> str:

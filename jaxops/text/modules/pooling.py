@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxops._layers import pooling
 from jaxops._layers.batch import Batch
+from jaxops._layers.selection import Pick
 from jaxops.text.modules.module import TOKENS, Context, Folder, Module
 
 
@@ -49,6 +50,11 @@ class Pooling(Module):
             raise ValueError(f"pooling_mode {unknown[0]!r} is not one of {[*_MODES]}.")
         self.includes_prompt = bool(fields.get("include_prompt", True))
         self.width = width * len(self.modes)
+
+    @property
+    def pick(self) -> Pick | None:
+        is_one_token = self.includes_prompt and self.modes in (("cls",), ("lasttoken",))
+        return _MODES[self.modes[0]][0] if is_one_token else None
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         batch = context.batch
