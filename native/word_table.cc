@@ -2,6 +2,8 @@
 #include <cxxabi.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -23,8 +25,6 @@ constexpr size_t kLongestWord = 256;
 constexpr size_t kCharactersPerToken = 32;
 // Less work than this takes less time than getting the GIL back may.
 constexpr size_t kFewBytes = 4096;
-// The length of a text that is left to the caller.
-constexpr int64_t kLeftOut = -1;
 
 template <typename T>
 using Array = nb::ndarray<const T, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
@@ -33,6 +33,26 @@ template <typename T>
 nb::bytearray to_bytes(const std::vector<T>& values) {
   return nb::bytearray(values.data(), values.size() * sizeof(T));
 }
+
+// Lists of tokens, as Python's `TokenLists` has them.
+struct EndToEnd {
+  std::vector<int32_t> tokens;
+  std::vector<int64_t> starts, lengths;
+
+  void reserve(size_t lists, size_t size) {
+    tokens.reserve(size);
+    starts.reserve(lists);
+    lengths.reserve(lists);
+  }
+  void append(Ids ids) { tokens.insert(tokens.end(), ids.begin(), ids.end()); }
+  void end_list(size_t start) {
+    starts.push_back(start);
+    lengths.push_back(tokens.size() - start);
+  }
+  nb::tuple arrays() const {
+    return nb::make_tuple(to_bytes(tokens), to_bytes(starts), to_bytes(lengths));
+  }
+};
 
 // At exit, Python before 3.14 ends a daemon thread that asks for the GIL by unwinding its stack,
 // which aborts the process from C++. So the thread waits for the end instead, as 3.14 has it do.
@@ -142,27 +162,28 @@ class Call {
   }
 
   void assemble() {
-    tokens_.reserve(found_.size() + new_ids_.size());
-    lengths_.reserve(texts_.size());
+    std::vector<int32_t>& tokens = lists_.tokens;
+    lists_.reserve(texts_.size(), found_.size() + new_ids_.size());
     size_t at = 0;
     for (const Text& text : texts_) {
-      const size_t start = tokens_.size();
+      const size_t start = tokens.size();
       for (; at < text.end_found; ++at) {
         if (found_[at] >= 0) {
-          tokens_.push_back(found_[at]);
+          tokens.push_back(found_[at]);
         } else {
-          append(tokens_, new_ids(~found_[at]));
+          append(tokens, new_ids(~found_[at]));
         }
       }
-      const size_t length = std::min(tokens_.size() - start, limit_);
+      const size_t length = std::min(tokens.size() - start, limit_);
       const bool is_complete = text.is_whole || length == limit_;
-      tokens_.resize(start + (is_complete ? length : 0));
-      if (from_end_) std::reverse(tokens_.begin() + start, tokens_.end());
-      lengths_.push_back(is_complete ? int64_t(length) : kLeftOut);
+      tokens.resize(start + (is_complete ? length : 0));
+      if (from_end_) std::reverse(tokens.begin() + start, tokens.end());
+      if (!is_complete) left_out_.push_back(lists_.starts.size());
+      lists_.end_list(start);
     }
   }
 
-  nb::tuple result() const { return nb::make_tuple(to_bytes(tokens_), to_bytes(lengths_)); }
+  nb::tuple result() const { return nb::make_tuple(lists_.arrays(), left_out_); }
 
  private:
   struct Text {
@@ -190,8 +211,8 @@ class Call {
   std::vector<std::string_view> new_words_;
   std::vector<int32_t> new_ids_;
   std::vector<size_t> new_starts_;
-  std::vector<int32_t> tokens_;
-  std::vector<int64_t> lengths_;
+  EndToEnd lists_;
+  std::vector<size_t> left_out_;
 };
 
 class WordTable {
@@ -244,21 +265,37 @@ class WordTable {
   std::mutex adding_, replacing_;
 };
 
-// The ranges of `source` with these starts and sizes, end to end.
-nb::bytearray gather(const Array<int32_t>& source, const Array<int64_t>& starts,
-                     const Array<int64_t>& sizes) {
-  if (starts.size() != sizes.size()) throw nb::value_error("each range needs a start and a size");
+// Tokens, and where each list starts in them and how long it is.
+using Lists = std::tuple<Array<int32_t>, Array<int64_t>, Array<int64_t>>;
+
+// Each item's list of each part in turn, with the constants before, between and after those.
+nb::tuple interleave(const std::vector<std::vector<int32_t>>& constants,
+                     const std::vector<Lists>& parts) {
+  if (parts.empty() || constants.size() != parts.size() + 1) throw nb::value_error("bad frame");
+  const size_t count = std::get<1>(parts[0]).size();
   size_t total = 0;
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    const size_t start = starts(i), size = sizes(i);
-    if (start > source.size() || size > source.size() - start) throw nb::index_error("bad range");
-    total += size;
+  for (const auto& constant : constants) total += count * constant.size();
+  for (const auto& [tokens, starts, lengths] : parts) {
+    if (starts.size() != count || lengths.size() != count) throw nb::value_error("unequal parts");
+    for (size_t i = 0; i < count; ++i) {
+      const size_t start = starts(i), size = lengths(i);
+      if (start > tokens.size() || size > tokens.size() - start) throw nb::index_error("bad range");
+      total += size;
+    }
   }
-  nb::bytearray result(nullptr, total * sizeof(int32_t));
-  auto* to = static_cast<int32_t*>(result.data());
-  for (size_t i = 0; i < sizes.size(); ++i)
-    to = std::copy_n(source.data() + starts(i), sizes(i), to);
-  return result;
+  EndToEnd result;
+  result.reserve(count, total);
+  for (size_t i = 0; i < count; ++i) {
+    const size_t start = result.tokens.size();
+    result.append(constants[0]);
+    for (size_t part = 0; part < parts.size(); ++part) {
+      const auto& [tokens, starts, lengths] = parts[part];
+      result.append(Ids(tokens.data() + starts(i), lengths(i)));
+      result.append(constants[part + 1]);
+    }
+    result.end_list(start);
+  }
+  return result.arrays();
 }
 
 }  // namespace
@@ -270,10 +307,10 @@ NB_MODULE(_word_table, module) {
   module.attr("MAY_END") = WordSplitter::kMayEnd;
   module.attr("STARTS") = WordSplitter::kStarts;
   module.attr("UNSPACED") = WordSplitter::kUnspaced;
-  module.def("gather", jaxops::gather);
+  module.def("interleave", jaxops::interleave);
   nb::class_<WordTable>(module, "WordTable")
       .def(nb::init<const jaxops::Array<uint8_t>&>())
       .def("encode", &WordTable::encode,
-           "The first or last `limit` ids of each text, end to end as int32, and their lengths as "
-           "int64. A text that is left out has the length -1.");
+           "The first or last `limit` ids of each text, as int32 tokens and int64 starts and "
+           "lengths, and the indices of the texts that are left out.");
 }

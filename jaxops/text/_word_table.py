@@ -11,6 +11,7 @@ import itertools
 import re
 import string
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -48,13 +49,13 @@ class WordTable:
         self._library, self._table = library, extension.WordTable(flags)
         self._separator = _find_separator(library, splitters)
 
-    def encode(self, texts: list[str], limit: int, from_end: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The first or last `limit` ids of each text, end to end, and how many each has.
+    def encode(self, texts: list[str], limit: int, from_end: bool) -> tuple[TokenLists, list[int]]:
+        """The first or last `limit` ids of each text, and which texts are left out.
 
-        A text that the table cannot serve, as for a very long word, has none and the length -1.
+        Those are the ones that the table cannot serve, as for a very long word. They have no ids.
         """
-        tokens, lengths = self._table.encode(texts, limit, from_end, self._tokenize)
-        return np.frombuffer(tokens, np.int32), np.frombuffer(lengths, np.int64)
+        lists, left_out = self._table.encode(texts, limit, from_end, self._tokenize)
+        return _token_lists(*lists), left_out
 
     def _tokenize(self, words: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The library spends more on each text than on a word, so words go many to a text."""
@@ -73,11 +74,29 @@ class WordTable:
         return lists.tokens, lists.lengths
 
 
-def gather(source: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Ranges of ids, end to end. NumPy takes many times as long, since it needs each id's index."""
-    if not extension:
-        return source[ranges(starts, sizes)]
-    return np.frombuffer(extension.gather(source, starts, sizes), np.int32)
+def interleave(constants: list[list[int]], parts: Sequence[TokenLists]) -> TokenLists:
+    """Each item's list of each part in turn, with the constants before, between and after those.
+
+    NumPy takes many times as long, whether for one short text or for many.
+    """
+    if extension:
+        arrays = [(part.tokens, part.starts, part.lengths) for part in parts]
+        return _token_lists(*extension.interleave(constants, arrays))
+    zeros = np.zeros(len(parts[0].lengths), np.int64)
+    first, *rest = (
+        TokenLists(np.array(ids, np.int32), zeros, zeros + len(ids)) for ids in constants
+    )
+    columns = [first, *itertools.chain(*zip(parts, rest, strict=True))]
+    source = np.concatenate([x.tokens for x in columns], dtype=np.int32)
+    offsets = np.cumsum([0] + [x.tokens.size for x in columns[:-1]])
+    starts = np.stack([x.starts for x in columns], 1) + offsets
+    sizes = np.stack([x.lengths for x in columns], 1)
+    return TokenLists.end_to_end(source[ranges(starts.ravel(), sizes.ravel())], sizes.sum(1))
+
+
+def _token_lists(tokens: bytearray, starts: bytearray, lengths: bytearray) -> TokenLists:
+    read = np.frombuffer
+    return TokenLists(read(tokens, np.int32), read(starts, np.int64), read(lengths, np.int64))
 
 
 def make_word_table(library: Any, definition: Step) -> WordTable | None:

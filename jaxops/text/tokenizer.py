@@ -3,6 +3,7 @@
 So one mechanism cuts texts, makes pairs and slides windows.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,18 +15,19 @@ from jaxops.text._chat import Chat
 from jaxops.text._excerpts import Excerpts
 from jaxops.text._inputs import TextError
 from jaxops.text._tokenizer_files import Side, load
-from jaxops.text._word_table import gather, make_word_table
+from jaxops.text._word_table import interleave, make_word_table
 
 NO_LIMIT = 2**31 - 1
 
 
 class _Frame(NamedTuple):
-    """A text or a pair with its special tokens, in which one entry stands for each whole text."""
+    """The special tokens before each text of a pair, or a lone one, and after the last."""
 
-    ids: np.ndarray
-    types: np.ndarray
-    # Which entries are the texts.
-    places: list[int]
+    ids: list[list[int]]
+    types: list[list[int]]
+    text_types: list[int]
+    # Whether the model is to get types, and any is not 0.
+    has_types: bool
 
 
 class Tokenizer:
@@ -64,17 +66,17 @@ class Tokenizer:
             return self._encode_pairs(items, self.room(max_length, 2), prefix, side)
         room = self.room(max_length, 1)
         pieces = self.pieces(_prefixed(prefix, items), room + 1, side)
-        kept = self.shortened(pieces, np.minimum(pieces.lengths, room), side)
-        return self.framed(kept), pieces.lengths > room
+        if (is_long := pieces.lengths > room).any():
+            pieces = self.shortened(pieces, np.minimum(pieces.lengths, room), side)
+        return self.framed(pieces), is_long
 
     def room(self, max_length: int, parts: int) -> int:
         """For the tokens of that many texts."""
-        return max_length + parts - len(self._frames[parts].ids)
+        return max_length - sum(self.special_tokens(parts))
 
     def special_tokens(self, parts: int) -> list[int]:
         """How many come before each of that many texts, and after the last."""
-        frame = self._frames[parts]
-        return [b - a - 1 for a, b in itertools.pairwise([-1, *frame.places, len(frame.ids)])]
+        return [*map(len, self._frames[parts].ids)]
 
     def pieces(
         self, texts: Sequence[str], limit: int = NO_LIMIT, side: Side | None = None
@@ -83,15 +85,12 @@ class Tokenizer:
         limit, from_end = min(limit, NO_LIMIT), (side or self._side) == "left"
         if not self._table:
             return self._from_library(texts, limit, from_end)
-        tokens, lengths = self._table.encode(list(texts), limit, from_end)
-        (others,) = (lengths < 0).nonzero()
-        if not others.size:
-            return TokenLists.end_to_end(tokens, lengths)
-        rest = self._from_library([texts[index] for index in others.tolist()], limit, from_end)
-        lengths[others] = 0
-        starts = lengths.cumsum() - lengths
-        starts[others], lengths[others] = rest.starts + tokens.size, rest.lengths
-        return TokenLists(np.concatenate([tokens, rest.tokens]), starts, lengths)
+        found, others = self._table.encode(list(texts), limit, from_end)
+        if not others:
+            return found
+        rest = self._from_library([texts[index] for index in others], limit, from_end)
+        found.starts[others], found.lengths[others] = rest.starts + found.tokens.size, rest.lengths
+        return dataclasses.replace(found, tokens=np.concatenate([found.tokens, rest.tokens]))
 
     def distinct_pieces(
         self,
@@ -123,19 +122,14 @@ class Tokenizer:
     def framed(self, *parts: TokenLists, items: np.ndarray | None = None) -> Texts:
         """Texts or pairs as the model takes them. An error names one by its entry in `items`."""
         frame = self._frames[len(parts)]
-        # Each entry of each item's frame is a range of `source`.
-        source = np.concatenate([frame.ids, *(part.tokens for part in parts)], dtype=np.int32)
-        starts, sizes = np.ones((2, len(parts[0].lengths), len(frame.ids)), np.int64)
-        starts[:], offset = np.arange(len(frame.ids)), len(frame.ids)
-        for place, part in zip(frame.places, parts, strict=True):
-            starts[:, place], sizes[:, place] = part.starts + offset, part.lengths
-            offset += part.tokens.size
-        ids = TokenLists.end_to_end(gather(source, starts.ravel(), sizes.ravel()), sizes.sum(1))
-        self._check(ids, items)
-        if not frame.types.any():
+        self._check(ids := interleave(frame.ids, parts), items)
+        if not frame.has_types:
             return Texts(ids)
-        types = np.tile(frame.types, len(sizes)).repeat(sizes.ravel())
-        return Texts(ids, TokenLists(types, ids.starts, ids.lengths))
+        types = [
+            dataclasses.replace(part, tokens=np.full(part.tokens.size, own, np.int32))
+            for part, own in zip(parts, frame.text_types, strict=True)
+        ]
+        return Texts(ids, interleave(frame.types, types))
 
     def _encode_pairs(
         self, pairs: Sequence[Any], room: int, prefix: str, side: Side | None
@@ -168,7 +162,7 @@ class Tokenizer:
         chat.check(parts, prompt)
         pieces = self.pieces(chat.render(items, prompt, self.named_tokens), max_length + 1, side)
         kept = self.shortened(pieces, np.minimum(pieces.lengths, max_length), side)
-        ids = TokenLists.end_to_end(gather(kept.tokens, kept.starts, kept.lengths), kept.lengths)
+        ids = interleave([[], []], [kept])
         if (is_full := ids.lengths == max_length).any():
             opening, ending = self._template_ends(chat, parts, prompt)
             ending = ending if chat.keeps_ending else []
@@ -211,14 +205,19 @@ class Tokenizer:
 
     def _find_frame(self, count: int, has_types: bool) -> _Frame:
         sample = self.library.encode(*["a"] * count)
-        # A text's tokens are neighbours, and the first stands for them all.
-        texts = sample.sequence_ids
-        entries = [i for i, text in enumerate(texts) if text is None or texts.index(text) == i]
-        places = [place for place, i in enumerate(entries) if texts[i] is not None]
-        if len(places) != count:
+        texts, types = sample.sequence_ids, sample.type_ids
+        if not {*range(count)} <= {*texts}:
             raise ValueError('The tokenizer gives no token for the text "a", so it cannot be used.')
-        ids, types = np.array([sample.ids, sample.type_ids], np.int32)[:, entries]
-        return _Frame(ids, types * has_types, places)
+        # A text's tokens are neighbours.
+        starts = sorted(map(texts.index, range(count)))
+        stops = [start + texts.count(texts[start]) for start in starts]
+        gaps = [*map(slice, [0, *stops], [*starts, None])]
+        return _Frame(
+            [sample.ids[gap] for gap in gaps],
+            [types[gap] for gap in gaps],
+            [types[start] for start in starts],
+            has_types and any(types),
+        )
 
 
 def _shared_start(a: list[int], b: list[int]) -> list[int]:
