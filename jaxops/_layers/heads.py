@@ -62,7 +62,7 @@ class WithHead(Pretrained[C]):
 
     @property
     def _pick(self) -> Pick | None:
-        """The head's pooling, if that reads just one token of each text."""
+        """Which token of each text the head reads. None for all, or for their mean."""
         return None
 
     def _call(self, *arrays: Any, **options: Any) -> tuple[jax.Array, EncoderOutput]:
@@ -116,22 +116,16 @@ class _PerText(WithHead[C]):
         return LogitsOutput(logits, **requested(encoded))
 
     def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
-        return batch.of_present_texts(self._score(self._pool(hidden, batch), mode))
-
-    @property
-    def _pick(self) -> Pick | None:
-        return self._pool
-
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        """One token of each text. A head that reads more must have no `_pick`."""
-        raise NotImplementedError
+        pooled = (self._pick or pooling.mean)(hidden, batch).astype(hidden.dtype)
+        return batch.of_present_texts(self._score(pooled, mode))
 
 
 class SequenceClassifier(_PerText[C]):
     _architecture = "ForSequenceClassification"
 
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        return pooling.first(hidden, batch)
+    @property
+    def _pick(self) -> Pick | None:
+        return pooling.first
 
 
 class _PerToken(WithHead[C]):
@@ -232,8 +226,9 @@ class CausalLM(_LanguageModel[C], _PerText[C]):
     def _scores_every_word(self) -> bool:
         return self.token_ids is None
 
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        return pooling.last(hidden, batch)
+    @property
+    def _pick(self) -> Pick | None:
+        return pooling.last
 
 
 class SpanScorer(WithHead[C]):

@@ -98,11 +98,7 @@ class EuroBertForSequenceClassification(_OnEuroBert, heads.SequenceClassifier[Eu
 
     @property
     def _pick(self) -> Pick | None:
-        return self._pool if self.config.classifier_pooling == "bos" else None
-
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        pool = pooling.mean if self.config.classifier_pooling == "mean" else pooling.first
-        return pool(hidden, batch).astype(hidden.dtype)
+        return pooling.first if self.config.classifier_pooling == "bos" else None
 
     def _score(self, hidden: jax.Array, mode: DropoutMode) -> jax.Array:
         return heads.logits_of(self.classifier, activate("gelu", project(self.dense, hidden)))

@@ -272,11 +272,7 @@ class _Classifier(_OnModernBert):
 class ModernBertForSequenceClassification(_Classifier, heads.SequenceClassifier[ModernBertConfig]):
     @property
     def _pick(self) -> Pick | None:
-        return self._pool if self.config.classifier_pooling == "cls" else None
-
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        pool = pooling.mean if self.config.classifier_pooling == "mean" else pooling.first
-        return pool(hidden, batch).astype(hidden.dtype)
+        return pooling.first if self.config.classifier_pooling == "cls" else None
 
 
 class ModernBertForTokenClassification(_Classifier, heads.TokenClassifier[ModernBertConfig]):

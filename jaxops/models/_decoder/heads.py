@@ -7,6 +7,7 @@ from flax import nnx
 from jaxops._layers import heads, pooling
 from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import DropoutMode
+from jaxops._layers.selection import Pick
 from jaxops.models._decoder.config import D
 from jaxops.models._decoder.model import DecoderModel
 
@@ -22,7 +23,11 @@ class LastTokenClassifier(OnDecoder[D], heads.SequenceClassifier[D]):
     def _build_head(self, rngs: nnx.Rngs) -> None:
         self.classifier = self._scorer(self.config.num_labels, rngs, use_bias=False)
 
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
+    @property
+    def _pick(self) -> Pick | None:
+        return self._last_token
+
+    def _last_token(self, hidden: jax.Array, batch: Batch) -> jax.Array:
         """Heads trained in transformers never read the padding's id, even where it ends a text."""
         if self.config.pad_token_id is None or batch.ids.ndim == 3:
             return pooling.last(hidden, batch)
