@@ -4,6 +4,7 @@ import functools
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import corpora
 from encoders import random_model
@@ -33,7 +34,15 @@ def table(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
         add_tokenizer(folder, MINILM)
         ours = SparseEmbedder(folder).encode
         theirs = SparseEncoder(folder, model_kwargs={"dtype": "float16" if ON_GPU else "float32"})
-    sides = [functools.partial(theirs.encode, batch_size=n, save_to_cpu=True) for n in (32, 128)]
+    if ON_GPU:
+        import torch_text
+
+        torch_text.unpad(theirs)
+
+    def encode(size: int, texts: list[str]) -> Any:
+        return theirs.encode(texts, batch_size=size).cpu()
+
+    sides = [functools.partial(encode, size) for size in (128, 256)]
     check_agreement(ours(texts[:64]).toarray(), sides[0](texts[:64]).to_dense())
     time = wall_time(ours, texts, repeats=3)
     baseline = min(wall_time(side, texts, repeats=1) for side in sides)
