@@ -31,6 +31,7 @@ from jaxops._layers.projections import (
     is_linear,
     project,
 )
+from jaxops._layers.selection import Pick
 from jaxops._layers.settings import Settings
 from jaxops._layers.sparse_head import WordLogits
 from jaxops.core.arguments import is_count
@@ -57,7 +58,12 @@ class WithHead(Pretrained[C]):
     def _apply(self, batch: Batch, mode: DropoutMode = NO_DROPOUT) -> jax.Array:
         """The logits: `[R, N, labels]` if the head `_is_per_text`, and else `[R, S, ...]`."""
         with mode.in_effect():
-            return self._logits(self._encoder._apply(batch, mode), batch, mode)
+            return self._logits(self._encoder._apply(batch, mode, self._pick), batch, mode)
+
+    @property
+    def _pick(self) -> Pick | None:
+        """Which token of each text the head reads. None for all, or for their mean."""
+        return None
 
     def _call(self, *arrays: Any, **options: Any) -> tuple[jax.Array, EncoderOutput]:
         """As `_apply`, from a user's arguments, and with all that the encoder gave."""
@@ -110,17 +116,16 @@ class _PerText(WithHead[C]):
         return LogitsOutput(logits, **requested(encoded))
 
     def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
-        return batch.of_present_texts(self._score(self._pool(hidden, batch), mode))
-
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        raise NotImplementedError
+        pooled = (self._pick or pooling.mean)(hidden, batch).astype(hidden.dtype)
+        return batch.of_present_texts(self._score(pooled, mode))
 
 
 class SequenceClassifier(_PerText[C]):
     _architecture = "ForSequenceClassification"
 
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        return pooling.first(hidden, batch)
+    @property
+    def _pick(self) -> Pick | None:
+        return pooling.first
 
 
 class _PerToken(WithHead[C]):
@@ -221,8 +226,9 @@ class CausalLM(_LanguageModel[C], _PerText[C]):
     def _scores_every_word(self) -> bool:
         return self.token_ids is None
 
-    def _pool(self, hidden: jax.Array, batch: Batch) -> jax.Array:
-        return pooling.last(hidden, batch)
+    @property
+    def _pick(self) -> Pick | None:
+        return pooling.last
 
 
 class SpanScorer(WithHead[C]):

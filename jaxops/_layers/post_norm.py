@@ -1,6 +1,7 @@
 """BERT's block, in which a norm follows each sublayer's residual sum."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,7 @@ from jaxops._layers.feed_forward import (
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
+from jaxops._layers.selection import ALL_TOKENS, Selection
 from jaxops._layers.self_attention import SelfAttention
 from jaxops._layers.settings import Settings
 from jaxops.ops._gemm import after_attention
@@ -63,18 +65,23 @@ class PostNormBlock(nnx.Module):
         self.output = output(config.intermediate_size, drops=True)
 
     def forward(
-        self, state: State, pattern: Pattern, mode: DropoutMode, following: Dense | None = None
+        self,
+        state: State,
+        pattern: Pattern,
+        mode: DropoutMode,
+        following: Dense | None = None,
+        selection: Selection = ALL_TOKENS,
     ) -> tuple[State, jax.Array | None]:
         # `following` is the next block's `_qkv_weights`. The attention's weights come back too.
-        hidden, attention = state.hidden, self.attention.self
         if state.qkv is None:
-            context, weights = attention(hidden, pattern, mode)
+            context, weights = self.attention.self(state.hidden, pattern, mode)
         else:
-            context, weights = attention.of_projected(state.qkv, pattern, mode)
-        if fused := self._fused_after_attention(context, hidden, mode, following):
-            return fused, weights
-        hidden = self.attention.output(context, hidden, mode)
-        return State(feed_forward_sublayer(self.intermediate, self.output, hidden, mode)), weights
+            context, weights = self.attention.self.of_projected(state.qkv, pattern, mode)
+        context, skip = selection.take(context), selection.take(state.hidden)
+        if not (result := self._fused_after_attention(context, skip, mode, following)):
+            hidden = self.attention.output(context, skip, mode)
+            result = State(feed_forward_sublayer(self.intermediate, self.output, hidden, mode))
+        return result._replace(hidden=selection.put_back(result.hidden)), weights
 
     def _qkv_weights(self, dtype: jnp.dtype) -> Dense | None:
         """The one projection that starts the block, if the block before may apply it."""
@@ -119,14 +126,18 @@ def run_blocks(
     remat: bool,
     after_first: Callable[[jax.Array], jax.Array] | None = None,
 ) -> EncoderOutput:
-    def run(block: PostNormBlock, mode: DropoutMode, state: State, following: Dense | None) -> Any:
-        return block.forward(state, pattern, mode, following)
+    def run(
+        index: int, block: PostNormBlock, mode: DropoutMode, state: State, following: Dense | None
+    ) -> Any:
+        selection = request.selection_in(index, len(blocks))
+        return block.forward(state, pattern, mode, following, selection)
 
     state, states, attentions = State(embedded), [embedded], []
     for index, block in enumerate(blocks):
         is_last = index + 1 == len(blocks)
         following = None if is_last else blocks[index + 1]._qkv_weights(embedded.dtype)
-        state, weights = run_layer(run, block, request.mode, state, following, remat=remat)
+        step = partial(run, index)
+        state, weights = run_layer(step, block, request.mode, state, following, remat=remat)
         if after_first and index == 0:
             state = State(after_first(state.hidden))
         states.append(state.hidden)

@@ -249,7 +249,7 @@ def _project_words(model):
 
 
 def _skip_layer(model):
-    model.encoder.layer[1].forward = lambda hidden, pattern, mode: (hidden, None)
+    model.encoder.layer[1].forward = lambda state, *_: (state, None)
 
 
 def _negate(model):
