@@ -137,6 +137,15 @@ def test_few_positions_under_jaxs_checks(stacks):
     assert stacks
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("implementation", ["cuda"], indirect=True)
+def test_results_that_end_inside_a_part_of_the_mailbox(implementation, stacks):
+    ours, theirs = load("bert", head="ForTokenClassification")
+    texts = texts_of(5, 2)
+    assert_matches(Predictor(ours, [(1, 7)])(texts), texts, by_transformers(theirs))
+    assert stacks
+
+
 def test_token_types(stacks):
     ours, theirs = load("bert")
     (ids,), types = texts_of(9), np.arange(9) // 5
