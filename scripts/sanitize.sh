@@ -20,8 +20,9 @@ sanitize() {
   if [ "$tool" = initcheck ]; then
     # It must see XLA's kernels too, or it takes what they wrote for unwritten. It cannot see TMA's
     # stores at all, so kernels that use them run only where nothing but the host reads the results.
+    # The mailbox's test has a head, and so one of cuBLAS's.
     options=(--check-api-memory-access no)
-    tests="cuda and (hard_conditions or not (wgmma or dense or feed_forward or epilogues))"
+    tests="cuda and (hard_conditions or not (wgmma or dense or feed_forward or epilogues or mailbox))"
   fi
   # With its default of following child processes, the tool itself crashed on a busy machine. So
   # the tests are shared out here, and not by xdist. There the imports outlast its timeout, too.
