@@ -1,7 +1,7 @@
 """A model without a head: the arguments that all families take, and the way through layers."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxops._layers.batch import Batch
 from jaxops._layers.dropout import NO_DROPOUT, DropoutMode
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pretrained import Pretrained
+from jaxops._layers.projections import is_stock
 from jaxops._layers.remat import rematerialised
 from jaxops._layers.selection import ALL_TOKENS, OneOfEachText, Pick, Selection
 from jaxops._layers.sequence import check_split
@@ -29,10 +30,11 @@ class Request:
     output_attentions: bool = False
     selection: Selection = ALL_TOKENS
 
-    def selection_in(self, layer: int, layers: int) -> Selection:
-        """The tokens for which that layer must go on past its attention."""
-        is_last = layer == layers - 1 and not self.output_hidden_states
-        return self.selection if is_last else ALL_TOKENS
+    def selection_in(self, index: int, blocks: Sequence[Any]) -> Selection:
+        """The tokens for which that block must go on past its attention."""
+        is_last = index == len(blocks) - 1 and not self.output_hidden_states
+        # A user's module might read a token's neighbours.
+        return self.selection if is_last and is_stock(blocks[index]) else ALL_TOKENS
 
     def output(self, states: list[jax.Array], attentions: list[Any]) -> EncoderOutput:
         """As much as was asked for, of the embeddings and each layer's results."""

@@ -115,6 +115,10 @@ class _PerText(WithHead[C]):
             logits = logits[:, 0]
         return LogitsOutput(logits, **requested(encoded))
 
+    @property
+    def _pick(self) -> Pick | None:
+        raise NotImplementedError
+
     def _logits(self, hidden: jax.Array, batch: Batch, mode: DropoutMode) -> jax.Array:
         pooled = (self._pick or pooling.mean)(hidden, batch).astype(hidden.dtype)
         return batch.of_present_texts(self._score(pooled, mode))

@@ -19,6 +19,7 @@ from jaxops._layers.feed_forward import (
 from jaxops._layers.norm import LayerNorm
 from jaxops._layers.outputs import EncoderOutput
 from jaxops._layers.pattern import Pattern
+from jaxops._layers.projections import is_stock
 from jaxops._layers.selection import ALL_TOKENS, Selection
 from jaxops._layers.self_attention import SelfAttention
 from jaxops._layers.settings import Settings
@@ -72,21 +73,16 @@ class PostNormBlock(nnx.Module):
         following: Dense | None = None,
         selection: Selection = ALL_TOKENS,
     ) -> tuple[State, jax.Array | None]:
-        # `following` is the next block's `_qkv_weights`. The attention's weights come back too.
+        """The next state, and attention's weights. `following` is the next block's q, k and v."""
         if state.qkv is None:
             context, weights = self.attention.self(state.hidden, pattern, mode)
         else:
             context, weights = self.attention.self.of_projected(state.qkv, pattern, mode)
         context, skip = selection.take(context), selection.take(state.hidden)
-        if not (result := self._fused_after_attention(context, skip, mode, following)):
+        if (result := self._fused_after_attention(context, skip, mode, following)) is None:
             hidden = self.attention.output(context, skip, mode)
             result = State(feed_forward_sublayer(self.intermediate, self.output, hidden, mode))
         return result._replace(hidden=selection.put_back(result.hidden)), weights
-
-    def _qkv_weights(self, dtype: jnp.dtype) -> Dense | None:
-        """The one projection that starts the block, if the block before may apply it."""
-        attention = self.attention.self
-        return attention.joined_weights(dtype) if type(attention) is SelfAttention else None
 
     def _fused_after_attention(
         self, context: jax.Array, skip: jax.Array, mode: DropoutMode, following: Dense | None
@@ -101,6 +97,7 @@ class PostNormBlock(nnx.Module):
                 context, settings.config.intermediate_size, settings.implementation
             )
             and skip.dtype == dtype
+            and all(map(is_stock, parts))
             and (first := self.attention.output.fusable_weights(dtype, mode))
             and (up := self.intermediate.gelu_weights(dtype))
             and (down := self.output.fusable_weights(dtype, mode))
@@ -117,6 +114,12 @@ class AttentionSublayer(nnx.Module):
         self.self, self.output = attention, output
 
 
+def _qkv_weights(block: Any, dtype: jnp.dtype) -> Dense | None:
+    """The one projection that starts a block, if the block before may apply it."""
+    is_plain = type(block) is PostNormBlock and type(block.attention.self) is SelfAttention
+    return block.attention.self.joined_weights(dtype) if is_plain and is_stock(block) else None
+
+
 def run_blocks(
     blocks: nnx.List,
     embedded: jax.Array,
@@ -127,16 +130,15 @@ def run_blocks(
     after_first: Callable[[jax.Array], jax.Array] | None = None,
 ) -> EncoderOutput:
     def run(
-        index: int, block: PostNormBlock, mode: DropoutMode, state: State, following: Dense | None
+        selection: Selection, block: PostNormBlock, mode: DropoutMode, state: State, following: Any
     ) -> Any:
-        selection = request.selection_in(index, len(blocks))
         return block.forward(state, pattern, mode, following, selection)
 
     state, states, attentions = State(embedded), [embedded], []
     for index, block in enumerate(blocks):
         is_last = index + 1 == len(blocks)
-        following = None if is_last else blocks[index + 1]._qkv_weights(embedded.dtype)
-        step = partial(run, index)
+        following = None if is_last else _qkv_weights(blocks[index + 1], embedded.dtype)
+        step = partial(run, request.selection_in(index, blocks))
         state, weights = run_layer(step, block, request.mode, state, following, remat=remat)
         if after_first and index == 0:
             state = State(after_first(state.hidden))

@@ -286,24 +286,28 @@ def run_blocks(
     *,
     remat: bool,
 ) -> EncoderOutput:
-    selections = [request.selection_in(index, len(blocks)) for index in range(len(blocks))]
-
     def run(
-        index: int, block: PreNormBlock, mode: DropoutMode, residual: jax.Array, previous: Any
+        pattern: Pattern,
+        selection: Selection,
+        block: PreNormBlock,
+        mode: DropoutMode,
+        residual: jax.Array,
+        previous: Any,
     ) -> Any:
         state, residual, output, weights = block.forward(
-            residual, previous, patterns[index], mode, selections[index]
+            residual, previous, pattern, mode, selection
         )
         # A result that is kept need not be projected again in the backward pass.
         return state, residual, SublayerOutput(output.projected()) if remat else output, weights
 
     residual, output, states, attentions = embedded, None, [], []
-    for index, block in enumerate(blocks):
+    for index, (block, pattern) in enumerate(zip(blocks, patterns, strict=True)):
+        selection = request.selection_in(index, blocks)
         state, residual, output, weights = run_layer(
-            partial(run, index), block, request.mode, residual, output, remat=remat
+            partial(run, pattern, selection), block, request.mode, residual, output, remat=remat
         )
         states.append(state)
         attentions.append(weights)
     assert output is not None
     last = output.add_and_norm(residual, final_norm, return_sum=False)
-    return request.output([*states, selections[-1].put_back(last)], attentions)
+    return request.output([*states, selection.put_back(last)], attentions)

@@ -33,6 +33,19 @@ def is_fusable_in(projection: Any, dtype: jnp.dtype) -> bool:
     return is_fusable(projection) and projection.dtype == dtype
 
 
+def is_stock(module: Any) -> bool:
+    """Whether it holds none of a user's modules or functions, which might compute anything."""
+
+    def is_ours(part: nnx.Module) -> bool:
+        others = (x for x in vars(part).values() if not isinstance(x, nnx.Module | nnx.Variable))
+        return type(part).__module__.startswith("jaxops.") and not any(map(callable, others))
+
+    plain = nnx.Linear, nnx.Dropout, nnx.Dict, nnx.Rngs, nnx.RngStream
+    return isinstance(module, nnx.Module) and all(
+        type(part) in plain or is_ours(part) for _, part in nnx.iter_modules(module)
+    )
+
+
 def project(projection: Any, x: jax.Array) -> jax.Array:
     """`projection(x)`, in the dtype of `x` whatever a replaced projection returns."""
     projected, bias = project_before_bias(projection, x)

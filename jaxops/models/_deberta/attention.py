@@ -12,6 +12,9 @@ from jaxops._layers.pattern import Disentangled, Pattern
 from jaxops._layers.projections import add_bias, project, project_in_turn
 from jaxops._layers.self_attention import SelfAttention
 
+# Wider models are not joined, since each device of a mesh would hold all of the joined weights.
+_WIDEST_JOINED = 1024
+
 
 class DisentangledAttention(SelfAttention):
     projection_names = ("query_proj", "key_proj", "value_proj")
@@ -57,6 +60,10 @@ class DisentangledAttention(SelfAttention):
             "log_buckets": config.log_buckets,
         }
 
+    def join(self) -> None:
+        if self.settings.config.hidden_size <= _WIDEST_JOINED:
+            super().join()
+
     def freeze_positions(self, table: jax.Array) -> None:
         """Projects the relative table now, for all later calls."""
         projections = self._position_projections()
@@ -66,7 +73,7 @@ class DisentangledAttention(SelfAttention):
 
     def __call__(self, hidden: jax.Array, pattern: Pattern, mode: DropoutMode) -> WithWeights:
         calls = {}
-        # Joining the weights in each call would cost a pass for their bias.
+        # Unlike BERT's, the weights are not joined in each call, which costs a pass for the bias.
         if not (joined := self.joined_weights(hidden.dtype)):
             calls = {name: (p, hidden) for name, p in zip("qkv", self.projections(), strict=True)}
         if self.needs_table and pattern.relative_table is not None:

@@ -9,6 +9,8 @@ from families import IDS, in_torch, load, saved
 from flax import nnx
 from tiny_deberta import assert_trees_close, run
 
+from jaxops.models import AutoModel
+
 joining = pytest.mark.parametrize("family", ["bert", "deberta", "deberta-v2"])
 
 
@@ -47,3 +49,10 @@ def test_a_projection_that_is_replaced_afterwards_counts(family, name, tmp_path)
     theirs = pytest.importorskip("transformers").AutoModel.from_pretrained(tmp_path)
     assert not np.allclose(expected(theirs), expected(saved(family)[0]), atol=1e-2)
     assert_trees_close(run(frozen, IDS).last_hidden_state, expected(theirs), 1e-4)
+
+
+def test_a_wide_deberta_keeps_its_projections_apart():
+    config = {"model_type": "deberta-v2", "hidden_size": 1152, "num_attention_heads": 18}
+    config |= {"num_hidden_layers": 1, "vocab_size": 8}
+    frozen = nnx.eval_shape(lambda: AutoModel.from_config(config, rngs=nnx.Rngs(0)).for_inference())
+    assert frozen.encoder.layer[0].attention.self.key_proj.kernel.shape == (1152, 1152)
