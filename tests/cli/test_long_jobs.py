@@ -73,7 +73,7 @@ def test_a_stopped_job_goes_on(command, task, stopped, lines, output):
     ("stop", "status"),
     [
         (signal.SIGKILL, -signal.SIGKILL),
-        (signal.SIGINT, 130),
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.full),
         pytest.param(signal.SIGTERM, -signal.SIGTERM, marks=pytest.mark.full),
     ],
 )

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import zlib
 
+import pytest
+
 from jaxops._engine.program_cache import tidy
 
 PROGRAM = """import jax
@@ -13,6 +15,7 @@ keep_compiled_programs()
 jax.jit(lambda x: x + 1)(1)"""
 
 
+@pytest.mark.full
 def test_a_truncated_entry_is_written_again(tmp_path):
     environment = {name: x for name, x in os.environ.items() if "CACHE_DIR" not in name}
     environment["XDG_CACHE_HOME"] = str(tmp_path)

@@ -98,6 +98,8 @@ def language_model(family):
 
 def _case(family, *heads):
     is_full = family in DECODERS | ROTARY_BERTS and (family, *heads) not in _QUICK
+    if family not in (*DECODERS, *ROTARY_BERTS, *KINDS):
+        is_full = heads not in ((), ("ForSequenceClassification",), ("ForMaskedLM",))
     name = "-".join(filter(None, (*heads, family)))
     return pytest.param(family, *heads, marks=[pytest.mark.full] * is_full, id=name)
 

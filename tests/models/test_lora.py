@@ -61,6 +61,7 @@ def test_peft_loads_our_adapter_and_merging_changes_nothing(peft, tmp_path, fami
 
 @each_kind
 @pytest.mark.parametrize("head", ["", "ForTokenClassification", "ForQuestionAnswering"])
+@pytest.mark.full
 def test_other_heads_with_every_projection_adapted(peft, tmp_path, family, head):
     check_round_trip(peft, tmp_path, family, head, targets=["all-linear"])
 

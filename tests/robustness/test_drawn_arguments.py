@@ -27,7 +27,7 @@ _INVALID_CASES = 12
 _NOT_ARGUMENTS = {"seeds"}
 
 # Arguments are refused while tracing, which needs no GPU.
-either_path = pytest.mark.parametrize("path", ["xla", "cuda"])
+either_path = pytest.mark.parametrize("path", [pytest.param("xla", marks=pytest.mark.full), "cuda"])
 
 
 def pytest_generate_tests(metafunc):

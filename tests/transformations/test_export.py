@@ -105,6 +105,7 @@ for case, result, x in zip(FIRST_CASES, results, inputs):
 """
 
 
+@pytest.mark.full
 def test_a_second_process_finds_the_program_in_the_persistent_cache(tmp_path):
     environment = child_environment(
         JAX_COMPILATION_CACHE_DIR=str(tmp_path), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"

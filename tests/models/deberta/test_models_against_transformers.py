@@ -169,6 +169,7 @@ def test_pretrained_logits(name):
 
 @pytest.mark.hub(XSMALL)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.full
 def test_narrow_logits_are_as_close_to_float32_as_those_of_transformers(implementation, dtype):
     # One doubtful pair can dominate the error, so every premise meets every hypothesis.
     pairs = tuple(itertools.product(*zip(*PAIRS, strict=True)))

@@ -23,7 +23,10 @@ def case(name, shape, dtype="bfloat16", *, sanitize=False, **options):
     """`shape` is `[B, Q, K, H, Hk, D]`."""
     *sizes, key_heads, width = shape
     make = functools.partial(Problem.plain, (*sizes, width), dtype, key_heads=key_heads, **options)
-    return pytest.param(make, id=name, marks=[pytest.mark.sanitize] * sanitize)
+    # These are so large only to fill the kernels' waves, which a CPU does not have.
+    is_full = jax.default_backend() == "cpu" and shape[0] * shape[1] > 4000
+    marks = [pytest.mark.sanitize] * sanitize + [pytest.mark.full] * is_full
+    return pytest.param(make, id=name, marks=marks)
 
 
 CASES = [
