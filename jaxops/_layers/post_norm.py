@@ -73,7 +73,7 @@ class PostNormBlock(nnx.Module):
         following: Dense | None = None,
         selection: Selection = ALL_TOKENS,
     ) -> tuple[State, jax.Array | None]:
-        """The next state, and attention's weights. `following` is the next block's q, k and v."""
+        # `following` is the next block's `_qkv_weights`. A docstring would put this in the API.
         if state.qkv is None:
             context, weights = self.attention.self(state.hidden, pattern, mode)
         else:
