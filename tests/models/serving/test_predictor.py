@@ -8,7 +8,7 @@ import families
 import jax
 import numpy as np
 import pytest
-from families import each_kind
+from families import every_family
 from flax import nnx
 from tiny_deberta import filled
 
@@ -236,7 +236,7 @@ def test_the_remainder_of_a_large_call_compiles_nothing_more(compilations):
     assert compilations() == 1
 
 
-@each_kind
+@every_family
 def test_a_batch_may_outrun_the_table_of_positions(family, implementation):
     dtype, tolerance = ("float16", 3e-2) if implementation == "cuda" else ("float32", 1e-4)
     model = families.load(family, CLASSIFIER, dtype=dtype, implementation=implementation)
