@@ -20,7 +20,7 @@ sanitize() {
   if [ "$tool" = initcheck ]; then
     # It must see XLA's kernels too, or it takes what they wrote for unwritten. It cannot see TMA's
     # stores at all, so kernels that use them run only where nothing but the host reads the results.
-    # The mailbox's test has a head, and so one of cuBLAS's.
+    # The mailbox's test is left out for the reads that it reports in cuBLAS's kernel for the head.
     options=(--check-api-memory-access no)
     tests="cuda and (hard_conditions or not (wgmma or dense or feed_forward or epilogues or mailbox))"
   fi

@@ -9,8 +9,8 @@ from oracles import as_float64
 _ACTIVATIONS = [
     lambda z: z,
     oracles.bias_gelu,
-    lambda z: z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))),
-    lambda z: z / (1 + np.exp(-z)),
+    lambda z: oracles.gated(z, 1, activation=1),  # GELU by tanh.
+    lambda z: oracles.gated(z, 1, activation=2),  # SiLU.
     lambda z: np.maximum(z, 0),
 ]
 
@@ -68,7 +68,7 @@ def layer_stack(ids, ends, H, Hk, D, gammas, eps, is_post_norm, norms_embeddings
             table = given[
                 "local_rotation" if is_local and "local_rotation" in given else "rotation"
             ]
-            q, k = _turned(q, table[positions]), _turned(k, table[positions])
+            q, k = oracles.turned(q, table[positions]), oracles.turned(k, table[positions])
         context = flash_oracle.Attention(
             *(q, k, v),
             mask=(segments, key_segments),
@@ -81,12 +81,6 @@ def layer_stack(ids, ends, H, Hk, D, gammas, eps, is_post_norm, norms_embeddings
         gates, values = np.split(wide, 2, -1) if given["is_gated"] else (wide, 1)
         normed, stream = add_and_norm(project(activate(gates) * values, "down"), 2 * layer + 1)
     return normed
-
-
-def _turned(heads, table):
-    first, second = np.split(heads, 2, -1)
-    turned = (first + 1j * second) * (table[..., None, 0::2] + 1j * table[..., None, 1::2])
-    return np.concatenate([turned.real, turned.imag], -1)
 
 
 def arguments(shape, heads, inner, dtype, *features, layers=2, **attributes):

@@ -15,6 +15,8 @@ from jaxops.ops._numerics import widen
 WIDTH, BLOCK_ROWS = 384, 128
 # It draws level with the steps at about 0.62 of one wave, but needs about this much of several.
 LEAST_FILL = 0.82
+# Of the spec's names for the arrays of `attention`, `up`, `down` and `following`.
+_PREFIXES = "", "up_", "down_", "next_"
 
 # A kernel and a bias.
 Dense = tuple[jax.Array, jax.Array]
@@ -72,19 +74,12 @@ def _apart(
 
 
 def _fused(
-    x: jax.Array,
-    skip: jax.Array,
-    attention: Output,
-    up: Dense,
-    down: Output,
-    following: Dense | None,
-    **options: Any,
+    x: jax.Array, skip: jax.Array, *weights: Output | Dense | None, **options: Any
 ) -> list[jax.Array]:
-    weights = {"": attention, "up_": up, "down_": down, "next_": following or (None, None)}
     named: dict[str, Any] = {
         prefix + name: array
-        for prefix, arrays in weights.items()
-        for name, array in zip(Output._fields, arrays, strict=False)
+        for prefix, arrays in zip(_PREFIXES, weights, strict=True)
+        for name, array in zip(Output._fields, arrays or (None, None), strict=False)
     }
     results = _op(x=x, skip=skip, **named, **options)
     return [results[name] for name in _op.spec.outputs if name in results]
@@ -94,7 +89,8 @@ def _definition(*, x: jax.Array, skip: jax.Array, eps: float, **named: Any) -> d
     def weights(prefix: str) -> Any:
         return tuple(widen(named[prefix + n]) for n in Output._fields if prefix + n in named)
 
-    layer = Output(*weights("")), weights("up_"), Output(*weights("down_")), weights("next_")
+    attention, up, down, following = map(weights, _PREFIXES)
+    layer = Output(*attention), up, Output(*down), following
     results = _apart(widen(x), widen(skip), *layer, eps=eps, implementation="xla")
     return dict(zip(("out", "next_out"), results, strict=False))
 
