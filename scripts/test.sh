@@ -23,4 +23,6 @@ if [ $# = 0 ] && [ "${JAX_PLATFORMS:-}" != cpu ]; then
   "$pytest" --quiet -m large
   set -- -m "not large"
 fi
+# The workers fill the cores already, and the oracles' BLAS threads would spin on them.
+export OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 exec "$pytest" --quiet --numprocesses auto --maxprocesses 8 "$@"
