@@ -37,7 +37,7 @@ def describe(model: Any = None) -> None:
             continue
         limits = " and ".join(str(limit.that) for limit in op.spec.kernel_limits)
         if name.startswith("fp8") and path == "cuda" and not fusion.is_on_hopper():
-            print(f"{name}: refused, because FP8 needs an H100 or H200 and a build for it")
+            print(f"{name}: refused, because FP8 needs {fusion.HOPPER}")
             continue
         print(f"{name}: {path}" + (f" if {limits}, else xla" if path == "cuda" and limits else ""))
     for fused in fusion.FUSIONS:
@@ -47,7 +47,7 @@ def describe(model: Any = None) -> None:
 
 def _fusion_path(fused: fusion.Fusion) -> str:
     if not fusion.is_on_hopper():
-        return "separate steps, because the fused kernel needs an H100 or H200 and a build for it"
+        return f"separate steps, because the fused kernel needs {fusion.HOPPER}"
     conditions = [f"a device has at least {fused.fewest_rows} tokens in 16 bits"]
     if fused.least_fill:
         conditions.append(f"they fill {fused.least_fill:.0%} of the kernel's waves")
@@ -64,6 +64,6 @@ def _stack_path(model: Any) -> str:
             return f"separate steps, because {obstacle}"
         return fused.format(most_tokens(model.config.hidden_size))
     if not fusion.is_on_hopper():
-        return "separate steps, because the kernels need an H100 or H200 and a build for it"
+        return f"separate steps, because the kernels need {fusion.HOPPER}"
     limits = " or ".join(map(str, sorted(MOST_TOKENS.values())))
     return f"{fused.format(limits)} if describe(model) says so, else separate steps"

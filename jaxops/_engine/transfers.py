@@ -35,7 +35,6 @@ class Launch:
 
     def copy_to(self, target: np.ndarray) -> None:
         """Waits for the output, and fills the contiguous `target` with its first elements."""
-        self.wait()
         target.reshape(-1)[:] = np.asarray(self.output).reshape(-1)[: target.size]
 
 
@@ -54,6 +53,7 @@ class PinnedLaunch(Launch):
 
     def copy_to(self, target: np.ndarray) -> None:
         if target.itemsize == 1 or not target.size:  # XLA packs some of the narrowest types.
+            self.wait()
             return super().copy_to(target)
         target, slot = target.reshape(-1).view(np.uint8), self._buffer.slot
         target[::4096] = 0  # Maps its pages while the GPU is still at work.

@@ -63,7 +63,7 @@ class Settings(Generic[C]):
         if not fusion.is_on_hopper():
             cause = backend.machine_obstacle() or f"this is an {jax.devices()[0].device_kind}."
             raise ValueError(
-                f'precision="fp8" needs an H100 or H200 and kernels built for it, but {cause} '
+                f'precision="fp8" needs {fusion.HOPPER}, but {cause} '
                 'implementation="xla" gives the same results, slowly.'
             )
         if self.dtype.itemsize != 2:

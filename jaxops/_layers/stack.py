@@ -104,7 +104,7 @@ def _read(encoder: Any) -> Stack:
     _require(not settings.sequence_axis, "its sequences are split")
     _require(settings.implementation != "xla", 'its implementation is "xla"')
     _require(dtype in (jnp.float16, jnp.bfloat16), f"it computes in {dtype}, not in 16 bits")
-    _require(fusion.is_on_hopper(), "the kernels need an H100 or H200 and a build for it")
+    _require(fusion.is_on_hopper(), f"the kernels need {fusion.HOPPER}")
     _require(length, f"its hidden size is over {max(MOST_TOKENS)}")
     # A rotation then has a row for each position that a text can have.
     ids = np.zeros((1, length), np.int32)

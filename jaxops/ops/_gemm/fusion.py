@@ -25,6 +25,8 @@ from jaxops.core.op import Op
 FEWEST_ROWS = 128
 # A kernel needs whole weights. On a mesh, more than this many may be split to share the work.
 MOST_WEIGHTS_ON_A_MESH = 2**24
+# What `is_on_hopper` asks, for messages.
+HOPPER = "an H100 or H200 and a build for it"
 
 # Takes the operands and then options by name, and gives a list of results.
 Steps = Callable[..., Sequence[jax.Array]]
