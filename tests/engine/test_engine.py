@@ -120,6 +120,20 @@ def test_sparse_vectors_lose_no_entry_however_dense():
         list(pool.map(call, range(12)))
 
 
+@pytest.mark.parametrize("count", [0, 1, 65, 66, 67, 1000, 2103])
+def test_the_list_of_sparse_entries_is_right_up_to_its_last_place_and_past_it(count):
+    """It has 66 places here. Half of the entries crowd together, and so fill words of flags."""
+    rng, vectors = np.random.default_rng(count), np.zeros((1, 3, 701), np.float32)
+    crowd = np.arange(vectors.size - count // 2, vectors.size)
+    places = [*rng.permutation(vectors.size - crowd.size)[: count - crowd.size], *crowd]
+    vectors.flat[places] = rng.standard_normal(count)
+    with jax.numpy_dtype_promotion("strict"):
+        compressed = np.asarray(jax.jit(sparse.compress)(vectors))
+    found = sparse.fetch(lambda to: np.copyto(to, compressed[: to.size]), 3)
+    for entries, vector in zip(found, vectors[0].tolist(), strict=True):
+        assert entries.tolist() == [(index, x) for index, x in enumerate(vector) if x]
+
+
 def test_results_land_in_the_callers_array_and_progress_counts_each_text():
     lists, counts = [[3, 4, 5]] * 100, []
     out = np.zeros((100, 3), np.float32)
