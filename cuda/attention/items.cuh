@@ -42,4 +42,10 @@ int64_t waves(const Problem& problem, Sizes sizes) {
                   multiprocessors() * sizes.blocks_per_multiprocessor);
 }
 
+// A step of three warpgroups takes about 5/4 of the time of a step of two.
+template <class Bias>
+bool suits_three_groups(const Problem& problem) {
+  return 5 * waves<Bias>(problem, {.groups = 3}) < 4 * waves<Bias>(problem, {.groups = 2});
+}
+
 }  // namespace jaxops::attention

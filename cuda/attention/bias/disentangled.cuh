@@ -66,11 +66,8 @@ struct DisentangledBias {
           .groups = 1, .slots = 1 + kFewKeyTiles, .steps = 4, .is_unprepared = true};
       if (is_unprepared(problem)) return with(Choice<kUnprepared>());
       if (is_small(problem)) return with(Choice<Sizes{1, 5, 8, 2}>());
-      // A step of three warpgroups takes about 5/4 of the time of a step of two.
-      constexpr Sizes kThree{3, 10, 8}, kTwo{2, 11, 8};
-      5 * waves<DisentangledBias>(problem, kThree) < 4 * waves<DisentangledBias>(problem, kTwo)
-          ? with(Choice<kThree>())
-          : with(Choice<kTwo>());
+      suits_three_groups<DisentangledBias>(problem) ? with(Choice<Sizes{3, 10, 8}>())
+                                                    : with(Choice<Sizes{2, 11, 8}>());
     } else {
       // Where two blocks do not fit, two warpgroups of one share their slots.
       constexpr int kTwoBlocks = 144 * 1024;

@@ -23,11 +23,9 @@ struct NoBias {
     } else if constexpr (kPass != kForward) {
       constexpr Sizes kTwo{
           .groups = 2, .slots = kIsWide ? 5 : 10, .steps = 8, .own_in_registers = !kIsWide};
-      // A third warpgroup makes a step 5/4 as long. The keys' two sums would not fit beside it.
+      // The keys' two sums would not fit beside a third warpgroup.
       if constexpr (kPass == kQueryGradients && !kIsWide) {
-        constexpr Sizes kThree{.groups = 3, .slots = 9, .steps = 8};
-        if (5 * waves<NoBias>(problem, kThree) < 4 * waves<NoBias>(problem, kTwo))
-          return with(Choice<kThree>());
+        if (suits_three_groups<NoBias>(problem)) return with(Choice<Sizes{3, 9, 8}>());
       }
       with(Choice<kTwo>());
     } else if constexpr (kWidth > kMaxHeadDim) {
@@ -36,7 +34,9 @@ struct NoBias {
       constexpr Sizes kTwo{.groups = 2, .slots = 3, .steps = 4, .own_in_registers = false};
       is_small(problem) ? with(Choice<kOne>()) : with(Choice<kTwo>());
     } else if constexpr (kIsWide) {
-      is_small(problem) ? with(Choice<Sizes{1, 5, 8}>()) : with(Choice<Sizes{2, 5, 8}>());
+      if (is_small(problem)) return with(Choice<Sizes{1, 5, 8}>());
+      constexpr Sizes kThree{.groups = 3, .slots = 6, .steps = 4, .own_in_registers = false};
+      suits_three_groups<NoBias>(problem) ? with(Choice<kThree>()) : with(Choice<Sizes{2, 5, 8}>());
     } else {
       // Four warpgroups hide each other's waits best, and three blocks of one waste the least.
       constexpr Sizes kFour{.groups = 4, .slots = 10, .steps = 8, .own_in_registers = false};

@@ -50,6 +50,9 @@ CASES = [
     # Several waves, of which only the last are ordered across entries.
     case("longest_first", (23, 260, 260, 8, 4, 72), sanitize=True, **CAUSAL),
     case("three_warpgroups_for_dq", (11, 384, 384, 6, 2, 64), **CAUSAL),
+    case("three_wide_warpgroups", (4, 330, 200, 12, 4, 128), "float16", out_dtype=np.float32),
+    case("three_with_a_bias", (2, 300, 300, 24, 8, 128), mask=PACKED, reach=70, **DROPOUT),
+    case("three_in_a_window", (4, 330, 330, 12, 4, 96), mask=ragged(4, 330), window=(70, 9)),
     case("four_warpgroups", (9, 512, 512, 6, 2, 64), mask=ragged(9, 512), **CAUSAL),
     case("d8", (2, 70, 130, 4, 2, 8), sanitize=True),
     case("d24", (2, 130, 130, 2, 2, 24), out_dtype=np.float32, sanitize=True, **CAUSAL),
