@@ -23,8 +23,6 @@ constexpr int kMaxHeadDim = 2 * kTile, kMaxForwardHeadDim = 4 * kTile;
 
 constexpr int64_t kUnlimited = int64_t{1} << 40;  // a side of a window that reaches any token
 
-constexpr float kLog2E = 1.44269504089f;
-
 enum SideIndex { kQueries, kKeys };
 
 // Beyond the bias's reach, the other side's tokens lie all before or all after one's own.

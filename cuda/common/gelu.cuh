@@ -1,4 +1,4 @@
-// The GELU in its erf form, and its slope.
+// The GELU in its erf form with its slope, and its two kin that are made of a sigmoid.
 #pragma once
 
 #include "common/vector.cuh"
@@ -50,6 +50,20 @@ template <Accuracy kAccuracy = Accuracy::kFloat32>
 __device__ __forceinline__ float gelu_slope(float z) {
   constexpr float kLog2Peak = -1.32574806f;  // of the density
   return normal_distribution<kAccuracy>(z) + z * fast_exp2(kLog2Peak - 0.72134752f * z * z);
+}
+
+// z / (1 + 2^(-z slope))
+__device__ __forceinline__ float times_sigmoid(float z, float slope) {
+  float sigmoid;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + fast_exp2(-z * slope)));
+  return z * sigmoid;
+}
+
+__device__ __forceinline__ float silu(float z) { return times_sigmoid(z, kLog2E); }
+
+__device__ __forceinline__ float tanh_gelu(float z) {
+  constexpr float kLinear = kLog2E * 1.59576912f;  // 2 sqrt(2 / pi)
+  return times_sigmoid(z, polynomial(z * z, kLinear * 0.044715f, kLinear));
 }
 
 }  // namespace jaxops

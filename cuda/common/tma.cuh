@@ -10,7 +10,7 @@
 namespace jaxops::tma {
 
 // Describes a part of a dense array of the shape `within`, and the box that a copy moves. All list
-// the innermost axis first.
+// the innermost axis first. A box may also have rows of 64 bytes, which only wgmma reads.
 template <int kRank>
 CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int64_t (&within)[kRank],
                        const int (&box)[kRank]) {
@@ -23,11 +23,12 @@ CUtensorMap tensor_map(void* data, const int64_t (&shape)[kRank], const int64_t 
     box_sizes[axis] = box[axis];
     steps[axis] = 1;
   }
+  const auto swizzle = 2 * box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes, strides, box_sizes, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "TMA cannot address the array (driver error ", status, ")");
   return map;
 }

@@ -230,6 +230,8 @@ __device__ __forceinline__ void atomic_add(float* to, const Floats<N>& values) {
   }
 }
 
+constexpr float kLog2E = 1.44269504f;
+
 __device__ __forceinline__ float fast_exp2(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));

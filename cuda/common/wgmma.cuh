@@ -10,13 +10,19 @@ namespace jaxops::wgmma {
 
 constexpr int kGroupThreads = 4 * kWarpSize;
 
-// An operand in shared memory, as TMA leaves it: panels of swizzled 128-byte rows. It starts
-// `offset` bytes past `address`, which counts from the start of this block's memory. `panel_bytes`
-// matters only if one instruction reads across panels.
+// The bits that are left out number the blocks of a cluster.
+__device__ __forceinline__ uint32_t address_in_block(const void* pointer) {
+  return shared_address(pointer) & 0x3ffff;
+}
+
+// An operand in shared memory, as TMA leaves it: panels of swizzled rows. It starts `offset` bytes
+// past an `address_in_block`. `panel_bytes` matters only if one instruction reads across panels.
+template <int kRowBytes = 128>
 __device__ __forceinline__ uint64_t descriptor(uint32_t address, int offset,
                                                int panel_bytes = 1024) {
-  constexpr uint32_t kEightRows = 1024 >> 4, kSwizzle128 = 1 << 30;
-  return uint64_t{kEightRows | kSwizzle128} << 32 |
+  static_assert(kRowBytes == 128 || kRowBytes == 64);
+  constexpr uint32_t kEightRows = 8 * kRowBytes >> 4, kSwizzle = 128u / kRowBytes << 30;
+  return uint64_t{kEightRows | kSwizzle} << 32 |
          (address >> 4) + (offset >> 4) + (panel_bytes << 12);
 }
 
@@ -70,6 +76,7 @@ __device__ __forceinline__ void grow_registers() {
 #define JAXOPS_32(i) JAXOPS_16(i), JAXOPS_16(i + 16)
 #define JAXOPS_64 JAXOPS_32(0), JAXOPS_32(32)
 #define JAXOPS_96 JAXOPS_64, JAXOPS_32(64)
+#define JAXOPS_128 JAXOPS_96, JAXOPS_32(96)
 #define JAXOPS_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define JAXOPS_N64 JAXOPS_N32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define JAXOPS_N128                                                   \
@@ -80,6 +87,10 @@ __device__ __forceinline__ void grow_registers() {
   JAXOPS_N128                                                         \
   ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
   "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define JAXOPS_N256                                                               \
+  JAXOPS_N192                                                                     \
+  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define JAXOPS_WGMMA(type, k, n, operands, accumulates, ...)                            \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " accumulates                             \
                ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." type "." type \
@@ -101,11 +112,13 @@ enum Order { kColumnMajor, kRowMajor };
 template <class T, Order kOrder, int kCount>
 __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t a, uint64_t b,
                                          bool accumulate) {
-  static_assert(kCount % 32 == 0 && kCount <= 96, "b has one to three panels");
+  static_assert(kCount % 32 == 0 && kCount <= 128, "b has one to four panels");
   JAXOPS_WGMMA_IF(64, "%35, %33, p, 1, 1, 0, %34", "%32", JAXOPS_32(0) : JAXOPS_INPUTS("l"(a)));
   JAXOPS_WGMMA_IF(128, "%67, %65, p, 1, 1, 0, %66", "%64", JAXOPS_64 : JAXOPS_INPUTS("l"(a)));
   JAXOPS_WGMMA_IF(192, "%99, %97, p, 1, 1, 0, %98", "%96", JAXOPS_96 : JAXOPS_INPUTS("l"(a)));
+  JAXOPS_WGMMA_IF(256, "%131, %129, p, 1, 1, 0, %130", "%128", JAXOPS_128 : JAXOPS_INPUTS("l"(a)));
   if constexpr (std::is_same_v<T, float8>) {
+    static_assert(kCount <= 96, "in 8 bits b has up to three panels");
     static_assert(kOrder == kColumnMajor, "wgmma cannot transpose bytes");
     if constexpr (kCount == 32) {
       JAXOPS_WGMMA("e4m3", 32, 64, "%35, %33, p, 1, 1", "%32",
@@ -132,10 +145,12 @@ __device__ __forceinline__ void multiply(float (&d)[kCount], const Fragment& a, 
 #undef JAXOPS_INPUTS
 #undef JAXOPS_WGMMA_IF
 #undef JAXOPS_WGMMA
+#undef JAXOPS_N256
 #undef JAXOPS_N192
 #undef JAXOPS_N128
 #undef JAXOPS_N64
 #undef JAXOPS_N32
+#undef JAXOPS_128
 #undef JAXOPS_96
 #undef JAXOPS_64
 #undef JAXOPS_32

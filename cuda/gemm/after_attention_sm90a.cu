@@ -344,7 +344,7 @@ class Warp : RowSums<kWidth> {
     for (int half = 0; half < kHalves; ++half) {
       if (half > 0) shared_.ring.receive(used[half]);
       wgmma::fence();
-      matmuls(half, address_of(shared_.ring.stages[used[half].stage].kernel));
+      matmuls(half, wgmma::address_in_block(shared_.ring.stages[used[half].stage].kernel));
       wgmma::commit();
     }
     give_turn();
@@ -371,12 +371,8 @@ class Warp : RowSums<kWidth> {
   }
 
   __device__ uint64_t left(int across, int k) const {
-    return wgmma::descriptor(address_of(rows()), across * sizeof(Panel) + k * sizeof(T));
-  }
-
-  // Higher bits number the blocks of a cluster.
-  __device__ static uint32_t address_of(const Panel* panel) {
-    return shared_address(panel) & 0x3ffff;
+    return wgmma::descriptor(wgmma::address_in_block(rows()),
+                             across * sizeof(Panel) + k * sizeof(T));
   }
 
   __device__ Panel* rows() const { return shared_.rows[group_]; }

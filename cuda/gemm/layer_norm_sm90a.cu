@@ -6,7 +6,6 @@
 //
 // The widest rows do not fit as floats. A block then has two tiles of them, one after the other,
 // and rounds the first to 16 bits, as a GEMM of its own would, until the statistics are known.
-#include "gemm/four_panels.cuh"
 #include "gemm/row_sums.cuh"
 
 namespace jaxops::gemm {
@@ -218,12 +217,8 @@ class Consumer : RowSums<Tiles::kColumns> {
     const auto matmuls = [&](auto left, auto right, bool adds) {
 #pragma unroll
       for (int i = 0; i < Tiles::kAcross / kPanelsInMatmul; ++i) {
-        if constexpr (kPanelsInMatmul == 4) {
-          wgmma::multiply_four_panels<T>(sums_[i], left(warp_ / 4), right(0), adds);
-        } else {
-          wgmma::multiply<typename Tiles::Operand, kOrder>(sums_[i], left(warp_ / 4),
-                                                           right(i * kPanelsInMatmul), adds);
-        }
+        wgmma::multiply<typename Tiles::Operand, kOrder>(sums_[i], left(warp_ / 4),
+                                                         right(i * kPanelsInMatmul), adds);
       }
     };
     shared_.ring.template multiply<kOrder>(at_, args_.operands.steps, lane_, matmuls);

@@ -110,10 +110,9 @@ struct Ring {
  private:
   template <wgmma::Order kKernelOrder, class Matmuls>
   __device__ __forceinline__ void start_step(Cursor at, bool accumulate, Matmuls matmuls) {
-    constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits number the blocks of a cluster
     constexpr int kDepthBytes = kKernelOrder == wgmma::kRowMajor ? sizeof(Row) : sizeof(uint16_t);
-    const uint32_t x = shared_address(stages[at.stage].x) & kWithinBlock,
-                   kernel = shared_address(stages[at.stage].kernel) & kWithinBlock;
+    const uint32_t x = wgmma::address_in_block(stages[at.stage].x),
+                   kernel = wgmma::address_in_block(stages[at.stage].kernel);
     receive(at);
     wgmma::fence();
 #pragma unroll

@@ -12,7 +12,6 @@ namespace jaxops::layer_stack {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kMostSharedBytes = 227 * 1024;
-constexpr float kLog2E = 1.44269504f;
 
 __device__ __forceinline__ void start_next() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

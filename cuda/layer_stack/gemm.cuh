@@ -53,36 +53,17 @@ struct GemmMaps {
   CUtensorMap x, weights[Matrices::kMost];
 };
 
-// Unlike the usual map's, a box has rows of 64 bytes.
-inline CUtensorMap map_of_panels(const uint16_t* data, int depth, int width) {
-  static const auto encode = JAXOPS_DRIVER(cuTensorMapEncodeTiled);
-  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(depth)}, pitch = 2 * width;
-  const cuuint32_t box[] = {kPanelColumns, kStageDepth}, ones[] = {1, 1};
-  CUtensorMap map;
-  check(encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<uint16_t*>(data), sizes, &pitch,
-               box, ones, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_64B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
-  return map;
-}
-
-// `wgmma::descriptor`, for such panels.
-__device__ __forceinline__ uint64_t describe_panels(uint32_t address) {
-  constexpr uint32_t kEightRows = 512 >> 4, kSwizzle64 = 2u << 30;
-  return uint64_t{kEightRows | kSwizzle64} << 32 | (address >> 4) + (kPanelBytes << 12);
-}
-
 template <int N>
 __device__ __forceinline__ Floats<N> activate(Activation activation, const Floats<N>& z) {
   const auto each = [&](auto function) {
     return generate<N>([&](int i) { return function(z[i]); });
   };
-  const auto sigmoid = [](float z) { return __fdividef(1, 1 + fast_exp2(-kLog2E * z)); };
   if (activation == Activation::kNone) return z;
   if (activation == Activation::kGelu)
     return each([](float z) { return gelu<Accuracy::kHalf>(z); });
-  if (activation == Activation::kSilu) return z * each(sigmoid);
+  if (activation == Activation::kSilu) return each([](float z) { return silu(z); });
   if (activation == Activation::kRelu) return each([](float z) { return z < 0 ? 0 : z; });
-  return z * each([&](float z) { return sigmoid(z * (1.59576912f + 0.0713548163f * z * z)); });
+  return each([](float z) { return tanh_gelu(z); });
 }
 
 // One block's work. The grid is the tiles of columns, those of rows, and the splits of the depth.
@@ -162,7 +143,9 @@ struct GemmBlock {
       for (int k = 0; k < kStageDepth; k += 16) {
         wgmma::multiply<T, wgmma::kRowMajor>(
             sums, wgmma::descriptor(x + stage * tiles.stage_bytes(), 2 * k),
-            describe_panels(panels + step * kPanels * kPanelBytes + 2 * k * kPanelColumns), true);
+            wgmma::descriptor<2 * kPanelColumns>(panels + step * kPanels * kPanelBytes,
+                                                 2 * k * kPanelColumns, kPanelBytes),
+            true);
       }
       wgmma::commit();
       wgmma::wait<1>();
@@ -247,8 +230,10 @@ void add_gemm(Chain& chain, const Gemm& gemm, const Tiles& tiles) {
   const auto& [data, widths, depth] = gemm.weights;
   GemmMaps maps{.x = tma::tensor_map(const_cast<uint16_t*>(gemm.x), {depth, gemm.rows},
                                      {kStageDepth, tiles.rows})};
-  for (int i = 0; i < Matrices::kMost && widths[i]; ++i)
-    maps.weights[i] = map_of_panels(data[i], depth, widths[i]);
+  for (int i = 0; i < Matrices::kMost && widths[i]; ++i) {
+    maps.weights[i] = tma::tensor_map(const_cast<uint16_t*>(data[i]), {widths[i], depth},
+                                      {kPanelColumns, kStageDepth});
+  }
   auto* kernel = gemm.is_gated ? multiply<T, true> : multiply<T, false>;
   add_link(chain, kernel, tiles.blocks(gemm), tiles.groups() * kGroupThreads + kWarpSize,
            tiles.shared_bytes(), maps, gemm, tiles);

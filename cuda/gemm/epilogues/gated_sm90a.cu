@@ -5,16 +5,10 @@
 namespace jaxops::gemm {
 namespace {
 
-// SiLU is z sigmoid(z), and the tanh GELU is z times the sigmoid of a cubic.
 template <Activation kActivation>
 __device__ __forceinline__ float activate(float z) {
   if constexpr (kActivation == Activation::kGelu) return gelu<Accuracy::kHalf>(z);
-  constexpr float kLog2E = 1.44269504f, kLinear = kLog2E * 1.59576912f;  // 2 sqrt(2 / pi)
-  const float slope =
-      kActivation == Activation::kSilu ? kLog2E : polynomial(z * z, kLinear * 0.044715f, kLinear);
-  float sigmoid;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + fast_exp2(-z * slope)));
-  return z * sigmoid;
+  return kActivation == Activation::kSilu ? silu(z) : tanh_gelu(z);
 }
 
 // For one kernel, with no scales.
