@@ -4,12 +4,13 @@ The device lists up to one entry in 32. The whole vectors follow, for a batch th
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-ENTRY = np.dtype([("index", np.int32), ("value", np.float32)])
+ENTRY: np.dtype[Any] = np.dtype([("index", np.int32), ("value", np.float32)])
 _HEADER = 3
 
 
