@@ -112,12 +112,15 @@ def test_what_does_not_suit_the_model_is_refused(command, tmp_path, folder):
 def test_a_bare_masked_lm_is_never_silently_dense(command, tmp_path, monkeypatch):
     monkeypatch.setattr(running, "load", arguments.load)
     plain = shutil.copytree(checkpoint("ForMaskedLM"), tmp_path / "bert")
+    mean = text_oracles.sentence_model(plain).encode(["red"], convert_to_tensor=True)
     found, notices = command("embed", plain, "--text", "red")
     assert "pass --pooling splade" in notices
-    assert_same(found, text_oracles.sentence_model(plain).encode(["red"], convert_to_tensor=True))
+    assert_same(found, mean)
 
     start = "embed", (named := plain.rename(tmp_path / "Splade_v1")), "--text", "red"
     assert "Pass --pooling splade" in command(*start, status=2)[1]
-    assert command(*start, "--pooling", "mean") == (found, "")
+    found, notices = command(*start, "--pooling", "mean")
+    assert_same(found, mean)
+    assert not notices
     expected = text_oracles.sentence_model(named, "SparseEncoder").encode(["red"])
     assert_same(command(*start, "--pooling", "splade")[0], expected)

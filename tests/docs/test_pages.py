@@ -19,7 +19,7 @@ SERVING, RECIPES = ROOT / "docs" / "serving.md", ROOT / "docs" / "recipes.md"
 RETRIEVAL = ROOT / "docs" / "retrieval.md"
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r"^ *```(.*)\n((?s:.*?))^ *```$", re.MULTILINE)
-CHECKPOINT = re.compile(r'"((?:cross-encoder|microsoft|sentence-transformers)/[\w.-]+)"')
+CHECKPOINT = re.compile(r'"((?:cross-encoder|distilbert|dslim|sentence-transformers)/[\w.-]+)"')
 # Python must not escape its test under another label, or under none.
 LANGUAGES = {"python", "sh", "text", "toml", "yaml", "cpp"}
 
