@@ -47,8 +47,10 @@ CASES = [
     case("stacked_entries", (35, 50, 50, 4, 2, 128), mask=ragged(35, 50), **CAUSAL, **DROPOUT),
     case("split_keys", (2, 9, 300, 4, 2, 32), key_splits=3, q_offset=150, **CAUSAL),
     case("more_tiles_than_lanes", (1, 2200, 2200, 2, 1, 32), **CAUSAL),
-    # Several waves, of which only the last are ordered across entries.
+    # Several waves, of which only the last are ordered across entries. Blocks of three warpgroups
+    # suit 260 tokens, and blocks of two suit 250.
     case("longest_first", (23, 260, 260, 8, 4, 72), sanitize=True, **CAUSAL),
+    case("longest_first_in_twos", (23, 250, 250, 8, 4, 128), mask=ragged(23, 250), **CAUSAL),
     case("three_warpgroups_for_dq", (11, 384, 384, 6, 2, 64), **CAUSAL),
     case("three_wide_warpgroups", (4, 330, 200, 12, 4, 128), "float16", out_dtype=np.float32),
     case(

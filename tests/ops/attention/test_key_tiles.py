@@ -87,6 +87,7 @@ ROWS = [
     case("wide_window", plain, ONE_LONG, 1, 1, 32, window=1030, reach=128, full=True),
     case("widest_window", plain, MIXED, 1, 1, 32, window=2**31 - 1, full=True),
     case("causal_groups", plain, MIXED, 2, 4, 32, key_heads=2, is_causal=True, sanitize=True),
+    case("three_wide_warpgroups", plain, MIXED, 1, 8, 128, key_heads=4, is_causal=True, full=True),
     case("causal_long_text", plain, ONE_LONG, 1, 1, 32, is_causal=True, full=True),
     case("tables", tables, MIXED, 2, 1, 32, span=32, sanitize=True),
     case("far_tiles_in_one_text", tables, MIXED, 1, 4, 64, span=128, sanitize=True),
