@@ -74,6 +74,7 @@ class _Run:
         )
         self._progress, self._best = _Progress(), to_host(self._learner.state.params)
         self._checkpoints: Any = None
+        self._has_compiled = False
         if jax.process_count() > 1:
             _check_agreement(self.identity() | {"max_batch_tokens": self._batches.shape})
 
@@ -157,6 +158,9 @@ class _Run:
             self._check_finite(values := np.array(jax.device_get(losses)).tolist())
             progress.loss = sum(values, progress.loss)
             progress.seconds += time.perf_counter() - start
+            if not self._has_compiled:
+                self._has_compiled = True
+                bar.unpause()  # Or the bar would expect every step to take as long as compiling.
             bar.set_postfix(epoch=epoch, loss=f"{np.mean(values):.4f}", refresh=False)
             bar.update(len(values))
             if self._checkpoints and progress.step < end and self._checkpoints.is_due():
