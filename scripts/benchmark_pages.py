@@ -37,8 +37,9 @@ _PUBLISHED = {
         ("ModernBERT-base", "32x512", "Tokens a second"): 1.15e6,
     },
 }
+_UNITS = {"Tokens a second": "tokens/s", "Requests a second": "requests/s", "Median, in us": "us"}
 # In pixels.
-_WIDTH, _MARGIN, _TOP, _BARS, _LONGEST_BAR, _ROW = 760, 20, 60, 300, 390, 20
+_WIDTH, _MARGIN, _TOP, _BARS, _LONGEST_BAR, _ROW = 760, 20, 60, 320, 370, 20
 
 # The chart has its own background, so it can be read whatever lies behind it.
 _STYLE = """<style>
@@ -89,11 +90,13 @@ def server_chart(results: Results) -> str:
 
     groups = {
         f"Against the published figures of {server}": {
-            ", ".join(cell[:2]): speed_up(cell, theirs) for cell, theirs in cells.items()
+            f"{cell[0]}, {cell[1]}: {theirs:,.0f} {_UNITS[cell[2]]}": speed_up(cell, theirs)
+            for cell, theirs in cells.items()
         }
         for server, cells in _PUBLISHED.items()
     }
-    note = "A shape is clients x tokens. The tables below name our card."
+    cards = " and ".join(map(_card, results["server"]))
+    note = f"A shape is clients x tokens. Ours ran on {cards}, and theirs on an H100."
     return _chart("How many times faster jaxops serve is", note, groups)
 
 
@@ -102,11 +105,13 @@ def _card(machine: str) -> str:
 
 
 def _chart(title: str, note: str, groups: Groups) -> str:
-    unit = _LONGEST_BAR / max(ratio for group in groups.values() for ratio in group.values())
+    """Each group has its own scale."""
     parts, y = [], _TOP
     for heading, group in groups.items():
         y += 3 * _ROW // 2
         parts.append(_text(_MARGIN, y, heading, "strong"))
+        unit, top = _LONGEST_BAR / max(1, *group.values()), y + _ROW // 4
+        tie = _BARS + unit
         for label, ratio in group.items():
             y += _ROW
             style, end = "ours" if ratio >= 1 else "peer", _BARS + ratio * unit
@@ -114,9 +119,10 @@ def _chart(title: str, note: str, groups: Groups) -> str:
                 _text(_BARS - 10, y, label, "quiet", "end"),
                 f'<rect class="{style}" x="{_BARS}" y="{y - 11}" width="{end - _BARS:.1f}" '
                 'height="13"/>',
-                _text(max(end, _BARS + unit) + 6, y, f"{ratio:.2f}x", "strong"),
+                _text(max(end, tie) + 6, y, f"{ratio:.1f}x", "strong"),
             ]
-    height, level = y + _MARGIN, _BARS + unit
+        parts.append(f'<line x1="{tie:.0f}" y1="{top}" x2="{tie:.0f}" y2="{y + 6}"/>')
+    height = y + _MARGIN
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" '
@@ -128,7 +134,6 @@ def _chart(title: str, note: str, groups: Groups) -> str:
             _text(_MARGIN, 30, title, "title"),
             _text(_MARGIN, 50, f"The line is a tie. {note}", "quiet"),
             *parts,
-            f'<line x1="{level:.0f}" y1="{_TOP + 2 * _ROW - 4}" x2="{level:.0f}" y2="{y + 6}"/>',
             "</svg>\n",
         ]
     )
@@ -138,7 +143,7 @@ def _speed_ups(rows: list[list[str]]) -> Iterator[tuple[str, float]]:
     """Our time is under "jaxops", and the baseline's follows it."""
     ours = rows[0].index("jaxops")
     for row in rows[1:]:
-        label = ", ".join(row[:ours])
+        label = ", ".join(row[:ours]).replace(" by Predictor", ", one text")
         yield label, float(row[ours + 1]) / float(row[ours])
 
 
