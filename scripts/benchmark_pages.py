@@ -119,7 +119,7 @@ def _chart(title: str, note: str, groups: Groups) -> str:
                 _text(_BARS - 10, y, label, "quiet", "end"),
                 f'<rect class="{style}" x="{_BARS}" y="{y - 11}" width="{end - _BARS:.1f}" '
                 'height="13"/>',
-                _text(max(end, tie) + 6, y, f"{ratio:.1f}x", "strong"),
+                _text(max(end, tie) + 6, y, f"{ratio:.3g}x", "strong"),
             ]
         parts.append(f'<line x1="{tie:.0f}" y1="{top}" x2="{tie:.0f}" y2="{y + 6}"/>')
     height = y + _MARGIN

@@ -61,8 +61,11 @@ def test_the_reference_leaves_out_an_op_that_is_not_exported(monkeypatch):
 def test_bars_are_the_baselines_time_over_ours():
     svg = ElementTree.fromstring(pages.speed_chart(RESULTS))
     bars = [float(bar.get("width")) for bar in svg if bar.get("class") in ("ours", "peer")]
-    assert [4 * bar / bars[0] for bar in bars] == pytest.approx([4, 0.5], abs=0.01)
-    assert {"4.00x", "0.50x"} <= set(svg.itertext())
+    start = float(svg.find("*[@class='ours']").get("x"))
+    ties = [float(line.get("x1")) - start for line in svg.findall("{*}line")]
+    ratios = [bar / tie for bar, tie in zip(bars, ties, strict=True)]
+    assert ratios == pytest.approx([4, 0.5], rel=0.01)
+    assert {"4x", "0.5x"} <= set(svg.itertext())
 
 
 def test_the_servers_bars_are_our_rate_over_theirs_or_their_wait_over_ours():
@@ -74,7 +77,7 @@ def test_the_servers_bars_are_our_rate_over_theirs_or_their_wait_over_ours():
         ["ModernBERT-base", "32x512", "", "2,300,000", ""],
     ]
     svg = pages.server_chart({"server": {"a": [header, rows[0]], "b": [header, *rows[1:]]}})
-    assert re.findall(r">([\d.]+)x<", svg) == ["0.99", "4.18", "0.50", "3.00", "1.00", "2.00"]
+    assert re.findall(r">([\d.]+)x<", svg) == ["0.987", "4.18", "0.5", "3", "1", "2"]
 
 
 def test_a_table_replaces_the_last_one_and_nothing_else():
