@@ -67,14 +67,16 @@ def hub(files, refused, tmp_path_factory, monkeypatch):
             self.wfile.write(data)
 
         def send_listing(self):
-            if "listing" in refused or "/tree/" not in self.path:
+            if "listing" in refused or not self.path.startswith("/api/models/"):
                 return self.send_error(404)
             tokens.append(self.headers.get("Authorization"))
             listed = (name for name in files if not name.endswith(".metadata"))  # As on a mirror.
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in listed]
+            # The oldest huggingface_hub first asks which commit it is.
+            commit = {"id": "a/b", "sha": self.path.rpartition("/")[2]}
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps(entries).encode())
+            self.wfile.write(json.dumps(entries if "/tree/" in self.path else commit).encode())
 
         def log_message(self, *_):
             pass
@@ -114,7 +116,8 @@ def test_a_colberts_settings_are_found_where_the_listing_lacks_them(hub, files):
 def test_absent_files_cost_few_requests(hub, files):
     requests, options = hub
     load("a/b", **options, token=False)
-    assert len(requests) <= 2 * len(files) + 2
+    # Two for each file, one for the first that is absent, and one or two for the listing.
+    assert len(requests) <= 2 * len(files) + 3
     requests.clear()
     load("a/b", **options, token=False, revision=FIRST)
     assert requests == []
