@@ -121,7 +121,7 @@ def _chart(title: str, note: str, groups: Groups) -> str:
                 'height="13"/>',
                 _text(max(end, tie) + 6, y, f"{ratio:.3g}x", "strong"),
             ]
-        parts.append(f'<line x1="{tie:.0f}" y1="{top}" x2="{tie:.0f}" y2="{y + 6}"/>')
+        parts.append(f'<line x1="{tie:.1f}" y1="{top}" x2="{tie:.1f}" y2="{y + 6}"/>')
     height = y + _MARGIN
     return "\n".join(
         [

@@ -64,7 +64,7 @@ def test_bars_are_the_baselines_time_over_ours():
     start = float(svg.find("*[@class='ours']").get("x"))
     ties = [float(line.get("x1")) - start for line in svg.findall("{*}line")]
     ratios = [bar / tie for bar, tie in zip(bars, ties, strict=True)]
-    assert ratios == pytest.approx([4, 0.5], rel=0.01)
+    assert ratios == pytest.approx([4, 0.5], abs=0.01)
     assert {"4x", "0.5x"} <= set(svg.itertext())
 
 

@@ -69,14 +69,17 @@ def hub(files, refused, tmp_path_factory, monkeypatch):
         def send_listing(self):
             if "listing" in refused or not self.path.startswith("/api/models/"):
                 return self.send_error(404)
+            if "/revision/" in self.path:  # The oldest huggingface_hub asks this before it lists.
+                return self.send_json({"id": "a/b", "sha": self.path.rpartition("/")[2]})
             tokens.append(self.headers.get("Authorization"))
             listed = (name for name in files if not name.endswith(".metadata"))  # As on a mirror.
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in listed]
-            # The oldest huggingface_hub first asks which commit it is.
-            commit = {"id": "a/b", "sha": self.path.rpartition("/")[2]}
+            self.send_json(entries)
+
+        def send_json(self, value):
             self.send_response(200)
             self.end_headers()
-            self.wfile.write(json.dumps(entries if "/tree/" in self.path else commit).encode())
+            self.wfile.write(json.dumps(value).encode())
 
         def log_message(self, *_):
             pass
@@ -116,8 +119,7 @@ def test_a_colberts_settings_are_found_where_the_listing_lacks_them(hub, files):
 def test_absent_files_cost_few_requests(hub, files):
     requests, options = hub
     load("a/b", **options, token=False)
-    # Two for each file, one for the first that is absent, and one or two for the listing.
-    assert len(requests) <= 2 * len(files) + 3
+    assert len(requests) <= 2 * len(files) + 2
     requests.clear()
     load("a/b", **options, token=False, revision=FIRST)
     assert requests == []
