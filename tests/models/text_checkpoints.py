@@ -59,14 +59,14 @@ def _tokenizer(family):
 
 
 @functools.cache
-def checkpoint(head="", labels=(), family="bert", **fields):
+def checkpoint(head="", labels=(), family="bert", *, layers=1, vocab_size=400, **fields):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     tokenizer = _tokenizer(family)
     config = transformers.AutoConfig.for_model(
         family,
-        vocab_size=400,
+        vocab_size=vocab_size,
         hidden_size=32,
-        num_hidden_layers=1,
+        num_hidden_layers=layers,
         num_attention_heads=1,
         intermediate_size=32,
         max_position_embeddings=66,

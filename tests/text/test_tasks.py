@@ -120,12 +120,17 @@ def test_weights_are_held_once_in_the_dtype_that_is_used(family):
             }.values()
         )
 
-    folder = checkpoint(family=family)
-    count = pytest.importorskip("transformers").AutoModel.from_pretrained(folder).num_parameters()
-    before = live_bytes()
-    embedder = text.Embedder(folder, dtype="bfloat16", devices=jax.local_devices()[:1])
-    embedder.encode("red")
-    assert 1.9 * count < live_bytes() - before < 2.1 * count
+    def parameters_and_bytes(folder):
+        model = pytest.importorskip("transformers").AutoModel.from_pretrained(folder)
+        before = live_bytes()
+        embedder = text.Embedder(folder, dtype="bfloat16", devices=jax.local_devices()[:1])
+        embedder.encode("red")
+        return np.array([model.num_parameters(), live_bytes() - before])
+
+    # On a GPU, a batch's scratch memory outweighs so small a model. It is the same for both.
+    small, large = checkpoint(family=family), checkpoint(family=family, layers=3, vocab_size=800)
+    count, held = parameters_and_bytes(large) - parameters_and_bytes(small)
+    assert 1.9 * count < held < 2.1 * count
 
 
 @pytest.mark.parametrize(
