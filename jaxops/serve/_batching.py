@@ -48,6 +48,7 @@ class Answered(NamedTuple):
 
 class _Member(NamedTuple):
     items: list[Any]
+    size: int
     future: asyncio.Future[Answered]
     until_gone: Callable[[], Awaitable[None]]
 
@@ -66,6 +67,8 @@ class Batcher:
     def __init__(self, task: Task) -> None:
         self._task, batch_size = task, task.engine.most_tokens * _CHARACTERS_PER_TOKEN
         self.small_size, self._group_size = batch_size // 5, 3 * batch_size // 2
+        # Above `small_size`, so a group of small requests that is halved has several.
+        self._halved_size = batch_size // 2
         self._seconds_per_character = math.inf
         self._large_room = _BATCHES_OF_LARGE_REQUESTS * batch_size
         self._small_threads, self._large_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(4)
@@ -98,7 +101,7 @@ class Batcher:
             group = self._open[key] = _Group(options, is_small=size <= self.small_size)
             self._running.add(running := loop.create_task(self._run(key, group)))
             running.add_done_callback(self._running.discard)
-        group.members.append(member := _Member(items, loop.create_future(), until_gone))
+        group.members.append(member := _Member(items, size, loop.create_future(), until_gone))
         group.size += size
         return member.future
 
@@ -129,7 +132,12 @@ class Batcher:
 
         timer = loop.call_later(_UNWATCHED_SECONDS, start_watching)
         try:
-            await self._answer(group, group.members)
+            # Clients that are answered together come back together, and the device idles between
+            # rounds. Halves fall out of step, so the device has one while the loop has the other.
+            if group.is_small and group.size > self._halved_size and self._task.engine.is_idle:
+                await self._answer_halves(group, group.members)
+            else:
+                await self._answer(group, group.members)
         finally:
             timer.cancel()
             for watcher in watchers:
@@ -139,7 +147,7 @@ class Batcher:
         """Members that cannot go together, as when one has a bad text, go in two halves."""
         try:
             started = time.perf_counter()
-            request = await self._prepare(group, [x for each in members for x in each.items])
+            request = await self._prepare(group, members)
             tokenizing = time.perf_counter() - started
             return await self._deliver(group, members, request, tokenizing)
         except QueueFull:
@@ -147,20 +155,25 @@ class Batcher:
         except Exception as error:
             if not members[1:]:
                 return _fail(members, error)
+        await self._answer_halves(group, members)
+
+    async def _answer_halves(self, group: _Group, members: list[_Member]) -> None:
         half = len(members) // 2
         await asyncio.gather(*(self._answer(group, x) for x in (members[:half], members[half:])))
 
-    async def _prepare(self, group: _Group, items: list[Any]) -> Request:
+    async def _prepare(self, group: _Group, members: list[_Member]) -> Request:
+        items, size = [x for each in members for x in each.items], sum(x.size for x in members)
+
         def prepare() -> Request:
             started = time.perf_counter()
             request = self._task.prepare(items, **group.options)
-            if group.size > _INLINE:
-                self._seconds_per_character = (time.perf_counter() - started) / group.size
+            if size > _INLINE:
+                self._seconds_per_character = (time.perf_counter() - started) / size
             return request
 
-        is_quick = group.size * self._seconds_per_character < _INLINE_SECONDS
+        is_quick = size * self._seconds_per_character < _INLINE_SECONDS
         try:
-            if group.is_small and (is_quick or group.size <= _INLINE):
+            if group.is_small and (is_quick or size <= _INLINE):
                 request = prepare()
             else:
                 request = await self.in_thread(prepare, is_small=group.is_small)

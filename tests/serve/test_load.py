@@ -44,15 +44,24 @@ def test_requests_share_batches_with_no_thread_for_each():
         assert server.metrics()["te_batch_next_size_count"] < len(WORDS) / 4
 
 
-def test_a_bad_request_does_not_touch_those_that_are_tokenised_with_it(server, monkeypatch):
+@pytest.fixture
+def group_sizes(monkeypatch):
+    """How many texts are tokenised each time."""
     sizes, prepare = [], task("embedder").prepare
 
     def counted(items, **options):
         sizes.append(len(items))
         return prepare(items, **options)
 
-    async def ask(inputs):
-        sent, body = [], json.dumps({"inputs": inputs, "truncate": False}).encode()
+    monkeypatch.setitem(vars(task("embedder")), "prepare", counted)
+    return sizes
+
+
+def embed_in_one_turn(server, inputs, **fields):
+    """The statuses and bodies of requests that all arrive in one turn of the loop."""
+
+    async def ask(each):
+        sent, body = [], json.dumps({"inputs": each, **fields}).encode()
         messages = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body})
 
@@ -63,13 +72,31 @@ def test_a_bad_request_does_not_touch_those_that_are_tokenised_with_it(server, m
         return sent[0]["status"], json.loads(sent[1]["body"])
 
     async def all_at_once():
-        return await asyncio.gather(*map(ask, ["a", "," * 47, [5], [400], "b", "c"]))
+        return await asyncio.gather(*map(ask, inputs))
 
-    monkeypatch.setitem(vars(task("embedder")), "prepare", counted)
-    statuses, bodies = zip(*asyncio.run(all_at_once()), strict=True)
-    assert statuses == (200, 422, 200, 422, 200, 200) and max(sizes) > 1
+    return zip(*asyncio.run(all_at_once()), strict=True)
+
+
+def test_a_bad_request_does_not_touch_those_that_are_tokenised_with_it(server, group_sizes):
+    inputs = ["a", "," * 47, [5], [400], "b", "c"]
+    statuses, bodies = embed_in_one_turn(server, inputs, truncate=False)
+    assert statuses == (200, 422, 200, 422, 200, 200) and max(group_sizes) > 1
     assert "index 0" in bodies[1]["error"]
     assert_right([bodies[i] for i in (0, 4, 5)], ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("count", "is_idle", "expected"), [(9, True, [4, 5]), (9, False, [9]), (3, True, [3])]
+)
+def test_only_an_idle_device_gets_over_half_a_batch_in_halves(
+    server, group_sizes, monkeypatch, count, is_idle, expected
+):
+    monkeypatch.setattr(type(task("embedder").engine), "is_idle", is_idle)
+    # Half a batch is 1,024 characters here.
+    texts = [f"{word} " * 50 for word in WORDS[:count]]
+    statuses, bodies = embed_in_one_turn(server, texts)
+    assert (set(statuses), sorted(group_sizes)) == ({200}, expected)
+    assert_right(bodies, texts)
 
 
 def test_past_the_limit_each_request_is_refused_at_once_and_then_it_recovers():
