@@ -1,7 +1,7 @@
 // Hopper's copy engine, for 16-bit arrays. One thread starts a copy of a whole box.
 //
-// In shared memory a box has rows of 128 bytes, and the 16-byte pieces of row r are swizzled: piece
-// p lies at p ^ (r % 8). Loads read zeros outside the array, and stores write nothing there.
+// In shared memory a box is swizzled. With rows of 128 bytes, the 16-byte piece p of row r lies at
+// p ^ (r % 8). Loads read zeros outside the array, and stores write nothing there.
 #pragma once
 
 #include "common/barrier.cuh"

@@ -16,7 +16,8 @@ __device__ __forceinline__ uint32_t address_in_block(const void* pointer) {
 }
 
 // An operand in shared memory, as TMA leaves it: panels of swizzled rows. It starts `offset` bytes
-// past an `address_in_block`. `panel_bytes` matters only if one instruction reads across panels.
+// past `address`, which in a cluster must be an `address_in_block`. `panel_bytes` matters only if
+// one instruction reads across panels.
 template <int kRowBytes = 128>
 __device__ __forceinline__ uint64_t descriptor(uint32_t address, int offset,
                                                int panel_bytes = 1024) {

@@ -35,6 +35,7 @@ struct NoBias {
       is_small(problem) ? with(Choice<kOne>()) : with(Choice<kTwo>());
     } else if constexpr (kIsWide) {
       if (is_small(problem)) return with(Choice<Sizes{1, 5, 8}>());
+      // Three warpgroups have fewer registers each, so their queries stay in shared memory.
       constexpr Sizes kThree{.groups = 3, .slots = 6, .steps = 4, .own_in_registers = false};
       suits_three_groups<NoBias>(problem) ? with(Choice<kThree>()) : with(Choice<Sizes{2, 5, 8}>());
     } else {
