@@ -41,7 +41,8 @@ def describe(model: Any = None) -> None:
             continue
         print(f"{name}: {path}" + (f" if {limits}, else xla" if path == "cuda" and limits else ""))
     for fused in fusion.FUSIONS:
-        print(f"{fused.op.spec.name}, for {fused.purpose}: {_fusion_path(fused)}")
+        purpose = fused.purpose.replace("_", " ")
+        print(f"{fused.op.spec.name}, for {purpose}: {_fusion_path(fused)}")
     print(f"{layer_stack.spec.name}, for few tokens: {stack_path}")
 
 
