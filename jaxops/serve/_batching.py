@@ -186,16 +186,17 @@ class Batcher:
             raise Refusal(422, f"This route takes {_MOST_TOKEN_VECTORS} tokens, but got {tokens}.")
         return request
 
-    async def _results(self, request: Request, is_small: bool) -> Results:
+    async def _results(self, group: _Group, request: Request) -> Results:
         """A lone client of a quick model is served on the loop, which saves waking two threads."""
         ids, engine = request.texts.ids, self._task.engine
-        is_lone = len(self._running) == ids.lengths.size == 1 and ids.tokens.size <= _FEW_TOKENS
+        is_one_text = len(self._running) == len(group.members) == ids.lengths.size == 1
+        is_lone = is_one_text and ids.tokens.size <= _FEW_TOKENS
         is_inline, self._was_quick = is_lone and self._was_quick, False
         try:
             if is_inline and request.computation:
                 results = engine.run(request.computation, request.texts)
             else:
-                future = self._task.submit(request, block=False, is_small=is_small)
+                future = self._task.submit(request, block=False, is_small=group.is_small)
                 results = await asyncio.wrap_future(future)
         except QueueFull:
             raise
@@ -208,9 +209,7 @@ class Batcher:
     async def _deliver(
         self, group: _Group, members: list[_Member], request: Request, tokenizing: float
     ) -> None:
-        finish = functools.partial(
-            request.finish, results := await self._results(request, group.is_small)
-        )
+        finish = functools.partial(request.finish, results := await self._results(group, request))
         answers, *arrays = (
             finish() if group.is_small else await self.in_thread(finish, is_small=False)
         )

@@ -99,6 +99,12 @@ def test_only_an_idle_device_gets_over_half_a_batch_in_halves(
     assert_right(bodies, texts)
 
 
+def test_one_large_request_stays_whole(server, group_sizes, monkeypatch):
+    monkeypatch.setattr(type(task("embedder").engine), "is_idle", True)
+    statuses, _ = embed_in_one_turn(server, [["a " * 75] * 9])
+    assert (statuses, group_sizes) == ((200,), [9])
+
+
 def test_past_the_limit_each_request_is_refused_at_once_and_then_it_recovers():
     limit = 4 + len(DEVICES)
     with serving("embedder", flags=["--max-concurrent-requests", str(limit)]) as server:
