@@ -12,6 +12,17 @@ import numpy as np
 IdLists = Iterable[Sequence[int] | np.ndarray]
 
 
+class IdsError(ValueError):
+    """The list of ids at `index` in the argument `name` is at fault."""
+
+    def __init__(self, name: str, index: int, cause: str) -> None:
+        super().__init__(name, index, cause)
+        self.name, self.index, self.cause = name, index, cause
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.index}] {self.cause}"
+
+
 @dataclasses.dataclass(frozen=True)
 class TokenLists:
     """Text `i` is `tokens[starts[i] : starts[i] + lengths[i]]`."""
@@ -24,9 +35,9 @@ class TokenLists:
     def read(cls, name: str, lists: Iterable[Any], bound: int = 2**31) -> Self:
         """Reads non-empty lists of ids below `bound`. Errors begin with `name`."""
 
-        def out_of_range(index: int, ids: Iterable[int]) -> ValueError:
+        def out_of_range(index: int, ids: Iterable[int]) -> IdsError:
             stray = next(value for value in ids if not 0 <= value < bound)
-            return ValueError(f"{name}[{index}] must hold ids in [0, {bound}), but holds {stray}.")
+            return IdsError(name, index, f"must hold ids in [0, {bound}), but holds {stray}.")
 
         if _is_table_of_ids(lists, bound):
             table = np.array(lists, np.int32, order="C")
@@ -49,9 +60,7 @@ class TokenLists:
         tokens, lengths = np.frombuffer(buffer, np.uint32), np.array(sizes, np.int64)
         starts = lengths.cumsum() - lengths
         if 0 in sizes:
-            raise ValueError(
-                f"{name}[{lengths.argmin()}] is empty, but a text needs at least one token."
-            )
+            raise IdsError(name, sizes.index(0), "is empty, but a text needs at least one token.")
         if tokens.size and tokens[tokens.argmax()] >= bound:
             index = int(starts.searchsorted((tokens >= bound).argmax(), "right")) - 1
             raise out_of_range(index, tokens[starts[index] :])

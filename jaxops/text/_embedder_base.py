@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import numpy as np
 
-from jaxops._engine.token_lists import Texts, TokenLists
+from jaxops._engine.token_lists import IdsError, Texts, TokenLists
 from jaxops.core.arguments import is_count
 from jaxops.models import AutoModel
-from jaxops.text._inputs import read_texts
+from jaxops.text._inputs import TextError, read_texts
 from jaxops.text._pipeline_settings import check_kind
 from jaxops.text._prompted import ROLES, PromptedTask
 from jaxops.text.pipeline import check_modules
@@ -107,8 +107,11 @@ class EmbedderBase(PromptedTask, Generic[Vectors]):
         prefix = self.prompt_for(usual if prompt_name is None else prompt_name, prompt)
         if isinstance(items[0], str):
             return self._tokenize(items, side, prefix, length)
+        try:
+            ids = TokenLists.read("inputs", items, self.model.config.vocab_size)
+        except IdsError as error:
+            raise TextError(error.index, error.cause) from None
         # These have their special tokens, so the one at the end that is cut stays.
-        ids = TokenLists.read("inputs", items, self.model.config.vocab_size)
         return Texts(ids.truncated(length, side)), ids.lengths > length
 
     def _kept(self, truncate_dim: int | None) -> int:
