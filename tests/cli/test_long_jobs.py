@@ -200,12 +200,13 @@ def test_two_chunks_are_in_flight_at_once(command, task, lines):
         ("in.jsonl", "out.parquet", 10, (100_000, 1_000_000)),
         ("in.parquet", "out.npy", 10, (100_000, 1_000_000)),
         ("in.parquet", "out.parquet", 1000, (100_000, 1_000_000)),
-        ("in.parquet", "out.parquet", 200_000, (500, 5000)),
+        ("in.parquet", "out.parquet", 200_000, (2000, 10_000)),
     ],
 )
 def test_peak_memory_is_flat(tmp_path, name, output, width, counts):
     def peak(count):
-        file, step = tmp_path / name, counts[0]
+        # The peak settles only after a few row groups, so even the smaller file has four.
+        file, step = tmp_path / name, counts[0] // 4
         if name.endswith(".jsonl"):
             file.write_text("".join(f'{{"id": {i}, "text": "text {i}"}}\n' for i in range(count)))
         else:
