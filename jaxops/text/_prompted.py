@@ -23,8 +23,8 @@ class PromptedTask(Task):
             return prompt
         if name is None:
             return self.prompts.get(self._settings.default_prompt_name or "") or ""
-        if name not in (*self.prompts, *ROLES):
-            raise ValueError(f"prompt_name must be one of {[*self.prompts]}, but got {name!r}.")
+        if name not in (known := sorted({*self.prompts, *ROLES})):
+            raise ValueError(f"prompt_name must be one of {known}, but got {name!r}.")
         return self.prompts.get(name) or ""
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -1,5 +1,6 @@
 """The one way from texts to the devices and back, on which every text class is built."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -305,8 +306,11 @@ class Task:
         is_ours = type(self).__module__.startswith("jaxops.")
         is_read = name.startswith("_") or name in vars(self) or callable(getattr(self, name, None))
         if name in _KEYWORDS or (is_ours and not is_read):
-            fix = f"Use {_KEYWORDS[name]}." if name in _KEYWORDS else "Use a keyword."
-            raise AttributeError(f"Setting {type(self).__name__}.{name} would do nothing. {fix}")
+            is_option = name in inspect.signature(Task).parameters
+            fix = _KEYWORDS.get(name, f"the constructor's {name}=" if is_option else "a keyword")
+            raise AttributeError(
+                f"Setting {type(self).__name__}.{name} would do nothing. Use {fix}."
+            )
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ SECRET = "hunter2"
         ("/embed", {"inputs": "a", "truncation_direction": "up"}, 422, "left or right"),
         ("/embed", {"inputs": "a", "dimensions": 0}, 422, "above 0"),
         ("/embed", {"inputs": "a", "dimensions": 33}, 422, "vectors have 32"),
-        ("/embed", {"inputs": "a", "prompt_name": "none"}, 422, "prompt_name must be one of"),
+        ("/embed", {"inputs": "a", "prompt_name": "none"}, 422, "one of ['document', 'query']"),
         ("/embed", {"inputs": [5], "prompt_name": "query"}, 422, "no prompt_name"),
         ("/embed", {"inputs": [400]}, 422, "holds 400"),
         ("/embed", {"inputs": [[-1]]}, 422, "holds -1"),

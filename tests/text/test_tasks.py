@@ -135,7 +135,12 @@ def test_weights_are_held_once_in_the_dtype_that_is_used(family):
 
 @pytest.mark.parametrize(
     ("name", "advice"),
-    [("max_seq_length", "max_length="), ("max_length", "max_length="), ("truncate_dim", "encode")],
+    [
+        ("max_seq_length", "max_length="),
+        ("max_length", "max_length="),
+        ("progress", "progress="),
+        ("truncate_dim", "encode"),
+    ],
 )
 def test_setting_what_would_do_nothing_is_an_error(name, advice):
     with pytest.raises(AttributeError, match=f"Embedder.{name} .*{advice}"):

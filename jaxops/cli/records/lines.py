@@ -24,7 +24,7 @@ from jaxops.cli.records.chunk import (
     spellings,
 )
 
-BLANK = "it is blank, so the rows of .npy would not match the lines. Remove it, or pass --skip-bad"
+BLANK = "it is blank, but .npy has a row for each line. With --skip-bad, that row is NaN"
 _ARRAY = (
     "it is not a JSON object, but starts a JSON array. Save the file as JSON Lines, with one "
     "object on each line, as `jq -c '.[]'` does"
