@@ -144,7 +144,9 @@ def _speed_ups(rows: list[list[str]]) -> Iterator[tuple[str, float]]:
     ours = rows[0].index("jaxops")
     for row in rows[1:]:
         label = ", ".join(row[:ours]).replace(" by Predictor", ", one text")
-        yield label, float(row[ours + 1]) / float(row[ours])
+        # The times are rounded, so their ratio can differ from one that the table states.
+        is_stated = rows[0][-1] == "Times faster"
+        yield label, float(row[-1]) if is_stated else float(row[ours + 1]) / float(row[ours])
 
 
 def _text(x: float, y: int, words: str, style: str, anchor: str = "start") -> str:

@@ -68,6 +68,11 @@ def test_bars_are_the_baselines_time_over_ours():
     assert {"4x", "0.5x"} <= set(svg.itertext())
 
 
+def test_a_bar_has_the_ratio_that_its_table_states():
+    rows = [["Work", "jaxops", "Theirs", "Times faster"], ["a", "0.25", "4.30", "17.1"]]
+    assert ">17.1x<" in pages.speed_chart(RESULTS | {"text": {"a card": rows}})
+
+
 def test_the_servers_bars_are_our_rate_over_theirs_or_their_wait_over_ours():
     header = ["", "", "Requests a second", "Tokens a second", "Median, in us"]
     rows = [
